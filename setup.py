@@ -1,0 +1,55 @@
+"""Installs robust_clip. The tools' settings are in pyproject.toml."""
+
+import pathlib
+import re
+
+import setuptools
+
+HERE = pathlib.Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "robust_clip/__init__.py").read_text())[0]
+
+setuptools.setup(
+    name="robust_clip",
+    version=VERSION,
+    description="Training classifiers on wrong labels, in JAX.",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    packages=setuptools.find_packages(include=["robust_clip", "robust_clip.*"]),
+    package_data={"robust_clip": ["py.typed"], "robust_clip.workflows": ["templates/*"]},
+    python_requires=">=3.11",
+    install_requires=[
+        "absl-py>=2.3",
+        "chex>=0.1.91",
+        "flax>=0.12.8",
+        "jax>=0.10.2",
+        "numpy>=2.0",
+        "optax>=0.2.6",
+        "tensorflow-datasets>=4.9.9",
+        "importlib_resources",  # tensorflow-datasets imports it without declaring it.
+        "filelock>=3.16",
+        "jinja2>=3.1",
+        "matplotlib>=3.9",
+        "orbax-checkpoint>=0.12",
+        "pandas>=2.2",
+        "pillow>=11",
+        "pyarrow>=17",
+        "python-calamine>=0.3",
+        "scikit-learn>=1.6",
+        "scipy>=1.14",
+        "tensorboardX>=2.6.4",
+        "tqdm>=4.66",
+        "universal_pathlib>=0.3",
+    ],
+    extras_require={
+        "cuda": ["jax[cuda12]", "gcsfs"],
+        "tpu": ["jax[tpu]", "gcsfs"],
+        "tensorflow": [
+            "tensorflow-cpu; platform_machine in 'x86_64 AMD64'",
+            "tensorflow; platform_machine not in 'x86_64 AMD64'",
+        ],
+        "benchmark": ["torch==2.13.0", "cleanlab>=2.9"],
+        "test": ["hypothesis", "mpmath", "openpyxl", "pytest", "pytest-xdist", "tensorboard"],
+        "lint": ["mypy", "ruff"],
+    },
+    entry_points={"console_scripts": ["robust-clip = robust_clip.cli.main:main"]},
+)
