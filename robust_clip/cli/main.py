@@ -1,0 +1,33 @@
+"""robust-clip: training classifiers on wrong labels."""
+
+import importlib
+from typing import NoReturn
+
+import robust_clip
+from robust_clip._errors import InputError, suggestion
+from robust_clip.cli import runtime
+
+COMMANDS = {
+    "train": "Train one model, with label noise and a clip of your choice.",
+    "sweep": "Train every combination of comma-separated flag values.",
+}
+
+
+def dispatch(arguments: list[str]) -> int | None:
+    name, *rest = arguments or ["--help"]
+    if name in COMMANDS:
+        return importlib.import_module(f"robust_clip.cli.{name}").main(rest)
+    if name == "--version":
+        print(robust_clip.__version__)
+    elif name in ("-h", "--help", "help"):
+        print(f"usage: robust-clip COMMAND [--flag=value ...]\n\n{__doc__}\n")
+        print("\n".join(f"  {command:<9}{text}" for command, text in COMMANDS.items()))
+        print("\nrobust-clip COMMAND --help lists a command's flags.")
+    else:
+        hint = suggestion(name, COMMANDS)
+        raise InputError(f"{name!r} is not a command; they are {', '.join(COMMANDS)}.{hint}")
+    return 0 if arguments else 2
+
+
+def main() -> NoReturn:
+    runtime.run(dispatch)

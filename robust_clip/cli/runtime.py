@@ -1,0 +1,104 @@
+"""Sets up the process for a command: messages, devices, the compilation cache and exit codes."""
+
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import jax
+
+from robust_clip._errors import InputError, RunError, Stopped
+from robust_clip.cli.flags import Flags
+from robust_clip.data.download import cache_folder
+from robust_clip.training import cluster, loop
+from robust_clip.training.config import BOOLEAN, COUNT, NON_NEGATIVE, SEED, TEXT, Config
+
+_MOST_CPU_DEVICES = 4
+
+
+def define_flags(flags: Flags) -> None:
+    """The flags that say where and how a run is carried out. They never change its result."""
+    flags.define("workdir", TEXT, "The folder, or gs:// URL, that receives the results.")
+    flags.define(
+        "checkpoint_seconds",
+        NON_NEGATIVE,
+        "Longest time between checkpoints within an epoch.",
+        loop.CHECKPOINT_SECONDS,
+    )
+    flags.define("quiet", BOOLEAN, "Print no notes and no progress.", False)
+    flags.define("distributed", BOOLEAN, "Join the other processes of a Slurm job or TPU pod.")
+    flags.define("coordinator_address", TEXT, "HOST:PORT of process 0, to join them by hand.")
+    flags.define("num_processes", COUNT, "How many processes join there.")
+    flags.define("process_id", SEED, "Which of them this is, from 0.")
+
+
+def start(flags: Flags, configs: Sequence[Config]) -> None:
+    """Acts on `define_flags`. It must come before JAX first touches a device."""
+    place = [flags[name] for name in ("coordinator_address", "num_processes", "process_id")]
+    if flags["distributed"] or any(value is not None for value in place):
+        cluster.join(*place)
+    else:
+        use_cpu_cores(configs)
+        use_compilation_cache()
+    if flags["quiet"] or not cluster.is_writer():
+        logging.getLogger("robust_clip").setLevel(logging.WARNING)
+
+
+def use_cpu_cores(configs: Sequence[Config]) -> None:
+    """Gives a small CNN one CPU device per core: its products are too small for XLA to split."""
+    chosen = jax.config.jax_num_cpu_devices != -1 or "device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )  # type: ignore[attr-defined]
+    small = all(
+        c.model in ("lenet", "cnn") or (c.model is None and c.dataset.endswith("mnist"))
+        for c in configs
+    )
+    if small and not chosen:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        smallest_batch = min(config.batch_size or 32 for config in configs)
+        count = max(1, min(cores, smallest_batch // 16, _MOST_CPU_DEVICES))
+        try:
+            jax.config.update("jax_num_cpu_devices", count)
+        except RuntimeError:
+            pass  # Called from a program that already uses JAX: its devices stand.
+
+
+def use_compilation_cache() -> None:
+    """Keeps compiled programs between commands, unless JAX has been told where or not to."""
+    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
+        return
+    try:
+        folder = cache_folder() / "compiled"
+        folder.mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return  # No writable home: compile each time.
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def run(command: Callable[[list[str]], int | None]) -> NoReturn:
+    """Calls a command with the process's arguments, and exits with one message if it fails."""
+    log = logging.getLogger("robust_clip")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        sys.exit(command(sys.argv[1:]))
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(128 + stop.signal_number)
+    except KeyboardInterrupt:
+        message, code = "Interrupted.", 130
+    except (InputError, RunError, OSError) as error:
+        message, code = f"Error: {error}", 2 if isinstance(error, InputError) else 1
+    except Exception as error:
+        message, code = cluster.explain(error) or traceback.format_exc(), 1
+    print(message, file=sys.stderr, flush=True)
+    if jax.distributed.is_initialized():
+        # A normal exit would wait five minutes for processes that are waiting for this one.
+        sys.stdout.flush()
+        os._exit(code)
+    sys.exit(code)

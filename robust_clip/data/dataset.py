@@ -1,0 +1,103 @@
+"""The one type that every reader returns."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+MAX_DECODED_BYTES = 8 * 2**30
+_BLOCK_BYTES = 2**22
+_FULL_HASH_BYTES = 2**30
+
+
+class Rows(Protocol):
+    """Features, indexed by an array of row numbers: an ndarray, or a reader that streams."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, rows: np.ndarray, /) -> np.ndarray: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Some rows of a feature store, with their classes. Taking a part copies no features."""
+
+    store: Rows
+    rows: np.ndarray
+    labels: np.ndarray
+
+    @staticmethod
+    def whole(store: Rows, labels: np.ndarray) -> "Split":
+        return Split(store, np.arange(len(labels)), labels.astype(np.int32))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def example_shape(self) -> tuple[int, ...]:
+        return self.store.shape[1:]
+
+    @property
+    def example_bytes(self) -> int:
+        return math.prod(self.example_shape) * self.store.dtype.itemsize
+
+    def take(self, which: Any) -> "Split":
+        return Split(self.store, self.rows[which], self.labels[which])
+
+    def relabel(self, labels: np.ndarray) -> "Split":
+        return Split(self.store, self.rows, labels.astype(np.int32))
+
+    def features(self, which: Any) -> np.ndarray:
+        return self.store[self.rows[which]]
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        """All features in order, a few megabytes at a time."""
+        size = max(1, _BLOCK_BYTES // self.example_bytes)
+        for start in range(0, len(self), size):
+            yield self.features(slice(start, start + size))
+
+    def spread(self, count: int) -> "Split":
+        """At most `count` rows, evenly spaced."""
+        return self.take(np.linspace(0, len(self) - 1, min(count, len(self))).astype(int))
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Labelled examples: vectors [N, D], in which NaN is a missing value, or images [N, H, W, C].
+
+    Attributes:
+      train: The training examples, labelled by index into `classes`.
+      test: The source's own test split, if it has one.
+      classes: The name of each class. Of two, the second is the positive one.
+      notes: Every choice made in reading, in sentences for the user.
+      encoding: How new examples become features in the same way; it can be written as JSON.
+      ids: A name for each training example, from an id column or a file name, under its heading.
+    """
+
+    train: Split
+    test: Split | None
+    classes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    encoding: dict[str, Any] = dataclasses.field(default_factory=dict)
+    ids: tuple[str, list[str]] | None = None
+
+    def fingerprint(self) -> str:
+        """A hash of the contents. Of a very large split it covers all labels and 4,096 rows."""
+        digest = hashlib.sha256(repr(self.classes).encode())
+        for split in filter(None, (self.train, self.test)):
+            digest.update(repr(split.example_shape).encode() + split.labels.tobytes())
+            # A store that decodes each row is too slow to read whole.
+            quick = isinstance(split.store, np.ndarray) or (
+                getattr(split.store, "raw", False)
+                and len(split) * split.example_bytes <= _FULL_HASH_BYTES
+            )
+            for block in (split if quick else split.spread(4096)).blocks():
+                digest.update(np.ascontiguousarray(block).data)
+        return digest.hexdigest()

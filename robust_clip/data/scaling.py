@@ -1,0 +1,58 @@
+"""Standardises features with statistics of the training rows alone."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from robust_clip.data.dataset import Split
+
+_SAMPLE_VALUES = 2**22
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """(x - mean) / scale, with one entry per feature of a vector or channel of an image."""
+
+    mean: np.ndarray
+    scale: np.ndarray
+
+    @staticmethod
+    def fit(split: Split) -> "Scaling":
+        """Measures every row of vectors that are in memory, and otherwise an even sample."""
+        shape = split.example_shape
+        if len(shape) > 1 or not isinstance(split.store, np.ndarray):
+            split = split.spread(max(2048, _SAMPLE_VALUES // int(np.prod(shape))))
+        count, mean, squares = (np.zeros(shape[-1]) for _ in range(3))
+        binary = np.ones(shape[-1], bool)
+        for block in split.blocks():
+            # Chan's update: summing raw squares would cancel on a column such as a timestamp.
+            x = block.reshape(-1, shape[-1]).astype(np.float64)
+            known = ~np.isnan(x)
+            binary &= ((x == 0) | (x == 1) | ~known).all(0)
+            added = known.sum(0)
+            x = np.where(known, x - mean, 0)
+            shift = x.sum(0) / np.maximum(added, 1)
+            share = added / np.maximum(count + added, 1)
+            squares += (np.where(known, x - shift, 0) ** 2).sum(0) + shift**2 * count * share
+            mean, count = mean + shift * share, count + added
+        deviation = np.sqrt(squares / np.maximum(count, 1))
+        # Dividing an indicator by its deviation would make a rare category a huge input.
+        unscaled = binary | (deviation <= 1e-13 * np.abs(mean))
+        return Scaling(mean, np.where(unscaled, 1.0, deviation))
+
+    def on_host(self, x: np.ndarray) -> np.ndarray:
+        """Scales before narrowing to float32, and puts a missing value at the mean.
+
+        Bytes are left for the device to scale, so that a quarter as much travels there.
+        """
+        if x.dtype == np.uint8:
+            return x
+        return np.nan_to_num((x - self.mean) / self.scale).astype(np.float32)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"mean": self.mean.tolist(), "scale": self.scale.tolist()}
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Scaling":
+        return Scaling(np.array(stored["mean"]), np.array(stored["scale"]))

@@ -1,0 +1,86 @@
+"""Seeded ways to divide a data set, and to make it binary."""
+
+import dataclasses
+
+import numpy as np
+
+from robust_clip._errors import InputError, listing
+from robust_clip.data.dataset import Dataset, Split
+
+
+def stratified_order(labels: np.ndarray, random: np.random.RandomState) -> np.ndarray:
+    """A random order of which every prefix has about the class shares of the whole."""
+    order = random.permutation(len(labels))
+    place = (_rank_in_class(labels[order]) + 0.5) / np.bincount(labels)[labels[order]]
+    return order[np.argsort(place, kind="stable")]
+
+
+def hold_out(
+    labels: np.ndarray, fraction: float, random: np.random.RandomState
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rows kept and the rows held out, stratified. Each class keeps at least one."""
+    order = stratified_order(labels, random)
+    spare = order[_rank_in_class(labels[order]) < np.bincount(labels)[labels[order]] - 1]
+    held = np.zeros(len(labels), bool)
+    held[spare[: max(1, round(fraction * len(labels)))]] = True
+    if not held.any():
+        raise InputError("Every class has a single example, so none can be held out.")
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+def balanced_sample(split: Split, size: int, random: np.random.RandomState) -> Split:
+    """`size` rows, shared equally among the classes present."""
+    counts = np.unique(split.labels, return_counts=True)[1]
+    if size > counts.min() * len(counts):
+        raise InputError(
+            f"--test_size={size} is too large: with {counts.min():,} test examples in the "
+            f"smallest class, a balanced sample holds at most {counts.min() * len(counts):,}."
+        )
+    order = random.permutation(len(split))
+    chosen = order[np.argsort(_rank_in_class(split.labels[order]), kind="stable")[:size]]
+    return split.take(np.sort(chosen))
+
+
+def make_binary(dataset: Dataset, positive: tuple[str, ...], negative: tuple[str, ...]) -> Dataset:
+    """Groups classes into two, leaving out those in neither. The default negative is the rest."""
+    ones = _find_classes(dataset.classes, positive, "positive")
+    rest = [i for i in range(len(dataset.classes)) if i not in ones]
+    zeros = _find_classes(dataset.classes, negative, "negative") if negative else rest
+    if not zeros or set(zeros) & set(ones):
+        raise InputError("--positive and --negative must name separate, non-empty sets of classes.")
+
+    def regroup(split: Split) -> Split:
+        split = split.take(np.isin(split.labels, ones + zeros))
+        if not len(split):
+            raise InputError("A split has no example of the classes in --positive and --negative.")
+        return split.relabel(np.isin(split.labels, ones))
+
+    names = tuple("+".join(dataset.classes[i] for i in group) for group in (zeros, ones))
+    return dataclasses.replace(
+        dataset,
+        train=regroup(dataset.train),
+        test=regroup(dataset.test) if dataset.test else None,
+        classes=names,
+    )
+
+
+def _find_classes(classes: tuple[str, ...], wanted: tuple[str, ...], flag: str) -> list[int]:
+    found: list[int] = []
+    for name in wanted:
+        if name in classes:
+            found.append(classes.index(name))
+        elif name in ("even", "odd") and all(c.lstrip("-").isdecimal() for c in classes):
+            found += [i for i, c in enumerate(classes) if int(c) % 2 == (name == "odd")]
+        else:
+            raise InputError(f"--{flag}: there is no class {name!r} among {listing(classes)}.")
+    if not found:
+        raise InputError(f"--{flag} matches none of the classes {listing(classes)}.")
+    return sorted(set(found))
+
+
+def _rank_in_class(labels: np.ndarray) -> np.ndarray:
+    """For each row, how many earlier rows have its class."""
+    order = np.argsort(labels, kind="stable")
+    rank = np.empty(len(labels), int)
+    rank[order] = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])
+    return rank

@@ -1,0 +1,1 @@
+"""Flax modules. Internal: docs/library.md lists the public names."""

@@ -1,0 +1,150 @@
+"""Convolutions as matrix products, for CPUs.
+
+XLA's CPU convolution is slow in the backward pass, and several times slower again inside a loop.
+Its matrix products are fast, so each function here copies windows of the image into a matrix and
+multiplies. All take and return NHWC images and HWIO kernels; XLA cancels the transposes between
+consecutive layers.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def convolve(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Array:
+    """The same result as `lax.conv_general_dilated`, for a square kernel."""
+    size, _, channels, features = kernel.shape
+    x = x.transpose(1, 2, 0, 3)  # Rows and columns first, so that windows copy long runs.
+    # Winograd's transforms lose too many digits in bfloat16, and do not pay on a few channels.
+    if (size, stride, padding) == (3, 1, 1) and channels >= 16 and x.dtype.itemsize >= 4:
+        y = _winograd(x, kernel)
+    else:
+        x = jnp.pad(x, [(padding, padding)] * 2 + [(0, 0)] * 2)
+        windows = _windows(_windows(x, size, stride, 1, 3), size, stride, 0, 3)
+        y = windows.reshape(-1, size * size * channels) @ kernel.reshape(-1, features)
+        y = y.reshape(*windows.shape[:3], features)
+    return y.transpose(2, 0, 1, 3)
+
+
+def convolve_and_pool(
+    x: jax.Array, kernel: jax.Array, bias: jax.Array, padding: int, use_max: bool
+) -> jax.Array:
+    """A convolution, ReLU and 2x2 pool, for layers with few channels.
+
+    One window, a pixel wider than the kernel, serves all four outputs under a pool. That copies
+    a third as much, and gives the product four times the rows. The batch goes last, as the only
+    axis long enough to fill a vector register.
+    """
+    size, features = kernel.shape[0], kernel.shape[-1]
+    x = jnp.pad(x.transpose(3, 1, 2, 0), [(0, 0), (padding, padding), (padding, padding), (0, 0)])
+    windows = _windows(_windows(x, size + 1, 2, 2, 1), size + 1, 2, 2, 1)
+    kernel = kernel.transpose(3, 2, 0, 1)
+    shifted = jnp.stack(
+        [jnp.pad(kernel, [(0, 0), (0, 0), (i, 1 - i), (j, 1 - j)]) for i in (0, 1) for j in (0, 1)]
+    ).reshape(4 * features, -1)
+    pooled = _multiply_and_pool(shifted, windows.reshape(shifted.shape[1], -1), bias, use_max)
+    return pooled.reshape(features, *windows.shape[3:]).transpose(3, 1, 2, 0)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _multiply_and_pool(
+    kernel: jax.Array, windows: jax.Array, bias: jax.Array, use_max: bool
+) -> jax.Array:
+    return _pool_forward(kernel, windows, bias, use_max)[0]
+
+
+def _pool_forward(
+    kernel: jax.Array, windows: jax.Array, bias: jax.Array, use_max: bool
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    corners = (kernel @ windows).reshape(4, len(bias), -1)
+    a, b, c, d = (jax.nn.relu(corner + bias[:, None]) for corner in corners)
+    pooled = jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d)) if use_max else (a + b + c + d) / 4
+    return pooled, (kernel, windows, bias, corners)
+
+
+def _pool_backward(
+    use_max: bool, saved: tuple[jax.Array, ...], cotangent: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    kernel, windows, bias, corners = saved
+    if use_max:
+        # The first of equal corners wins, as in the stock pool.
+        a, b, c, d = corners
+        top, bottom = jnp.maximum(a, b), jnp.maximum(c, d)
+        winner = jnp.where(top >= bottom, jnp.where(a >= b, 0, 1), jnp.where(c >= d, 2, 3))
+        cotangent = jnp.where(jnp.maximum(top, bottom) + bias[:, None] > 0, cotangent, 0)
+        grads = jnp.where(winner == jnp.arange(4)[:, None, None], cotangent, 0)
+    else:
+        grads = jnp.where(corners + bias[:, None] > 0, cotangent / 4, 0)
+    matrix = grads.reshape(len(kernel), -1)
+    # XLA repacks a product's right operand, so the smaller goes there.
+    return (windows @ matrix.T).T, kernel.T @ matrix, grads.sum(2).sum(0)
+
+
+_multiply_and_pool.defvjp(_pool_forward, _pool_backward)
+
+
+def _windows(x: jax.Array, size: int, stride: int, axis: int, new_axis: int) -> jax.Array:
+    """Sliding windows along `axis`, with the place within a window on `new_axis`."""
+    length = x.shape[axis]
+    count = (length - size) // stride + 1
+
+    @jax.custom_vjp
+    def copy_out(x: jax.Array) -> jax.Array:
+        span = stride * (count - 1) + 1
+        places = [jax.lax.slice_in_dim(x, i, i + span, stride, axis) for i in range(size)]
+        return jnp.stack(places, new_axis)
+
+    def add_back(_: None, cotangent: jax.Array) -> tuple[jax.Array]:
+        # Autodiff would pad between elements, which XLA does one element at a time.
+        places = jnp.unstack(cotangent, axis=new_axis)
+        blocks = -(-length // stride)
+        phases = [_shift(jnp.zeros_like(places[0]), 0, blocks, axis)] * stride
+        for i, place in enumerate(places):
+            phases[i % stride] += _shift(place, i // stride, blocks, axis)
+        woven = jnp.stack(phases, axis + 1)
+        woven = woven.reshape(*woven.shape[:axis], -1, *woven.shape[axis + 2 :])
+        return (jax.lax.slice_in_dim(woven, 0, length, axis=axis),)
+
+    copy_out.defvjp(lambda x: (copy_out(x), None), add_back)
+    return copy_out(x)
+
+
+def _shift(x: jax.Array, offset: int, length: int, axis: int) -> jax.Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (offset, length - offset - x.shape[axis])
+    return jnp.pad(x, widths)
+
+
+def _toom_cook(points: list[float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Input, kernel and output transforms for 3x3 correlation (Lavin and Gray, 2016).
+
+    Polynomials are multiplied by evaluating them at `points` and at infinity, and interpolating.
+    """
+
+    def evaluate(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    window = len(points) + 1
+    inputs, kernel, outputs = np.linalg.inv(evaluate(window)).T, evaluate(3), evaluate(window - 2).T
+    return np.kron(inputs, inputs), np.kron(kernel, kernel), np.kron(outputs, outputs)
+
+
+_TILE = 4
+_INPUT, _KERNEL, _OUTPUT = _toom_cook([0, 2 / 3, -2 / 3, 1.5, -1.5])
+
+
+def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """A padded 3x3 convolution of HWNC images, with 36 products per 4x4 tile in place of 144."""
+    height, width, batch, channels = x.shape
+    features, window = kernel.shape[-1], _TILE + 2
+    x = jnp.pad(x, [(1, 1 + -height % _TILE), (1, 1 + -width % _TILE), (0, 0), (0, 0)])
+    tiles = _windows(_windows(x, window, _TILE, 1, 0), window, _TILE, 1, 0)
+    rows, columns = tiles.shape[2:4]
+    tiles = jnp.asarray(_INPUT, x.dtype) @ tiles.reshape(window**2, -1)
+    kernel = jnp.asarray(_KERNEL, x.dtype) @ kernel.reshape(9, -1)
+    y = tiles.reshape(window**2, -1, channels) @ kernel.reshape(-1, channels, features)
+    y = jnp.asarray(_OUTPUT, x.dtype) @ y.reshape(window**2, -1)
+    y = y.reshape(_TILE, _TILE, rows, columns, batch, features).transpose(2, 0, 3, 1, 4, 5)
+    return y.reshape(rows * _TILE, columns * _TILE, batch, features)[:height, :width]

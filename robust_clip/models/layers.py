@@ -1,0 +1,72 @@
+"""Layers, and the one seam between native convolutions and matrix products.
+
+Both paths have the parameters of `flax.linen.Conv`, so a checkpoint moves between backends.
+"""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from robust_clip.models import _products
+
+# The recipes were tuned under PyTorch's default, which has a third of LeCun's variance.
+_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+
+
+def dense(features: int, dtype: Any, name: str) -> nn.Dense:
+    return nn.Dense(features, dtype=dtype, kernel_init=_INIT, name=name)
+
+
+class Conv(nn.Module):
+    """A square convolution with no bias, padded by half its size."""
+
+    features: int
+    size: int
+    stride: int = 1
+    native: bool = True
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shape = (self.size, self.size, x.shape[-1], self.features)
+        kernel = self.param("kernel", _INIT, shape).astype(x.dtype)
+        convolve = _convolve_natively if self.native else _products.convolve
+        return convolve(x, kernel, self.stride, self.size // 2)
+
+
+class ConvPool(nn.Module):
+    """A 5x5 convolution, ReLU and a 2x2 pool."""
+
+    features: int
+    padding: int = 0
+    use_max: bool = False
+    native: bool = True
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        kernel = self.param("kernel", _INIT, (5, 5, x.shape[-1], self.features)).astype(x.dtype)
+        bias = self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
+        if not self.native:
+            return _products.convolve_and_pool(x, kernel, bias, self.padding, self.use_max)
+        x = nn.relu(_convolve_natively(x, kernel, 1, self.padding) + bias)
+        pool: Any = nn.max_pool if self.use_max else nn.avg_pool
+        return pool(x, (2, 2), (2, 2))
+
+
+def dropout(x: jax.Array, rate: float, keys: jax.Array | None, layer: int) -> jax.Array:
+    """Dropout with a key per example, so that the device count does not change the masks."""
+    if keys is None or rate == 0:
+        return x
+
+    def draw(key: jax.Array) -> jax.Array:
+        return jax.random.bernoulli(jax.random.fold_in(key, layer), 1 - rate, x.shape[1:])
+
+    return jnp.where(jax.vmap(draw)(keys), x / (1 - rate), 0)
+
+
+def _convolve_natively(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(
+        x, kernel, (stride, stride), [(padding, padding)] * 2, dimension_numbers=layout
+    )

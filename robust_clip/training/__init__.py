@@ -1,0 +1,1 @@
+"""The one trainer. Internal: docs/library.md lists the public names."""

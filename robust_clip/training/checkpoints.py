@@ -1,0 +1,141 @@
+"""Orbax checkpoints of host arrays, so that they open on any number of devices or processes."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import pathlib
+import shutil
+import tempfile
+from typing import Any
+
+import jax
+import numpy as np
+
+from robust_clip._errors import InputError
+from robust_clip.training import storage
+
+_KEPT = 2
+_MANIFEST = "progress.json"
+_log = logging.getLogger(__name__)
+
+Arrays = dict[str, np.ndarray]
+
+
+def flatten(tree: Any) -> Arrays:
+    """Names each array by its path, as in `params.output.kernel`, not by its position."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+
+
+def unflatten(template: Any, arrays: Arrays) -> Any:
+    """Fills a tree of shapes from named arrays. Orbax does not check the shapes itself."""
+    expected = flatten(template)
+    for name, leaf in expected.items():
+        if name not in arrays or arrays[name].shape != leaf.shape:
+            raise InputError(f"The saved model has no array {name} of shape {leaf.shape}.")
+    return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in expected])
+
+
+def save(folder: storage.Folder, step: int, arrays: Arrays, progress: dict[str, Any]) -> None:
+    """Writes a checkpoint whole, and only then drops all but the newest two."""
+    remote, target = storage.is_remote(folder), folder / str(step)
+    with storage.writing(target):
+        folder.mkdir(parents=True, exist_ok=True)
+        staging = pathlib.Path(tempfile.mkdtemp(prefix=".partial", dir=None if remote else folder))
+        try:
+            try:
+                _checkpointer().save(staging / "step" / "state", arrays)
+            except ValueError as error:  # TensorStore reports a full disk this way.
+                raise OSError(str(error).split(" [")[0]) from error
+            manifest = {"progress": progress, "sha256": _digest(arrays, progress)}
+            storage.write_json(staging / "step" / _MANIFEST, manifest)
+            _remove(target)
+            if remote:
+                _copy(staging / "step", target)
+            else:
+                (staging / "step").rename(target)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+        # Any later step was found damaged on resuming, and must not push out a sound one.
+        keep = [str(saved) for saved in _steps(folder) if saved <= step][:_KEPT]
+        for path in list(folder.iterdir()):
+            if path.name not in keep and (
+                path.name.isdecimal() or path.name.startswith(".partial")
+            ):
+                _remove(path)
+
+
+def restore(folder: storage.Folder) -> tuple[Arrays, dict[str, Any]] | None:
+    """The newest sound checkpoint and its progress, or None if none was ever saved."""
+    steps = _steps(folder)
+    for step in steps:
+        try:
+            return _read(folder / str(step))
+        except InputError as error:
+            if "Upgrade" in str(error):
+                raise
+            problem = str(error)
+        except Exception as error:  # Damage surfaces from Orbax as many types.
+            problem = str(error).strip().split("\n")[0][:120] or type(error).__name__
+        _log.warning(
+            "Warning: skipping the damaged checkpoint %s (%s).", folder / str(step), problem
+        )
+    if steps:
+        raise InputError(f"Every checkpoint in {folder} is damaged. Delete it to start again.")
+    return None
+
+
+def _read(path: storage.Folder) -> tuple[Arrays, dict[str, Any]]:
+    with contextlib.ExitStack() as stack:
+        if storage.is_remote(path):
+            local = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            _copy(path, local)
+            path = local
+        manifest = storage.read_json(path / _MANIFEST)
+        if manifest is None:
+            raise ValueError(f"it has no {_MANIFEST}")
+        arrays = {k: np.asarray(v) for k, v in _checkpointer().restore(path / "state").items()}
+    if _digest(arrays, manifest["progress"]) != manifest["sha256"]:
+        raise ValueError("its checksum is wrong")
+    return arrays, manifest["progress"]
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # noqa: PLC0415 - half a second that the first step need not wait.
+
+    # One process saves alone, so it must not wait for the others at Orbax's barriers.
+    me = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, use_compression=False)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _digest(arrays: Arrays, progress: dict[str, Any]) -> str:
+    digest = hashlib.sha256(json.dumps(json.loads(storage.to_json(progress))).encode())
+    for name in sorted(arrays):
+        digest.update(name.encode())
+        digest.update(np.ascontiguousarray(arrays[name]).data)
+    return digest.hexdigest()
+
+
+def _steps(folder: storage.Folder) -> list[int]:
+    paths = [path for path in folder.iterdir() if path.name.isdecimal()] if folder.exists() else []
+    if storage.is_remote(folder):  # An upload that was cut short is unfinished, not damaged.
+        paths = [path for path in paths if (path / _MANIFEST).exists()]
+    return sorted((int(path.name) for path in paths), reverse=True)
+
+
+def _copy(source: storage.Folder, target: storage.Folder) -> None:
+    """Copies a tree to or from a bucket. The manifest goes last, and marks it as complete."""
+    target.mkdir(parents=True, exist_ok=True)
+    for path in sorted(source.iterdir(), key=lambda path: path.name == _MANIFEST):
+        if path.is_dir():
+            _copy(path, target / path.name)
+        else:
+            (target / path.name).write_bytes(path.read_bytes())
+
+
+def _remove(path: Any) -> None:
+    if path.exists():
+        path.fs.rm(path.path, recursive=True) if storage.is_remote(path) else shutil.rmtree(path)

@@ -1,0 +1,74 @@
+"""Several processes in one run: joining them, and sharing what only the first has read."""
+
+import json
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from robust_clip._errors import InputError
+
+# How long a killed process goes unnoticed. JAX's default is 100 seconds.
+_HEARTBEAT_SECONDS = 15
+
+
+def join(address: str | None, count: int | None, index: int | None) -> None:
+    """Joins a run, at the given address or, with none, where Slurm or the TPU pod says."""
+    # Preemption is SIGTERM to us; JAX's own service would swallow the signal.
+    jax.config.update("jax_enable_preemption_service", False)
+    if address is None and count is None and index is None:
+        try:
+            jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
+        except ValueError as error:
+            raise InputError(
+                "--distributed found neither Slurm nor a TPU pod. Elsewhere, give "
+                "--coordinator_address, --num_processes and --process_id."
+            ) from error
+        return
+    if address is None or count is None or index is None:
+        raise InputError("--coordinator_address, --num_processes and --process_id go together.")
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise InputError(f"--coordinator_address={address}: it must be HOST:PORT.")
+    if not 0 <= index < count:
+        raise InputError(f"--process_id={index}: it must be from 0 to {count - 1}.")
+    loopback = host in ("localhost", "[::1]") or host.startswith("127.")
+    jax.distributed.initialize(
+        address,
+        count,
+        index,
+        cluster_detection_method="deactivate",  # Detection may ask a cloud metadata server.
+        coordinator_bind_address=address if loopback else None,
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+    )
+
+
+def is_writer() -> bool:
+    """Whether this is the one process that touches the workdir."""
+    return jax.process_index() == 0
+
+
+def share_arrays(tree: Any) -> Any:
+    """The writer's arrays, on every process. The others pass any of the same shapes."""
+    return tree if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(tree)
+
+
+def share(value: Any) -> Any:
+    """The writer's value, which JSON must be able to hold, on every process."""
+    if jax.process_count() == 1:
+        return value
+    data = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    size = int(share_arrays(np.int32(data.size)))
+    return json.loads(np.asarray(share_arrays(np.resize(data, size)), np.uint8).tobytes())
+
+
+def explain(error: Exception) -> str | None:
+    """A plain message, if the error is what one process sees when another has gone."""
+    text = str(error)
+    if jax.distributed.is_initialized() and any(word in text for word in ("Gloo", "NCCL", "gloo")):
+        return (
+            "Error: another process of this run has stopped; its log says why. Start all of them "
+            f"again to resume. ({text.strip().splitlines()[0][-200:]})"
+        )
+    return None

@@ -1,0 +1,124 @@
+"""The files of a run, as docs/formats.md describes them."""
+
+import dataclasses
+import json
+from typing import Any
+
+import robust_clip
+from robust_clip._errors import InputError
+from robust_clip.training import storage
+from robust_clip.training.config import Config, as_text
+
+_OUR_FILES = ("result.json", "metrics.jsonl", "checkpoints", "model.npz", "suspects.csv")
+# Data may move between machines; its fingerprint says whether it is the same.
+_LOCATIONS = ("dataset", "data_dir", "label")
+_DEFAULTS = Config().to_json()
+
+Record = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class RunDirectory:
+    path: storage.Folder
+
+    def description(self) -> Record | None:
+        return storage.read_json(self.path / "config.json")
+
+    def result(self) -> Record | None:
+        return storage.read_json(self.path / "result.json")
+
+    def failure(self) -> str | None:
+        failure = storage.read_json(self.path / "failure.json")
+        return failure["reason"] if failure else None
+
+    def history(self) -> list[Record]:
+        path = self.path / "metrics.jsonl"
+        lines = path.read_bytes().split(b"\n") if path.exists() else []
+        try:
+            # What follows the last newline is empty, or a line cut short by a kill.
+            return [json.loads(line) for line in lines[:-1]]
+        except ValueError as error:
+            raise InputError(f"{path} is damaged: {error}.") from error
+
+    def existing(self, command: str) -> Record | None:
+        """The stored description, if the folder is this command's; None if it is free."""
+        stored = self.description()
+        if stored is None:
+            for name in _OUR_FILES:
+                if (self.path / name).exists():
+                    raise InputError(
+                        f"{self.path} has {name} but no config.json, so it is not a run that "
+                        "can be continued. Use another --workdir."
+                    )
+        elif stored.get("command") != command:
+            raise InputError(
+                f"{self.path} was written by `{stored.get('command')}`, not `{command}`. Use "
+                "another --workdir."
+            )
+        return stored
+
+    def claim(self, command: str, settings: Record, data: Record) -> None:
+        """Starts a run here, or checks that the one here has the same settings and data."""
+        stored = self.existing(command)
+        if stored is None:
+            self.describe(command, config=settings, data=data)
+        elif reason := difference(stored, settings, data["fingerprint"]):
+            raise InputError(
+                f"{self.path} holds a run with {reason}. Repeat its command to resume it, or use "
+                "another --workdir."
+            )
+
+    def describe(self, command: str, **content: Any) -> None:
+        header = {"command": command, "robust_clip_version": robust_clip.__version__}
+        storage.write_json(self.path / "config.json", header | content)
+
+    def write_history(self, history: list[Record]) -> None:
+        storage.write(self.path / "metrics.jsonl", "".join(map(storage.to_json, history)))
+
+    def append(self, history: list[Record]) -> None:
+        """Adds the newest record to metrics.jsonl. A bucket cannot append, so it gets them all."""
+        path = self.path / "metrics.jsonl"
+        if storage.is_remote(path):
+            self.write_history(history)
+            return
+        with storage.writing(path), path.open("a", encoding="utf-8") as file:
+            file.write(storage.to_json(history[-1]))
+
+    def fail(self, reason: str) -> None:
+        storage.write_json(self.path / "failure.json", {"reason": reason})
+
+    def clear_failure(self) -> None:
+        (self.path / "failure.json").unlink(missing_ok=True)
+
+    def finish(self, result: Record) -> Record:
+        storage.write_json(self.path / "result.json", result)
+        return self.result() or {}
+
+
+def identity(description: Record) -> str:
+    """Equal for two descriptions exactly when they are of the same run."""
+    settings = {k: v for k, v in _settings(description).items() if k not in _LOCATIONS}
+    return json.dumps([settings, description["data"]["fingerprint"]], sort_keys=True)
+
+
+def _settings(description: Record) -> Record:
+    # A setting added since the run was stored had its default then.
+    return _DEFAULTS | description["config"]
+
+
+def difference(stored: Record, settings: Record, fingerprint: str) -> str | None:
+    """How a stored run differs from this one, by name, or None if it is the same run."""
+    before = _settings(stored)
+    same_data = stored["data"]["fingerprint"] == fingerprint
+    changed = [name for name, value in settings.items() if before.get(name) != value]
+    names = [name for name in changed if name not in _LOCATIONS]
+    if not names and same_data:
+        return None
+    if not names:
+        names = [name for name in changed if name != "data_dir"]
+
+    def show(value: Any) -> str:
+        return "unset" if value is None else as_text(value)
+
+    flags = [f"--{name}={show(before.get(name))} (now {show(settings[name])})" for name in names]
+    return ", ".join(flags) or f"other data: the contents of {settings['dataset']} have changed"

@@ -1,0 +1,167 @@
+"""Folders on a disk or in a bucket: whole-file writes, versioned JSON, and one writer at a time."""
+
+import contextlib
+import json
+import math
+import os
+import pathlib
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import filelock
+
+from robust_clip._errors import InputError, RunError
+
+FORMAT_VERSION = 1
+LEASE_SECONDS = 60.0
+
+# A pathlib.Path, or for a URL a upath.UPath, which has the same methods.
+Folder = pathlib.Path
+
+
+def as_folder(location: str | os.PathLike[str]) -> Folder:
+    if "://" not in str(location):
+        return pathlib.Path(location).expanduser().absolute()
+    import upath  # noqa: PLC0415 - only buckets need it.
+
+    try:
+        folder: Any = upath.UPath(str(location))
+        folder.fs.invalidate_cache()
+    except (ImportError, ValueError) as error:
+        raise InputError(f"Cannot open {location}: {error}") from error
+    return folder
+
+
+def is_remote(path: Folder) -> bool:
+    return "://" in str(path)
+
+
+@contextlib.contextmanager
+def writing(path: Folder) -> Iterator[None]:
+    """Reports a full disk, or any other failure to write, as one message."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Could not write {path}: {error.strerror or error}. What was saved before is intact; "
+            "fix the cause and run the same command again."
+        ) from error
+
+
+def write(path: Folder, content: str | bytes) -> None:
+    """Replaces a file at once, so that a kill or a full disk leaves the old one whole."""
+    data = content.encode() if isinstance(content, str) else content
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if is_remote(path):
+            path.write_bytes(data)  # An object appears only when its upload is complete.
+            return
+        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, in which an undefined number is null."""
+
+    def plain(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: plain(inner) for key, inner in item.items()}
+        if isinstance(item, list | tuple):
+            return [plain(inner) for inner in item]
+        return None if isinstance(item, float) and not math.isfinite(item) else item
+
+    return json.dumps(plain(value), indent=indent) + "\n"
+
+
+def write_json(path: Folder, content: dict[str, Any]) -> None:
+    write(path, to_json({"format_version": FORMAT_VERSION, **content}, indent=2))
+
+
+def read_json(path: Folder) -> dict[str, Any] | None:
+    """One of our JSON files, or None if it does not exist."""
+    try:
+        content = json.loads(path.read_bytes())
+        newer = content["format_version"] > FORMAT_VERSION
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged, or was not written by robust-clip.") from error
+    if newer:
+        raise InputError(
+            f"{path} has format version {content['format_version']}, and this release reads up "
+            f"to {FORMAT_VERSION}. Upgrade robust_clip."
+        )
+    return content
+
+
+@contextlib.contextmanager
+def locked(folder: Folder, name: str = ".lock", wait: float = 0) -> Iterator[None]:
+    """Creates the folder and holds it against other commands. A killed holder releases it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (
+            _lease(folder / name, wait)
+            if is_remote(folder)
+            else filelock.FileLock(folder / name, timeout=wait).acquire()
+        )
+    except filelock.Timeout as error:
+        raise _busy(folder) from error
+    except OSError as error:
+        raise InputError(f"Cannot use {folder} as a workdir: {error.strerror or error}.") from error
+    with lock:
+        yield
+
+
+@contextlib.contextmanager
+def _lease(path: Folder, wait: float) -> Iterator[None]:
+    """A bucket has no locks, so the holder keeps rewriting a file; one left still is stale."""
+
+    def holder() -> bytes | None:
+        path.fs.invalidate_cache()  # type: ignore[attr-defined]
+        try:
+            return path.read_bytes()
+        except FileNotFoundError:
+            return None
+
+    # Watching for change needs no agreement between the clocks of two machines.
+    seen, since, give_up = holder(), time.monotonic(), time.monotonic() + wait
+    while seen is not None and time.monotonic() - since < LEASE_SECONDS:
+        time.sleep(LEASE_SECONDS / 30)
+        if (latest := holder()) not in (seen, None) and time.monotonic() > give_up:
+            raise _busy(path.parent)
+        seen, since = latest, since if latest == seen else time.monotonic()
+    claim = uuid.uuid4().hex.encode()
+    write(path, claim)
+    time.sleep(LEASE_SECONDS / 30)  # Of two commands that start together, the later write wins.
+    if holder() != claim:
+        raise _busy(path.parent)
+
+    released = threading.Event()
+
+    def renew() -> None:
+        while not released.wait(LEASE_SECONDS / 6):
+            with contextlib.suppress(RunError):
+                write(path, uuid.uuid4().hex)
+
+    renewer = threading.Thread(target=renew, daemon=True)
+    renewer.start()
+    try:
+        yield
+    finally:
+        released.set()
+        renewer.join()
+        path.unlink(missing_ok=True)
+
+
+def _busy(folder: Folder) -> InputError:
+    return InputError(f"Another command is writing to {folder}. Wait, or use another --workdir.")

@@ -1,0 +1,107 @@
+"""Turns settings into what a run learns from: splits, noisy labels and scaling."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from robust_clip import noise
+from robust_clip._errors import InputError
+from robust_clip._random import stream
+from robust_clip.data import splits
+from robust_clip.data.dataset import Dataset, Split
+from robust_clip.data.load import load
+from robust_clip.data.scaling import Scaling
+from robust_clip.training import recipes
+from robust_clip.training.config import Config
+
+Loader = Callable[[str, str | None, str | None], tuple[Dataset, str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A resolved configuration and its data. Training and validation labels are the noisy ones."""
+
+    config: Config
+    dataset: Dataset
+    fingerprint: str
+    train: Split
+    corrupted: np.ndarray
+    validation: Split | None
+    test: Split
+    notes: tuple[str, ...]
+
+    @functools.cached_property
+    def scaling(self) -> Scaling:
+        return Scaling.fit(self.train)
+
+    def describe(self) -> dict[str, Any]:
+        """What config.json records of the data: enough to resume on it, or to predict."""
+        return {
+            "fingerprint": self.fingerprint,
+            "classes": list(self.dataset.classes),
+            "example_shape": list(self.train.example_shape),
+            "train_examples": len(self.train),
+            "validation_examples": len(self.validation or ()),
+            "test_examples": len(self.test),
+            "notes": list(self.notes),
+            "encoding": self.dataset.encoding,
+            "scaling": self.scaling.to_json(),
+        }
+
+
+def read(source: str, data_dir: str | None, label: str | None) -> tuple[Dataset, str]:
+    dataset = load(source, data_dir, label)
+    return dataset, dataset.fingerprint()
+
+
+def prepare(given: Config, loader: Loader = read) -> Task:
+    """Reads the data and makes every check that can be made before training."""
+    dataset, fingerprint = loader(given.dataset, given.data_dir, given.label)
+    if given.positive:
+        dataset = splits.make_binary(dataset, given.positive, given.negative or ())
+    config = recipes.resolve(given, dataset)
+    notes = [*dataset.notes, *recipes.ignored(given, config)]
+
+    clean, test = dataset.train, dataset.test
+    if test is None:
+        kept, held = splits.hold_out(clean.labels, 0.2, stream(config.seed, "test"))
+        clean, test = clean.take(kept), clean.take(held)
+        notes.append(
+            f"The data has no test split, so a stratified fifth ({len(test):,} of "
+            f"{len(dataset.train):,} examples, chosen by --seed) is held out for testing."
+        )
+    if config.test_size:
+        test = splits.balanced_sample(test, config.test_size, stream(config.seed, "test sample"))
+    clean, labels = _corrupt(config, clean, len(dataset.classes))
+    train, corrupted, validation = clean.relabel(labels), labels != clean.labels, None
+    if config.validation_fraction:
+        random = stream(config.seed, "validation")
+        kept, held = splits.hold_out(labels, config.validation_fraction, random)
+        train, corrupted, validation = train.take(kept), corrupted[kept], train.take(held)
+    if train.labels.min() == train.labels.max():
+        only = dataset.classes[train.labels[0]]
+        raise InputError(f"Every training example has the label {only!r}; two classes are needed.")
+    # The drawn labels count too, in case they came from a file that has changed.
+    fingerprint = hashlib.sha256(fingerprint.encode() + labels.tobytes()).hexdigest()
+    return Task(config, dataset, fingerprint, train, corrupted, validation, test, tuple(notes))
+
+
+def _corrupt(config: Config, clean: Split, num_classes: int) -> tuple[Split, np.ndarray]:
+    """The examples to train on, with their true labels, and the labels that they are given."""
+    size = config.train_size
+    if size and size > len(clean):
+        raise InputError(f"--train_size={size}, but there are {len(clean):,} training examples.")
+    if config.pi is not None and config.pi_prime is not None:
+        rows, labels = noise.mutual_contamination(
+            clean.labels, config.pi, config.pi_prime, config.seed, size and size // 2
+        )
+        return clean.take(rows), labels
+    labels = noise.symmetric(clean.labels, num_classes, config.noise_rate, config.seed)
+    if size:
+        rows = np.sort(splits.stratified_order(clean.labels, stream(config.seed, "subset"))[:size])
+        return clean.take(rows), labels[rows]
+    return clean, labels
