@@ -3,10 +3,12 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
+
+from robust_clip._errors import InputError
 
 MAX_DECODED_BYTES = 8 * 2**30
 _BLOCK_BYTES = 2**22
@@ -36,6 +38,11 @@ class Split:
     @staticmethod
     def whole(store: Rows, labels: np.ndarray) -> "Split":
         return Split(store, np.arange(len(labels)), labels.astype(np.int32))
+
+    @staticmethod
+    def labelled(store: Rows, labels: np.ndarray) -> "Split":
+        """The rows that have a class; a negative label means none."""
+        return Split.whole(store, labels).take(labels >= 0)
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -78,7 +85,7 @@ class Dataset:
       classes: The name of each class. Of two, the second is the positive one.
       notes: Every choice made in reading, in sentences for the user.
       encoding: How new examples become features in the same way; it can be written as JSON.
-      ids: A name for each training example, from an id column or a file name, under its heading.
+      ids: A heading, and a name for each row of the training store: an id or a file name.
     """
 
     train: Split
@@ -87,6 +94,19 @@ class Dataset:
     notes: tuple[str, ...] = ()
     encoding: dict[str, Any] = dataclasses.field(default_factory=dict)
     ids: tuple[str, list[str]] | None = None
+
+    @staticmethod
+    def of(
+        store: Rows,
+        labels: np.ndarray,
+        classes: tuple[str, ...],
+        notes: Sequence[str],
+        encoding: dict[str, Any],
+        ids: tuple[str, list[str]] | None = None,
+        test: Split | None = None,
+    ) -> "Dataset":
+        encoding = encoding | {"dtype": store.dtype.name}
+        return Dataset(Split.labelled(store, labels), test, classes, tuple(notes), encoding, ids)
 
     def fingerprint(self) -> str:
         """A hash of the contents. Of a very large split it covers all labels and 4,096 rows."""
@@ -101,3 +121,11 @@ class Dataset:
             for block in (split if quick else split.spread(4096)).blocks():
                 digest.update(np.ascontiguousarray(block).data)
         return digest.hexdigest()
+
+
+def check_decoded_size(source: object, size: int, limit: int = MAX_DECODED_BYTES) -> None:
+    if size > limit:
+        raise InputError(
+            f"{source} would take {size / 2**30:,.1f} GiB once decoded; the limit is "
+            f"{limit / 2**30:g} GiB. `train` can stream larger data from a folder of .npy files."
+        )

@@ -1,0 +1,107 @@
+"""Maps labels, as people write them, to classes."""
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from robust_clip._errors import InputError, listing
+from robust_clip.data.names import MISSING, fold, strays, tidy
+
+MAX_CLASSES = 2_000
+UNLABELLED = -1
+
+
+def encode(
+    texts: Sequence[str], source: str, place: Callable[[np.ndarray], str]
+) -> tuple[np.ndarray, tuple[str, ...], list[str]]:
+    """Each row's class, or UNLABELLED; the sorted class names; and notes on what was decided.
+
+    Args:
+      texts: One label per row.
+      source: What to call these labels in a message.
+      place: Describes where some rows are.
+    """
+    written = collections.Counter(texts)
+    name_of = {text: tidy(text) for text in written}
+    counts: collections.Counter[str] = collections.Counter()
+    for text, count in written.items():
+        counts[name_of[text]] += count
+    notes = []
+    if any(text != text.strip() and text.strip() for text in written):
+        notes.append("Spaces around labels are ignored.")
+    counts.pop("", None)
+    unsure = [name for name in counts if fold(name) in MISSING]
+    if unsure and len(unsure) < len(counts):
+        if all(_number(name) is not None for name in counts if name not in unsure):
+            notes.append(f"The other labels are numbers, so {_quoted(unsure)} is read as no label.")
+            for name in unsure:
+                del counts[name]
+        else:
+            notes.append(
+                f"The label {_quoted(unsure)} is read as a class. If it means no label, leave "
+                "those cells blank."
+            )
+    _check_classes(counts, source, lambda name: place(np.array([_first(texts, name_of, name)])))
+
+    merged = strays(counts)
+    for stray, main in merged.items():
+        notes.append(f"The rare label {stray!r} ({counts[stray]:,} rows) is read as {main!r}.")
+    classes = sorted(set(counts) - set(merged))
+    if all(_number(name) is not None for name in classes):
+        classes.sort(key=lambda name: _number(name) or 0.0)
+    folded = collections.Counter(map(fold, classes))
+    if alike := [name for name in classes if folded[fold(name)] > 1]:
+        notes.append(
+            f"The labels {_quoted(alike)} differ only in case or spacing. None is rare enough to "
+            "be a stray, so they are separate classes."
+        )
+    if len(classes) < 2:
+        found = f"only the class {classes[0]!r}" if classes else "no labels"
+        raise InputError(f"{source} has {found}; at least two classes are needed.")
+
+    index = {name: i for i, name in enumerate(classes)}
+    code = {text: index.get(merged.get(name, name), UNLABELLED) for text, name in name_of.items()}
+    labels = np.array([code[text] for text in texts], np.int32)
+    if (blank := np.flatnonzero(labels == UNLABELLED)).size:
+        notes.append(f"Left out of training for having no label: {place(blank)}.")
+    return labels, tuple(classes), notes
+
+
+def _check_classes(counts: dict[str, int], source: str, place_of: Callable[[str], str]) -> None:
+    numbers = {name: _number(name) for name in counts}
+    fractions = [name for name, number in numbers.items() if number is not None and number % 1]
+    mostly_distinct = 2 * len(counts) > sum(counts.values())
+    numeric = None not in numbers.values()
+    if numeric and fractions and (len(counts) > 30 or mostly_distinct):
+        raise InputError(
+            f"{source} looks continuous: it has {len(counts):,} distinct numbers, such as "
+            f"{fractions[0]} in {place_of(fractions[0])}. Labels must be classes; name another "
+            "with --label, or bin the values."
+        )
+    if len(counts) > MAX_CLASSES:
+        raise InputError(
+            f"{source} has {len(counts):,} distinct values; the limit is {MAX_CLASSES:,} classes."
+        )
+    if mostly_distinct and len(counts) > 20:
+        raise InputError(
+            f"{source} has {len(counts):,} distinct values in {sum(counts.values()):,} rows, so it "
+            "looks like an id or a continuous value, not classes. Name another with --label."
+        )
+
+
+def _first(texts: Sequence[str], name_of: dict[str, str], name: str) -> int:
+    return next(row for row, text in enumerate(texts) if name_of[text] == name)
+
+
+def _number(text: str) -> float | None:
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return listing(map(repr, names))

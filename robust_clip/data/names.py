@@ -1,0 +1,37 @@
+"""When two spellings of a header, class or category may mean the same."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+
+MISSING = frozenset(
+    {"", "na", "n/a", "nan", "null", "none", "nil", "?", "-", "--", ".", "<na>", "#n/a", "\\n"}
+)
+
+
+def fold(text: str) -> str:
+    """Ignores letter case, spacing and how an accent is encoded."""
+    visible = re.sub("[\u200b\ufeff]", "", unicodedata.normalize("NFKC", text))
+    return " ".join(visible.casefold().split())
+
+
+def tidy(text: str) -> str:
+    """Drops outer spaces, and writes a whole number one way: 1.0, 1,0 and 1 are one value."""
+    text = unicodedata.normalize("NFC", text).strip()
+    whole = re.fullmatch(r"([+-]?\d+)[.,]00?", text)
+    return whole[1] if whole else text
+
+
+def strays(counts: Mapping[str, int]) -> dict[str, str]:
+    """Maps each rare spelling to the common one that it folds to.
+
+    Spellings that are both common stay apart: real classes can differ only by case.
+    """
+    merged, commonest = {}, {}
+    for text in sorted(counts, key=lambda text: (-counts[text], text)):
+        key = re.sub(r"^\+?0*(?=\d+$)", "", fold(text))
+        main = commonest.setdefault(key, text)
+        count = counts[text]
+        if main != text and counts[main] >= count * (3 if count <= 2 else 10):
+            merged[text] = main
+    return merged
