@@ -1,6 +1,6 @@
 """Training classifiers on wrong labels, in JAX."""
 
-from robust_clip import links, losses
+from robust_clip import links, losses, metrics, noise, theory
 from robust_clip._clipping import ClipState, cl_clip, global_clip, l_clip, per_example_clip
 from robust_clip._composite import Composite
 from robust_clip._factored import FactoredGrad, value_and_factored_grad
@@ -24,8 +24,11 @@ __all__ = [
     "links",
     "losses",
     "margin",
+    "metrics",
+    "noise",
     "partially_huberize",
     "per_example_clip",
     "phuber_cross_entropy",
+    "theory",
     "value_and_factored_grad",
 ]

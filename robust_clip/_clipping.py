@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from robust_clip._composite import require_link
 from robust_clip._factored import FactoredGrad
 from robust_clip._numerics import as_tau, check_tau, divide_or_zero, total, value_and_slope, widen
 
-Tau = ArrayLike | optax.Schedule
+Tau: TypeAlias = ArrayLike | optax.Schedule
 
 
 class ClipState(NamedTuple):

@@ -71,7 +71,7 @@ def partially_huberize(loss: Elementwise, tau: ArrayLike) -> Composite:
         cap = as_tau(tau, log_p.dtype)
         finite_cap = jnp.where(cap == jnp.inf, 0, cap)
         low, high = knees(cap)
-        below = (log_p <= low) & (low > -jnp.inf)
+        below = (log_p <= low) & ~jnp.isneginf(low)
         anchor = jnp.minimum(_finite(low, log_p.dtype), 0)
         # tau (p at the knee - p), in a form that keeps its digits near the knee.
         rise = -finite_cap * jnp.exp(anchor) * expm1(jnp.where(below, log_p - anchor, 0))

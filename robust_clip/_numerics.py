@@ -56,7 +56,7 @@ def total(x: Any, axis_name: Any) -> Any:
 
 def divide_or_zero(numerator: ArrayLike, denominator: jax.Array) -> jax.Array:
     """A mean's last step, for sums that are 0 wherever their count is."""
-    return numerator / jnp.where(denominator == 0, 1, denominator)
+    return jnp.divide(numerator, jnp.where(denominator == 0, 1, denominator))
 
 
 def check_tau(tau: Any) -> None:

@@ -10,6 +10,9 @@ from robust_clip.cli import runtime
 COMMANDS = {
     "train": "Train one model, with label noise and a clip of your choice.",
     "sweep": "Train every combination of comma-separated flag values.",
+    "report": "Turn a run or sweep folder into an HTML page and tables.",
+    "fit": "From mislabelled data: a better classifier, and the wrong labels.",
+    "predict": "Apply the model in a fit or train folder to new examples.",
 }
 
 

@@ -1,5 +1,6 @@
 """Sets up the process for a command: messages, devices, the compilation cache and exit codes."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -12,7 +13,7 @@ import jax
 from robust_clip._errors import InputError, RunError, Stopped
 from robust_clip.cli.flags import Flags
 from robust_clip.data.download import cache_folder
-from robust_clip.training import cluster, loop
+from robust_clip.training import cluster, devices, loop
 from robust_clip.training.config import BOOLEAN, COUNT, NON_NEGATIVE, SEED, TEXT, Config
 
 _MOST_CPU_DEVICES = 4
@@ -48,26 +49,22 @@ def start(flags: Flags, configs: Sequence[Config]) -> None:
 
 def use_cpu_cores(configs: Sequence[Config]) -> None:
     """Gives a small CNN one CPU device per core: its products are too small for XLA to split."""
-    chosen = jax.config.jax_num_cpu_devices != -1 or "device_count" in os.environ.get(
-        "XLA_FLAGS", ""
-    )  # type: ignore[attr-defined]
+    chosen = jax.config.values["jax_num_cpu_devices"] != -1
+    chosen |= "device_count" in os.environ.get("XLA_FLAGS", "")
     small = all(
         c.model in ("lenet", "cnn") or (c.model is None and c.dataset.endswith("mnist"))
         for c in configs
     )
     if small and not chosen:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         smallest_batch = min(config.batch_size or 32 for config in configs)
-        count = max(1, min(cores, smallest_batch // 16, _MOST_CPU_DEVICES))
-        try:
+        count = max(1, min(devices.cpu_cores(), smallest_batch // 16, _MOST_CPU_DEVICES))
+        with contextlib.suppress(RuntimeError):  # If JAX is already in use, its devices stand.
             jax.config.update("jax_num_cpu_devices", count)
-        except RuntimeError:
-            pass  # Called from a program that already uses JAX: its devices stand.
 
 
 def use_compilation_cache() -> None:
     """Keeps compiled programs between commands, unless JAX has been told where or not to."""
-    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     try:
         folder = cache_folder() / "compiled"

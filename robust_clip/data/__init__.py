@@ -1,1 +1,1 @@
-"""Readers, one per source, all giving a Dataset. Internal: docs/library.md lists the public names."""
+"""Readers that all give a Dataset. Internal: docs/library.md lists the public names."""

@@ -64,9 +64,8 @@ class Arrays:
     def require(self, *wanted: str) -> str:
         if name := self.find(*wanted):
             return name
-        raise InputError(
-            f"{self.path} has no array {' or '.join(wanted)}; it has {listing(self.names) or 'none'}."
-        )
+        found = listing(self.names) or "none"
+        raise InputError(f"{self.path} has no array {' or '.join(wanted)}; it has {found}.")
 
     def features(self, name: str) -> Rows:
         source = f"{name} in {self.path}"

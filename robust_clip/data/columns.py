@@ -47,7 +47,8 @@ def learn(table: Table, skip: str | None = None) -> tuple[np.ndarray, Encoding]:
     """The features of a table, and the encoding that makes the same ones of new rows."""
     numerals = {name: Numerals(column) for name, column in table.columns.items() if name != skip}
     mark = _decimal_mark(table, numerals, "," if table.delimiter == ";" else ".")
-    kept, left_out = [], collections.defaultdict(list)
+    kept: list[Encoding] = []
+    left_out = collections.defaultdict(list)
     for name, cells in numerals.items():
         numbers = cells.read(mark)
         numeric = _is_numeric(table.columns[name], numbers, cells.blank)
@@ -98,7 +99,7 @@ def apply(table: Table, encoding: Encoding) -> np.ndarray:
         for column in encoding["columns"]
         if column["type"] == "number"
     }
-    usual = {",": ".", ";": ","}.get(table.delimiter or ",", encoding["decimal_mark"])
+    usual = {",": ".", ";": ","}.get(table.delimiter or ",") or encoding["decimal_mark"]
     mark = _decimal_mark(table, numerals, usual)
     return _encode(table, encoding, headers, numerals, mark, new_rows=True)
 
@@ -151,14 +152,15 @@ def _decimal_mark(table: Table, numerals: dict[str, Numerals], default: str) -> 
     mark = str(next(iter(shown))) if len(shown) == 1 else default
     if "," in shown:
         table.notes.append("Numbers are read with a decimal comma.")
-    for name, cells in numerals.items():
-        if len(shown) != 1 and (rows := cells.ambiguous_rows()[:1]).size:
-            if table.delimiter == ";" or mark == "," or cells.values["."][rows] % 1 == 0:
-                value, other = (cells.values[m][rows[0]] for m in (mark, ".,".replace(mark, "")))
-                table.notes.append(
-                    f"Column {name!r} is ambiguous: {table.place(rows)} is read as {value:g}, but "
-                    f"could be {other:g}. Save it without thousands separators to be sure."
-                )
+    # In a file of commas or tabs, 1.234 is a decimal unless some column says otherwise.
+    for name, cells in numerals.items() if len(shown) != 1 else ():
+        rows = cells.ambiguous_rows()[:1]
+        if rows.size and (mark == "," or shown or "," in table.columns[name].iloc[rows[0]]):
+            value, other = (cells.values[m][rows[0]] for m in (mark, ".,".replace(mark, "")))
+            table.notes.append(
+                f"Column {name!r} is ambiguous: {table.place(rows)} is read as {value:g}, but "
+                f"could be {other:g}. Save it without thousands separators to be sure."
+            )
     return mark
 
 

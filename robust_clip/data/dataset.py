@@ -108,6 +108,16 @@ class Dataset:
         encoding = encoding | {"dtype": store.dtype.name}
         return Dataset(Split.labelled(store, labels), test, classes, tuple(notes), encoding, ids)
 
+    def describe(self) -> dict[str, Any]:
+        """What config.json records, so that new examples can be read and named in the same way."""
+        return {
+            "classes": list(self.classes),
+            "example_shape": list(self.train.example_shape),
+            "train_examples": len(self.train),
+            "notes": list(self.notes),
+            "encoding": self.encoding,
+        }
+
     def fingerprint(self) -> str:
         """A hash of the contents. Of a very large split it covers all labels and 4,096 rows."""
         digest = hashlib.sha256(repr(self.classes).encode())

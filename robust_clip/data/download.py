@@ -15,9 +15,11 @@ from robust_clip._errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class Remote:
+    """A file to fetch. With no size and checksum, its reader must check what arrives."""
+
     url: str
-    size: int
-    sha256: str
+    size: int | None = None
+    sha256: str | None = None
 
     @property
     def name(self) -> str:
@@ -56,13 +58,14 @@ def _fetch(remote: Remote, target: pathlib.Path) -> None:
                 desc=remote.name, total=remote.size, unit="B", unit_scale=True, disable=None
             ) as bar,
         ):
-            while size <= remote.size and (block := response.read(2**18)):
+            expected = remote.size or int(response.headers.get("Content-Length", 0))
+            while size <= (expected or 2**30) and (block := response.read(2**18)):
                 digest.update(block)
                 size += file.write(block)
                 bar.update(len(block))
-        if size != remote.size:
-            raise OSError(f"got {size:,} bytes, expected {remote.size:,}")
-        if digest.hexdigest() != remote.sha256:
+        if expected and size != expected:
+            raise OSError(f"got {size:,} bytes, expected {expected:,}")
+        if remote.sha256 and digest.hexdigest() != remote.sha256:
             raise OSError("its SHA-256 checksum is wrong")
         partial.replace(target)
     finally:

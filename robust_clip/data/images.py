@@ -1,6 +1,7 @@
 """Folders of images, with one subfolder per class."""
 
 import pathlib
+import re
 import warnings
 from typing import Any
 
@@ -12,9 +13,7 @@ from robust_clip.data import labels as label_texts
 from robust_clip.data.dataset import Dataset, Split, check_decoded_size
 
 LONGEST_SIDE = 64
-_SUFFIXES = frozenset(
-    ".png .jpg .jpeg .jfif .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .avif".split()
-)
+_IMAGE_NAME = re.compile(r".*\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[pgb]m|avif)", re.I | re.S)
 
 
 def read_folder(root: pathlib.Path) -> Dataset:
@@ -66,9 +65,9 @@ def list_images(folder: pathlib.Path, notes: list[str]) -> list[pathlib.Path]:
     ]
     visible = [p for p in sorted(found) if not any(map(_is_hidden, p.relative_to(folder).parts))]
     files = [path for path in visible if not path.is_dir()]
-    if others := [p.relative_to(folder) for p in files if p.suffix.lower() not in _SUFFIXES]:
+    if others := [p.relative_to(folder) for p in files if not _IMAGE_NAME.fullmatch(p.name)]:
         notes.append(f"Left out for not being images: {listing(others)}.")
-    return [path for path in files if path.suffix.lower() in _SUFFIXES]
+    return [path for path in files if _IMAGE_NAME.fullmatch(path.name)]
 
 
 def read_images(files: list[pathlib.Path], shape: tuple[int, ...]) -> np.ndarray:

@@ -27,7 +27,8 @@ def strays(counts: Mapping[str, int]) -> dict[str, str]:
 
     Spellings that are both common stay apart: real classes can differ only by case.
     """
-    merged, commonest = {}, {}
+    merged: dict[str, str] = {}
+    commonest: dict[str, str] = {}
     for text in sorted(counts, key=lambda text: (-counts[text], text)):
         key = re.sub(r"^\+?0*(?=\d+$)", "", fold(text))
         main = commonest.setdefault(key, text)

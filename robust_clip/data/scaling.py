@@ -48,7 +48,15 @@ class Scaling:
         """
         if x.dtype == np.uint8:
             return x
-        return np.nan_to_num((x - self.mean) / self.scale).astype(np.float32)
+        if self.is_identity and x.dtype == np.float32:
+            return np.where(np.isnan(x), np.float32(0), x)
+        # The limit keeps a wild value in new data from overflowing inside a model.
+        scaled = np.clip((x - self.mean) / self.scale, -1e6, 1e6).astype(np.float32)
+        return np.where(np.isnan(scaled), np.float32(0), scaled)
+
+    @property
+    def is_identity(self) -> bool:
+        return not self.mean.any() and bool((self.scale == 1).all())
 
     def to_json(self) -> dict[str, Any]:
         return {"mean": self.mean.tolist(), "scale": self.scale.tolist()}

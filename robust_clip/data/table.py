@@ -133,11 +133,11 @@ def from_rows(source: str, rows: Iterator[Row], expected: Iterable[str], ragged:
     notes, (header_line, header), top = [], top[start], top[start + 1 :]
     if start:
         notes.append(f"The header is on line {header_line}; what is above it is taken as a title.")
-    if not ragged and top and all(len(c) == len(header) + 1 for _, c in top):
-        if any(cells[-1].strip() for _, cells in top):
-            if len({cells[0] for _, cells in top}) < len(top):
-                raise InputError(f"{source}: every row has one more field than the header.")
-            header = ["", *header]  # R writes row names under no heading.
+    one_longer = not ragged and all(len(cells) == len(header) + 1 for _, cells in top)
+    if one_longer and any(cells[-1].strip() for _, cells in top):
+        if len({cells[0] for _, cells in top}) < len(top):
+            raise InputError(f"{source}: every row has one more field than the header.")
+        header = ["", *header]  # R writes row names under no heading.
     width, lines, repeats = len(header), [], []
     chunks: list[pa.Array] = []
     pending: list[str] = []
@@ -178,7 +178,8 @@ def from_frame(source: str, frame: pd.DataFrame, expected: Iterable[str] = ()) -
     check_size(source, *frame.shape)
     if frame.empty:
         raise InputError(f"{source} has no rows, or no columns.")
-    header, columns = [], []
+    header: list[str] = []
+    columns = []
     for name, column in frame.reset_index(drop=True).items():
         parts = {str(name): column}
         if (

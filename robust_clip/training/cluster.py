@@ -1,6 +1,8 @@
 """Several processes in one run: joining them, and sharing what only the first has read."""
 
+import importlib.util
 import json
+import os
 from typing import Any
 
 import jax
@@ -18,13 +20,16 @@ def join(address: str | None, count: int | None, index: int | None) -> None:
     # Preemption is SIGTERM to us; JAX's own service would swallow the signal.
     jax.config.update("jax_enable_preemption_service", False)
     if address is None and count is None and index is None:
-        try:
-            jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS)
-        except ValueError as error:
+        slurm = "SLURM_STEP_NODELIST" in os.environ
+        if not slurm and importlib.util.find_spec("libtpu") is None:
             raise InputError(
-                "--distributed found neither Slurm nor a TPU pod. Elsewhere, give "
+                "--distributed found neither srun nor a TPU. Elsewhere, give "
                 "--coordinator_address, --num_processes and --process_id."
-            ) from error
+            )
+        jax.distributed.initialize(
+            cluster_detection_method="slurm" if slurm else None,
+            heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+        )
         return
     if address is None or count is None or index is None:
         raise InputError("--coordinator_address, --num_processes and --process_id go together.")

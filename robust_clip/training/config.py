@@ -32,7 +32,7 @@ class Kind:
         raise InputError(f"--{name}={text}: it must be {self.description}.{hint}")
 
 
-def _one_of(*choices: str) -> Kind:
+def one_of(*choices: str) -> Kind:
     return Kind(str, choices.__contains__, f"one of {', '.join(choices)}", choices)
 
 
@@ -83,41 +83,41 @@ class Config:
         _PART, "Share of the noisy training set held out to select an epoch.", 0.0
     )
 
-    noise: str = _setting(_one_of("symmetric"), "How labels are corrupted.", "symmetric")
+    noise: str = _setting(one_of("symmetric"), "How labels are corrupted.", "symmetric")
     noise_rate: float = _setting(_SHARE, "Chance that a training label is corrupted.", 0.0)
     pi: float | None = _setting(_SHARE, "Share of true positives among those labelled positive.")
     pi_prime: float | None = _setting(_SHARE, "Their share among those labelled negative.")
 
     model: str | None = _setting(
-        _one_of("linear", "mlp", "lenet", "cnn", "resnet18", "resnet50"), "The network."
+        one_of("linear", "mlp", "lenet", "cnn", "resnet18", "resnet50"), "The network."
     )
     hidden: tuple[int, ...] | None = _setting(_COUNTS, "Layer widths of the mlp, as in 256:256.")
     width: int | None = _setting(COUNT, "Channels in a ResNet's first stage (default 64).")
     dropout: float | None = _setting(_PART, "Dropout rate after each hidden dense layer.")
     augment: bool | None = _setting(BOOLEAN, "Pad images by 4, crop and flip them at random.")
     dtype: str = _setting(
-        _one_of("float32", "bfloat16"), "Compute type; parameters stay float32.", "float32"
+        one_of("float32", "bfloat16"), "Compute type; parameters stay float32.", "float32"
     )
 
-    objective: str = _setting(_one_of("accuracy", "ber", "auc"), "What to optimise.", "accuracy")
-    loss: str = _setting(_one_of(*LOSSES), "The loss.", "ce")
+    objective: str = _setting(one_of("accuracy", "ber", "auc"), "What to optimise.", "accuracy")
+    loss: str = _setting(one_of(*LOSSES), "The loss.", "ce")
     alpha: float | None = _setting(_SHARE, "Exponent of gce (default 0.7).")
     barrier_slope: float | None = _setting(
         _number(lambda x: 1 < x < math.inf, "above 1"), "Slope of barrier_hinge (default 200)."
     )
     barrier_width: float | None = _setting(_POSITIVE, "Width of barrier_hinge (default 50).")
     clip: str = _setting(
-        _one_of("none", "global", "per_example", "l", "cl"), "What is clipped.", "none"
+        one_of("none", "global", "per_example", "l", "cl"), "What is clipped.", "none"
     )
     tau: float | None = _setting(_THRESHOLD, "The clip's threshold; each clip has a default.")
     global_tau: float | None = _setting(_THRESHOLD, "Adds global clipping after another clip.")
 
-    optimizer: str | None = _setting(_one_of("adam", "amsgrad", "sgd"), "The optimiser.")
+    optimizer: str | None = _setting(one_of("adam", "amsgrad", "sgd"), "The optimiser.")
     learning_rate: float | None = _setting(_POSITIVE, "The initial learning rate.")
     momentum: float | None = _setting(_PART, "Nesterov momentum of sgd.")
     weight_decay: float | None = _setting(NON_NEGATIVE, "L2 penalty, added after any clipping.")
     schedule: str | None = _setting(
-        _one_of("constant", "exponential", "step", "cosine"), "How the learning rate falls."
+        one_of("constant", "exponential", "step", "cosine"), "How the learning rate falls."
     )
     decay_factor: float | None = _setting(_POSITIVE, "Factor of the exponential or step schedule.")
     decay_steps: int | None = _setting(COUNT, "Steps per factor of the exponential schedule.")

@@ -1,6 +1,8 @@
 """Runs the step on every device. pmap is used here and nowhere else."""
 
 import functools
+import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -68,6 +70,11 @@ def trainer(program: Program) -> Callable[..., tuple[step.State, jax.Array, jax.
     return jax.pmap(run, _AXIS, donate_argnums=0)
 
 
+def controls(count: int, signal: int = 0) -> list[np.ndarray]:
+    """The last two arguments of a `trainer`."""
+    return [np.full(jax.local_device_count(), value, np.int32) for value in (count, signal)]
+
+
 @functools.cache
 def evaluator(program: Program) -> Callable[..., jax.Array]:
     """Gives every device the logits of a stack of batches, as [steps, batch, outputs]."""
@@ -77,3 +84,8 @@ def evaluator(program: Program) -> Callable[..., jax.Array]:
         return jax.lax.all_gather(outputs, _AXIS, axis=1, tiled=True)
 
     return jax.pmap(run, _AXIS)
+
+
+def cpu_cores() -> int:
+    """The cores that this process may use, which a scheduler may have limited."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

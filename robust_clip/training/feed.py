@@ -103,6 +103,7 @@ def stacks(task: Task, plan: Plan, step: int) -> Iterator[tuple[Batch, int]]:
             places=devices.local_share(np.broadcast_to(places, positions.shape)),
             step=steps.astype(np.int32),
             learning_rate=learning_rates(task.config, plan, steps),
+            tau=np.full(steps.shape, task.config.tau or np.inf, np.float32),
         )
         yield batches, taken
         step += taken

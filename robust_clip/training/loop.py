@@ -65,7 +65,7 @@ def _run(
     stacks = feed.prefetch(feed.stacks(task, plan, progress.step))
     with signals.deferred() as request, ProgressBar(title, progress.step, plan.steps) as bar:
         for batches, count in stacks:
-            controls = (np.full(len(batches.x), n, np.int32) for n in (count, request.number))
+            controls = devices.controls(count, request.number)
             state, *outputs = run(state, numbers, batches, *controls)
             tallies, stop = devices.fetch(outputs)
             progress.step += count
@@ -154,7 +154,7 @@ def _summarize(task: Task, progress: Progress) -> Record:
 
 
 def select(history: list[Record], metric: str) -> Record:
-    """The test metrics at the epoch that did best on the noisy validation split, if there is one."""
+    """The test metrics at the epoch that did best on the noisy validation split, if any."""
     key = f"validation_{metric}"
     scored = [r for r in history if r.get(key) is not None and not math.isnan(r[key])]
     if not scored:

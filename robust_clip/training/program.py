@@ -33,6 +33,7 @@ class Program:
     then_global_clip: bool
     optimizer: str
     axis_name: str | None
+    penalize_inputs: bool = False
 
     @staticmethod
     def of(
@@ -62,10 +63,10 @@ class Program:
 class Numbers(NamedTuple):
     """The settings that are traced, and constant over a run."""
 
-    tau: Any
     global_tau: Any
     momentum: Any
     weight_decay: Any
+    input_penalty: Any
     seed: Any
     mean: Any
     scale: Any
@@ -73,10 +74,10 @@ class Numbers(NamedTuple):
     @staticmethod
     def of(config: Config, scaling: Scaling) -> "Numbers":
         return Numbers(
-            tau=np.float32(config.tau or np.inf),
             global_tau=np.float32(config.global_tau or np.inf),
             momentum=np.float32(config.momentum or 0),
             weight_decay=np.float32(config.weight_decay or 0),
+            input_penalty=np.float32(0),
             seed=np.uint32(config.seed),
             mean=scaling.mean.astype(np.float32),
             scale=scaling.scale.astype(np.float32),

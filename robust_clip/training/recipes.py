@@ -51,7 +51,8 @@ def resolve(given: Config, dataset: Dataset) -> Config:
     settings.setdefault("model", _default_model(given, dataset))
     settings["loss"] = ALIASES.get(given.loss, given.loss)
     config = Config(**{**_recipe(settings, dataset), **settings})
-    config = dataclasses.replace(config, **dict.fromkeys(_idle_settings(config)))
+    unset: dict[str, Any] = dict.fromkeys(_idle_settings(config))
+    config = dataclasses.replace(config, **unset)
     _check(config, dataset)
     return config
 

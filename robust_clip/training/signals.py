@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
+
+from robust_clip._errors import Stopped
 
 
 @dataclasses.dataclass
@@ -25,11 +27,26 @@ def deferred() -> Iterator[Request]:
             raise KeyboardInterrupt
         request.number = number
 
+    with _handled_by(record):
+        yield request
+
+
+def stopping(message: str) -> contextlib.AbstractContextManager[None]:
+    """Raises Stopped at once on either signal, for work that has nothing left to save."""
+
+    def stop(number: int, _: Any) -> None:
+        raise Stopped(message, number)
+
+    return _handled_by(stop)
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
     main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
-    previous = {number: signal.signal(number, record) for number in numbers}
+    previous = {number: signal.signal(number, handler) for number in numbers}
     try:
-        yield request
+        yield
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        for number, old in previous.items():
+            signal.signal(number, signal.SIG_DFL if old is None else old)

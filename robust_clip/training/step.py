@@ -27,6 +27,7 @@ class Batch(NamedTuple):
       places: Each example's place in the whole batch, from which its random key derives.
       step: The number of steps before this one.
       learning_rate: The schedule's value at this step.
+      tau: The clip's threshold at this step.
     """
 
     x: Any
@@ -36,6 +37,7 @@ class Batch(NamedTuple):
     places: Any
     step: Any
     learning_rate: Any
+    tau: Any
 
 
 def initial_state(program: Program, numbers: Numbers) -> State:
@@ -44,7 +46,7 @@ def initial_state(program: Program, numbers: Numbers) -> State:
     return {
         "params": variables["params"],
         "batch_stats": variables.get("batch_stats", {}),
-        "optimizer": _optimizer(program, numbers, 0.0).init(variables["params"]),
+        "optimizer": _optimizer(program, numbers, 0.0, 1.0).init(variables["params"]),
     }
 
 
@@ -89,7 +91,7 @@ def train_step(
         )
         (loss, (outputs, batch_stats)), grads = grad_fn(state["params"], *inputs)
 
-    updates, optimizer = _optimizer(program, numbers, batch.learning_rate).update(
+    updates, optimizer = _optimizer(program, numbers, batch.learning_rate, batch.tau).update(
         grads, state["optimizer"], state["params"], weights=weights
     )
     params = optax.apply_updates(state["params"], updates)
@@ -108,7 +110,7 @@ def _inputs(program: Program, numbers: Numbers, x: jax.Array) -> jax.Array:
 
 
 def _optimizer(
-    program: Program, numbers: Numbers, learning_rate: Any
+    program: Program, numbers: Numbers, learning_rate: Any, tau: Any
 ) -> optax.GradientTransformationExtraArgs:
     """The stages have names because checkpoints store their state under those."""
     clip = {
@@ -117,7 +119,7 @@ def _optimizer(
         "per_example": lambda tau: rc.per_example_clip(tau, axis_name=program.axis_name),
         "l": rc.l_clip,
         "cl": rc.cl_clip,
-    }[program.clip](numbers.tau)
+    }[program.clip](tau)
     second = rc.global_clip(numbers.global_tau) if program.then_global_clip else optax.identity()
     moments = {
         "adam": optax.scale_by_adam(),
@@ -128,6 +130,21 @@ def _optimizer(
         ("clip", clip),
         ("global_clip", second),
         ("weight_decay", optax.add_decayed_weights(numbers.weight_decay)),
+        (
+            "input_penalty",
+            _group_lasso(numbers.input_penalty) if program.penalize_inputs else optax.identity(),
+        ),
         ("moments", moments),
         ("learning_rate", optax.scale(-learning_rate)),
     )
+
+
+def _group_lasso(strength: Any) -> optax.GradientTransformation:
+    """Penalises the norm of each input's weights in an MLP, which switches idle inputs off."""
+
+    def add_penalty(grads: Any, params: Any) -> Any:
+        kernel, first = params["hidden0"]["kernel"], grads["hidden0"]
+        pull = strength * kernel * jax.lax.rsqrt(jnp.square(kernel).sum(1, keepdims=True) + 1e-6)
+        return grads | {"hidden0": first | {"kernel": first["kernel"] + pull}}
+
+    return optax.stateless(add_penalty)

@@ -33,22 +33,20 @@ class Task:
     validation: Split | None
     test: Split
     notes: tuple[str, ...]
+    known_scaling: Scaling | None = None
 
     @functools.cached_property
     def scaling(self) -> Scaling:
-        return Scaling.fit(self.train)
+        return self.known_scaling or Scaling.fit(self.train)
 
     def describe(self) -> dict[str, Any]:
         """What config.json records of the data: enough to resume on it, or to predict."""
-        return {
+        return self.dataset.describe() | {
             "fingerprint": self.fingerprint,
-            "classes": list(self.dataset.classes),
-            "example_shape": list(self.train.example_shape),
             "train_examples": len(self.train),
             "validation_examples": len(self.validation or ()),
             "test_examples": len(self.test),
             "notes": list(self.notes),
-            "encoding": self.dataset.encoding,
             "scaling": self.scaling.to_json(),
         }
 

@@ -44,6 +44,13 @@ class Run:
         except InputError as error:
             return "failed", {}, str(error)
 
+    @functools.cached_property
+    def history(self) -> list[Record]:
+        try:
+            return self.directory.history()
+        except InputError:
+            return []
+
     @property
     def status(self) -> str:
         return self.outcome[0]

@@ -1,0 +1,241 @@
+"""Speed and memory, each as a ratio to a peer that is timed in turn with it.
+
+Run nothing else meanwhile. The PyTorch rows need the `benchmark` extra.
+"""
+
+import functools
+import itertools
+import json
+import multiprocessing
+import os
+import pathlib
+import platform
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax.training.train_state import TrainState
+
+import robust_clip as rc
+from robust_clip._errors import InputError
+from robust_clip.cli import runtime
+from robust_clip.cli.experiment import Experiment
+from robust_clip.training import loop, task
+from robust_clip.training.config import COUNT, TEXT, Config
+from robust_clip.training.program import Program
+
+Row = dict[str, Any]
+# Multiply-adds in one example's forward pass by direct convolution. A step takes three times that.
+MULTIPLY_ADDS = {"lenet": 416_520, "resnet18": 555_422_720}
+
+
+def row(measure: str, values: Sequence[float], unit: str, detail: str = "") -> Row:
+    low, median, high = (round(float(x), 3) for x in np.percentile(values, [25, 50, 75]))
+    spread = {"median": median, "lower_quartile": low, "upper_quartile": high}
+    return {"measure": measure, **spread, "unit": unit, "rounds": len(values), "detail": detail}
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    started = time.perf_counter()
+    jax.block_until_ready(work())
+    return time.perf_counter() - started
+
+
+def in_turn(works: Sequence[Callable[[], Any]], rounds: int) -> np.ndarray:
+    """Seconds as [work, round], after a warm-up, with each work first as often as the others."""
+    times = np.zeros((len(works), rounds + 1))
+    for turn, place in itertools.product(range(rounds + 1), range(len(works))):
+        index = (turn + place) % len(works)
+        times[index, turn] = seconds(works[index])
+    return times[:, 1:]
+
+
+def peak_flops() -> float:
+    a = jax.numpy.ones((2048, 2048))
+    return 2 * 2048**3 / in_turn([lambda: a @ a], 8).min()
+
+
+def throughput(config: Config, rounds: int, scratch: pathlib.Path) -> list[Row]:
+    """Whole runs of the real trainer, with evaluation and checkpoints, beside PyTorch's epochs."""
+    try:
+        from torch_peer import Peer  # noqa: PLC0415 - torch is an extra.
+    except ImportError as error:
+        raise InputError(f"This part needs the `benchmark` extra ({error}).") from error
+    jax.config.update("jax_enable_compilation_cache", False)
+    runtime.use_cpu_cores([config])
+    ready = task.prepare(config)
+    peer, peak, epochs = Peer(ready), peak_flops(), config.epochs or 1
+    peer.epoch(scratch, steps=3)
+
+    def ours() -> float:
+        return seconds(lambda: loop.train(ready, tempfile.mkdtemp(dir=scratch))) / epochs
+
+    first = ours()
+    mine, theirs = np.array([(ours(), peer.epoch(scratch)) for _ in range(rounds)]).T
+    flops = 2 * MULTIPLY_ADDS[str(config.model)] * (3 * len(ready.train) + len(ready.test))
+    detail = "; ".join(
+        f"{name} {len(ready.train) / t:,.0f} examples/s, {flops / t / peak:.0%} of peak"
+        for name, t in (("ours", np.median(mine)), ("PyTorch", np.median(theirs)))
+    )
+    return [
+        row(f"{config.model} throughput over PyTorch", theirs / mine, "x", detail),
+        row(f"{config.model} compile time", [(first - np.median(mine)) * epochs], "s"),
+        row(f"matrix-product peak beside {config.model}", [peak / 1e9], "GFLOP/s"),
+    ]
+
+
+def clipping(rounds: int) -> list[Row]:
+    """A stock TrainState step on LeNet: optax's cross-entropy against each slope clip."""
+    model = Program.of(Config(model="lenet"), (28, 28, 1), 10, None).model
+    x = jax.random.normal(jax.random.key(0), (20, 32, 28, 28, 1))
+    y = jax.random.randint(jax.random.key(1), x.shape[:2], 0, 10)
+    params = model.init(jax.random.key(2), x[0])
+
+    def step(clipped: bool, state: TrainState, batch: Any) -> tuple[TrainState, jax.Array]:
+        def logits(params: Any) -> Any:
+            return model.apply(params, batch[0])
+
+        if clipped:
+            ce = rc.losses.cross_entropy()
+            grad_fn = rc.value_and_factored_grad(lambda p: rc.margin(logits(p), batch[1]), ce)
+        else:
+            plain = optax.softmax_cross_entropy_with_integer_labels
+            grad_fn = jax.value_and_grad(lambda p: plain(logits(p), batch[1]).mean())
+        loss, grads = grad_fn(state.params)
+        return state.apply_gradients(grads=grads), loss
+
+    clips = {"plain": optax.identity(), "l_clip": rc.l_clip(0.5), "cl_clip": rc.cl_clip(2.0)}
+    works, memory = [], []
+    for name, clip in clips.items():
+        state = TrainState.create(
+            apply_fn=None, params=params, tx=optax.chain(clip, optax.adam(1e-3))
+        )
+        steps = functools.partial(jax.lax.scan, functools.partial(step, name != "plain"))
+        compiled: Any = jax.jit(steps).lower(state, (x, y)).compile()
+        works.append(functools.partial(compiled, state, (x, y)))
+        memory.append(compiled.memory_analysis().temp_size_in_bytes)
+    times = in_turn(works, 25 * rounds)
+    return [
+        row(f"{name} step {what} over plain cross-entropy", values, "x")
+        for i, name in enumerate(clips)
+        for what, values in (("time", times[i] / times[0]), ("memory", [memory[i] / memory[0]]))
+        if i
+    ]
+
+
+def drop_in(rounds: int) -> Iterator[Row]:
+    losses = (
+        optax.softmax_cross_entropy_with_integer_labels,
+        lambda z, y: rc.phuber_cross_entropy(z, y, 2.0),
+    )
+    for classes, size in ((10, 16384), (100, 4096), (1000, 1024), (32000, 128)):
+        z = jax.random.normal(jax.random.key(0), (size, classes))
+        y = jax.random.randint(jax.random.key(1), (size,), 0, classes)
+        both = [jax.jit(jax.value_and_grad(lambda z, y, f=f: f(z, y).mean())) for f in losses]
+        theirs, ours = in_turn([functools.partial(f, z, y) for f in both], 25 * rounds)
+        yield row(f"phuber_cross_entropy over optax, {classes} classes", ours / theirs, "x")
+
+
+def start_up(data_dir: str | None, rounds: int, scratch: pathlib.Path) -> list[Row]:
+    """A one-step command, until it has logged that step and its evaluation on 10 examples."""
+    command = [sys.executable, "-m", "robust_clip", "train", "--dataset=mnist", "--quiet"]
+    command += ["--max_steps=1", "--test_size=10", *([f"--data_dir={data_dir}"] * bool(data_dir))]
+    times = []
+    for index in range(rounds + 1):
+        log, started = scratch / f"start{index}/metrics.jsonl", time.perf_counter()
+        with subprocess.Popen(
+            [*command, f"--workdir={log.parent}"], stdout=subprocess.DEVNULL
+        ) as p:
+            while not (log.exists() and log.stat().st_size):
+                if p.poll():
+                    raise InputError("The timed command failed.")
+                time.sleep(0.01)
+            times.append(time.perf_counter() - started)
+    return [row("command start to first step, second run", times[1:], "s")]
+
+
+def one_size(path: pathlib.Path, scratch: pathlib.Path) -> tuple[float, float]:
+    """Seconds for an epoch, once compiled, and the process's peak memory in GB."""
+    runtime.use_compilation_cache()
+    runtime.use_cpu_cores([Config(model="lenet")])
+    for steps in (1, None):
+        ready = task.prepare(Config(dataset=str(path), model="lenet", epochs=1, max_steps=steps))
+        result = loop.train(ready, tempfile.mkdtemp(dir=scratch))
+        del ready
+    status = pathlib.Path("/proc/self/status")
+    if status.exists():  # Linux's ru_maxrss includes the parent's peak.
+        return result["train_seconds"], int(status.read_text().split("VmHWM:")[1].split()[0]) / 1e6
+    return result["train_seconds"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+
+
+def scaling(size: int, scratch: pathlib.Path) -> Iterator[Row]:
+    """Random MNIST-shaped data at two sizes, from an npz in memory and from mapped .npy files."""
+    random, results = np.random.default_rng(0), {}
+    for count in (size, 10 * size):
+        arrays: dict[str, Any] = {}
+        for name, n in (("train", count), ("test", count // 6)):
+            arrays[f"x_{name}"] = random.integers(256, size=(n, 28, 28, 1), dtype=np.uint8)
+            arrays[f"y_{name}"] = random.integers(10, size=n)
+        paths = {"npz": scratch / f"{count}.npz", "streamed .npy": scratch / str(count)}
+        np.savez(paths["npz"], **arrays)
+        paths["streamed .npy"].mkdir()
+        for name, array in arrays.items():
+            np.save(paths["streamed .npy"] / name, array)
+        for kind, path in paths.items():
+            results[kind, count] = alone(one_size, path, scratch)
+    data = (arrays["x_train"].nbytes + arrays["x_test"].nbytes) / 1e9
+    for kind in paths:
+        (short, small), (long, large) = results[kind, size], results[kind, 10 * size]
+        yield row(f"epoch time at ten times {size} examples, {kind}", [long / short], "x")
+        detail = f"{small:.2f} GB at the smaller size; the larger data is {data:.2f} GB"
+        yield row(f"peak memory at {10 * size} examples, {kind}", [large], "GB", detail)
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In a new process, which chooses its own devices and has its own peak memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def main(arguments: list[str]) -> None:
+    experiment = Experiment(__file__, __doc__, trains=False)
+    flags = experiment.flags
+    flags.define("data_dir", TEXT, "Folder that holds, or will receive, MNIST and CIFAR-10.")
+    flags.define("cifar", TEXT, "A file of CIFAR-10 images to use in its place.", "cifar10")
+    flags.define("rounds", COUNT, "Turns that each side gets.", 5)
+    flags.define("parts", TEXT, "What to measure.", "lenet,resnet18,clips,loss,start,scaling")
+    experiment.parse(arguments)
+    rounds, small = (1, 64) if experiment.quick else (flags["rounds"], None)
+    common = {"data_dir": flags["data_dir"], "batch_size": 32, "clip": "cl", "noise_rate": 0.4}
+    lenet = Config(dataset="mnist", model="lenet", epochs=2, train_size=small, **common)
+    # CIFAR's own proportion of test to training examples.
+    sizes: Row = {"train_size": small or 320, "test_size": 64, "epochs": 1}
+    resnet = Config(dataset=flags["cifar"], model="resnet18", **sizes, **common)
+    with tempfile.TemporaryDirectory() as name:
+        scratch = pathlib.Path(name)
+        parts: dict[str, Callable[[], Any]] = {
+            "lenet": lambda: alone(throughput, lenet, rounds, scratch),
+            "resnet18": lambda: alone(throughput, resnet, rounds, scratch),
+            "clips": lambda: clipping(rounds),
+            "loss": lambda: drop_in(rounds),
+            "start": lambda: start_up(flags["data_dir"], rounds, scratch),
+            "scaling": lambda: scaling(small or 30_000, scratch),
+        }
+        if unknown := set(flags["parts"].split(",")) - set(parts):
+            raise InputError(f"--parts: {unknown.pop()} is not one of {', '.join(parts)}.")
+        rows = [result for part in flags["parts"].split(",") for result in parts[part]()]
+    versions = {"jax": jax.__version__, "machine": platform.machine(), "cores": os.cpu_count()}
+    print(json.dumps(versions | {"backend": jax.default_backend()}))
+    experiment.save_table(f"speed_jax{jax.__version__}", rows)
+
+
+if __name__ == "__main__":
+    runtime.run(main)

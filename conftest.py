@@ -1,0 +1,31 @@
+"""Settings for the tests and for the examples in docstrings."""
+
+import os
+import tempfile
+
+import pytest
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    # Tests and the commands that they start share compiled programs, but not the user's cache.
+    if "ROBUST_CLIP_TEST_CACHE" not in os.environ:
+        cache = tempfile.TemporaryDirectory()
+        config.add_cleanup(cache.cleanup)
+        os.environ["ROBUST_CLIP_TEST_CACHE"] = cache.name
+    os.environ["XDG_CACHE_HOME"] = os.environ["ROBUST_CLIP_TEST_CACHE"]
+    # Tiny programs spend their time being optimised, not running.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+    os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # A GPU rounds otherwise.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _doctest_names(doctest_namespace: dict[str, object]) -> None:
+    import jax  # noqa: PLC0415 - after the environment is set.
+    import numpy  # noqa: PLC0415
+    import optax  # noqa: PLC0415
+
+    import robust_clip  # noqa: PLC0415
+    from robust_clip.cli import runtime  # noqa: PLC0415
+
+    runtime.use_compilation_cache()
+    doctest_namespace.update(jax=jax, jnp=jax.numpy, np=numpy, optax=optax, rc=robust_clip)

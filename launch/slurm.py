@@ -1,0 +1,85 @@
+"""Submits `train` as one job on any number of nodes, or `sweep` as a job array.
+
+A job that is preempted, or nears its time limit, saves, is requeued and resumes. The workdir and
+this Python must be on a file system that the nodes share.
+"""
+
+import pathlib
+import shlex
+import sys
+
+from robust_clip._errors import InputError
+from robust_clip.cli import runtime
+from robust_clip.cli.launcher import Launcher
+from robust_clip.training import storage
+from robust_clip.training.config import COUNT, TEXT
+
+# Slurm's default MaxArraySize is 1001. A longer sweep puts several runs in each element.
+MOST_ELEMENTS = 1000
+SCRIPT = """\
+#!/bin/bash
+job=$SLURM_JOB_ID
+[[ -n $SLURM_ARRAY_JOB_ID ]] && job=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID
+# USR1 warns of the time limit. On preemption the tasks get TERM, and Slurm requeues the job itself.
+trap 'out_of_time=1; scancel --signal=TERM "$job"' USR1
+trap : TERM
+{command} &
+step=$!
+until wait $step; status=$?; ! kill -0 $step 2>/dev/null; do :; done
+[[ -n $out_of_time && $status != 0 ]] && scontrol requeue "$job"
+exit $status
+"""
+
+
+def main(arguments: list[str]) -> None:
+    launcher = Launcher("slurm", __doc__)
+    flags = launcher.flags
+    flags.define("nodes", COUNT, "Nodes for each run.", 1)
+    flags.define("gpus_per_node", COUNT, "GPUs on each node; each gets a task. Default: none.")
+    flags.define("tasks_per_node", COUNT, "Tasks on each node, where there are no GPUs.")
+    flags.define("cpus_per_task", COUNT, "CPU cores for each task.")
+    flags.define("jobs", COUNT, "Elements in a sweep's array; by default, one for each run.")
+    flags.define("time", TEXT, "Time limit before a requeue, in sbatch's format.")
+    flags.define("partition", TEXT, "The partition.")
+    flags.define("account", TEXT, "The account to charge.")
+    flags.define("sbatch", TEXT, "More options for sbatch, as in '--mem=32G --qos=long'.")
+    flags.define("python", TEXT, "The Python on the nodes; by default, this one.")
+    launcher.parse(arguments)
+    if flags["gpus_per_node"] and flags["tasks_per_node"]:
+        raise InputError("JAX gives each Slurm task one GPU, so leave out --tasks_per_node.")
+    tasks = flags["gpus_per_node"] or flags["tasks_per_node"] or 1
+    elements = min(flags["jobs"] or MOST_ELEMENTS, launcher.runs)
+    is_array, workdir = launcher.command == "sweep", flags["workdir"]
+    logs = pathlib.Path.cwd() if "://" in workdir else storage.as_folder(workdir)
+    if "\\" in str(logs):
+        raise InputError(f"Slurm cannot log to a path with a backslash: {logs}")
+
+    options = {
+        "job-name": "robust-clip",
+        "nodes": flags["nodes"],
+        "ntasks-per-node": tasks,
+        "gres": flags["gpus_per_node"] and f"gpu:{flags['gpus_per_node']}",
+        "cpus-per-task": flags["cpus_per_task"],
+        "array": f"0-{elements - 1}" if is_array else None,
+        **{name: flags[name] for name in ("time", "partition", "account")},
+        "signal": "B:USR1@120",
+        "open-mode": "append",
+        "output": f"{str(logs).replace('%', '%%')}/slurm-{'%A_%a' if is_array else '%j'}.out",
+    }
+    try:
+        extra = shlex.split(flags["sbatch"] or "")
+    except ValueError as error:
+        raise InputError(f"--sbatch: {error}.") from error
+    srun = ["srun", "--kill-on-bad-exit=1"]
+    # Some Slurm releases do not hand sbatch's value down to srun.
+    srun += [f"--cpus-per-task={flags['cpus_per_task']}"] * bool(flags["cpus_per_task"])
+    command = shlex.join([*srun, flags["python"] or sys.executable, *launcher.arguments])
+    command += " --distributed" * (flags["nodes"] * tasks > 1)
+    command += f' "--shard=$SLURM_ARRAY_TASK_ID/{elements}"' * is_array
+    given = [f"--{name}={value}" for name, value in options.items() if value is not None]
+    launcher.execute(["mkdir", "-p", str(logs)])
+    launcher.execute(["sbatch", "--requeue", *given, *extra], SCRIPT.format(command=command))
+
+
+if __name__ == "__main__":
+    runtime.run(main)

@@ -1,0 +1,66 @@
+"""Installs this checkout on every worker of an existing Cloud TPU, and starts a command there.
+
+The command goes on after the connection closes. After a preemption, create the TPU again and
+repeat this: the run resumes from its gs:// workdir.
+"""
+
+import pathlib
+import re
+import shlex
+import sys
+
+import robust_clip
+from robust_clip._errors import InputError
+from robust_clip.cli import runtime
+from robust_clip.cli.launcher import Launcher
+from robust_clip.training.config import BOOLEAN, TEXT
+
+CHECKOUT = pathlib.Path(__file__).resolve().parents[1]
+WHEEL = f"robust_clip-{robust_clip.__version__}-py3-none-any.whl"
+PYTHON = "robust_clip_env/bin/python"
+LOG = "robust_clip.log"
+# The Python of a TPU VM's image may be older than 3.11, so uv brings one.
+INSTALL = (
+    "python3 -m pip install --quiet --user uv",
+    "python3 -m uv venv --allow-existing --python=3.12 robust_clip_env",
+    f"python3 -m uv pip install --python={PYTHON} --reinstall-package=robust_clip './{WHEEL}[tpu]'",
+)
+
+
+def main(arguments: list[str]) -> None:
+    launcher = Launcher("tpu", __doc__)
+    flags = launcher.flags
+    flags.define("tpu", TEXT, "The name of the TPU.")
+    flags.define("zone", TEXT, "Its zone.")
+    flags.define("project", TEXT, "Its project; by default, gcloud's.")
+    flags.define(
+        "install", BOOLEAN, "With --noinstall, use what an earlier launch installed.", True
+    )
+    launcher.parse(arguments, "tpu", "zone")
+    if not flags["workdir"].startswith("gs://"):
+        raise InputError("--workdir must be a gs:// URL: a TPU's own disk is lost with it.")
+    if not re.fullmatch(r"[a-z][a-z0-9-]*", flags["tpu"]):
+        raise InputError(
+            f"--tpu={flags['tpu']}: a name has lower-case letters, digits and hyphens."
+        )
+    place = [f"--{name}={flags[name]}" for name in ("zone", "project") if flags[name]]
+
+    def gcloud(verb: str, *rest: str, worker: str = "all") -> list[str]:
+        return ["gcloud", "compute", "tpus", "tpu-vm", verb, *rest, *place, f"--worker={worker}"]
+
+    def ssh(command: str, worker: str = "all") -> list[str]:
+        return gcloud("ssh", flags["tpu"], f"--command={command}", worker=worker)
+
+    if flags["install"]:
+        dist = CHECKOUT / "dist"
+        build = ["-m", "pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={dist}", str(CHECKOUT)]
+        launcher.execute([sys.executable, *build])
+        launcher.execute(gcloud("scp", str(dist / WHEEL), f"{flags['tpu']}:"))
+        launcher.execute(ssh(" && ".join(INSTALL)))
+    command = shlex.join([PYTHON, *launcher.arguments, "--distributed"])
+    launcher.execute(ssh(f"nohup {command} >> {LOG} 2>&1 < /dev/null &"))
+    print(f"# To follow it: {shlex.join(ssh(f'tail -f {LOG}'))}")
+
+
+if __name__ == "__main__":
+    runtime.run(main)

@@ -1,0 +1,41 @@
+"""Writes a CSV with a prediction and a score per class for each new example, in input order."""
+
+import sys
+
+from robust_clip._errors import InputError
+from robust_clip.cli import runtime
+from robust_clip.cli.flags import Flags
+from robust_clip.training import storage
+from robust_clip.training.config import TEXT
+from robust_clip.workflows.predict import predict
+
+
+def main(arguments: list[str]) -> None:
+    flags = Flags("robust-clip predict --workdir=FOLDER --dataset=FILE --output=FILE", __doc__)
+    flags.define("workdir", TEXT, "The folder of a finished fit or train command.")
+    flags.define("dataset", TEXT, "The new examples, of the same kind as the training data.")
+    flags.define_settings(["data_dir"])
+    flags.define("output", TEXT, "The CSV to write; by default, standard output.")
+    flags.parse(arguments)
+    flags.require("workdir", "dataset")
+    output = storage.as_folder(flags["output"]) if flags["output"] else None
+    if output is not None and output.exists() and not _is_replaceable(output):
+        raise InputError(f"--output={output} exists and does not hold predictions. Name another.")
+    runtime.use_compilation_cache()
+    text = predict(flags["workdir"], flags["dataset"], flags["data_dir"])
+    if output is None:
+        sys.stdout.buffer.write(text.encode())
+    elif output.exists() and not output.is_file():
+        output.write_bytes(text.encode())  # A device or a pipe must not be renamed over.
+    else:
+        storage.write(output, text)
+        print(f"Predictions are in {flags['output']}")
+
+
+def _is_replaceable(path: storage.Folder) -> bool:
+    """Earlier predictions may go. Anything else, such as the input itself, would be lost."""
+    if not path.is_file():
+        return not path.is_dir()
+    with path.open("rb") as file:
+        start = file.read(16)
+    return not start or start.startswith((b"prediction,p_", b'prediction,"p_'))

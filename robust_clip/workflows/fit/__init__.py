@@ -1,0 +1,1 @@
+"""`fit`: cross-validates candidate recipes on noisy labels, and blends the best of them."""

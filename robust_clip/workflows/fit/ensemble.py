@@ -1,0 +1,119 @@
+"""The fitted model: a weighted sum of networks' logits, stored as JSON and npz."""
+
+import dataclasses
+import functools
+import io
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import special
+
+from robust_clip._errors import InputError
+from robust_clip.data.dataset import Split
+from robust_clip.data.scaling import Scaling
+from robust_clip.training import checkpoints, devices, evaluation, step, storage
+from robust_clip.training.config import Config
+from robust_clip.training.program import Numbers
+from robust_clip.workflows.fit import blend, candidates
+from robust_clip.workflows.fit.preprocessing import Preprocessing
+
+
+@dataclasses.dataclass(frozen=True)
+class Ensemble:
+    """The networks of every fold of every candidate that has a weight.
+
+    Attributes:
+      config: The architecture that all members have.
+      num_classes: How many classes there are.
+      preprocessing: From raw features to the members' input.
+      members: Each network's parameters, by name.
+      weights: Each network's weight.
+      offset: Added to the score, for two classes.
+    """
+
+    config: Config
+    num_classes: int
+    preprocessing: Preprocessing
+    members: list[checkpoints.Arrays]
+    weights: list[float]
+    offset: float
+
+    def logits(self, split: Split) -> np.ndarray:
+        split, scaling = self.preprocessing.apply(split)
+        outputs = member_outputs(self.config, self.num_classes, scaling, self.members, split)
+        total = sum(
+            w * out.astype(np.float64) for w, out in zip(self.weights, outputs, strict=True)
+        )
+        return blend.per_class(np.asarray(total) + self.offset)
+
+    def probabilities(self, split: Split) -> np.ndarray:
+        return special.softmax(self.logits(split), axis=1)
+
+    def save(self, folder: storage.Folder) -> None:
+        storage.write(folder / "model.npz", pack(self.members))
+        description = {
+            "config": self.config.to_json(),
+            "num_classes": self.num_classes,
+            "preprocessing": self.preprocessing.to_json(),
+            "weights": self.weights,
+            "offset": self.offset,
+        }
+        storage.write_json(folder / "model.json", description)
+
+    @staticmethod
+    def load(folder: storage.Folder) -> "Ensemble":
+        stored = storage.read_json(folder / "model.json")
+        if stored is None:
+            raise InputError(f"{folder} has no model.json.")
+        return Ensemble(
+            Config(**stored["config"]),
+            stored["num_classes"],
+            Preprocessing.from_json(stored["preprocessing"]),
+            unpack(folder / "model.npz"),
+            stored["weights"],
+            stored["offset"],
+        )
+
+
+def member_outputs(
+    config: Config,
+    num_classes: int,
+    scaling: Scaling,
+    members: list[checkpoints.Arrays],
+    split: Split,
+) -> Iterator[np.ndarray]:
+    program = candidates.program_of(config, split.example_shape, num_classes)
+    numbers = devices.replicate(Numbers.of(config, scaling))
+    for member in members:
+        params = checkpoints.unflatten(_shapes(program, len(scaling.mean)), member)
+        state = devices.replicate({"params": params, "batch_stats": {}})
+        yield evaluation.logits(config, program, numbers, state, scaling, split)
+
+
+@functools.cache
+def _shapes(program: Any, channels: int) -> Any:
+    numbers = Numbers.of(Config(), Scaling(np.zeros(channels), np.ones(channels)))
+    return jax.eval_shape(functools.partial(step.initial_state, program), numbers)["params"]
+
+
+def pack(members: list[checkpoints.Arrays]) -> bytes:
+    """An npz whose arrays are named `MEMBER.path`."""
+    named: dict[str, Any] = {f"{i}.{k}": v for i, m in enumerate(members) for k, v in m.items()}
+    buffer = io.BytesIO()
+    np.savez(buffer, **named)
+    return buffer.getvalue()
+
+
+def unpack(path: storage.Folder) -> list[checkpoints.Arrays]:
+    members: dict[int, checkpoints.Arrays] = {}
+    try:
+        with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as arrays:
+            for key in arrays.files:
+                index, name = key.split(".", 1)
+                members.setdefault(int(index), {})[name] = arrays[key]
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is missing or damaged ({type(error).__name__}).") from error
+    return [members[index] for index in sorted(members)]

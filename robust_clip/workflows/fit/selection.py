@@ -1,0 +1,167 @@
+"""Cross-validates every candidate on the given labels, and builds the ensemble."""
+
+import concurrent.futures
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from robust_clip import metrics
+from robust_clip._errors import InputError
+from robust_clip._random import stream
+from robust_clip.data.dataset import Split
+from robust_clip.training import checkpoints, devices, storage
+from robust_clip.training.progress_bar import ProgressBar
+from robust_clip.workflows.fit import blend, candidates, ensemble
+from robust_clip.workflows.fit.candidates import CANDIDATES, Candidate
+from robust_clip.workflows.fit.preprocessing import Preprocessing
+
+FOLDS = 5
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """One candidate's network for each fold, and each row's output from the one that lacked it."""
+
+    candidate: Candidate
+    members: list[checkpoints.Arrays]
+    outputs: np.ndarray
+
+
+class CrossValidation:
+    """The folds of one data set. Identical rows share a fold, so that none predicts its twin."""
+
+    def __init__(
+        self,
+        split: Split,
+        num_classes: int,
+        objective: str = "accuracy",
+        seed: int = 0,
+        epochs: int | None = None,
+    ) -> None:
+        if objective == "auc" and num_classes != 2:
+            raise InputError(f"The auc objective needs two classes, not {num_classes}. Use ber.")
+        self.raw, self.num_classes = split, num_classes
+        self.config = candidates.base_config(split, objective, seed, epochs)
+        self.preprocessing = Preprocessing.fit(split)
+        self.split, self.scaling = self.preprocessing.apply(split)
+        self.groups = _group_identical(self.split)
+        _, firsts = np.unique(self.groups, return_index=True)
+        if len(firsts) < 2:
+            raise InputError("Every example has the same features, so nothing can be learnt.")
+        # Dealing out the groups class by class gives every fold its share of each.
+        order = stream(seed, "folds").permutation(len(firsts))
+        order = order[np.argsort(split.labels[firsts][order], kind="stable")]
+        self.folds = (np.argsort(order) % FOLDS)[self.groups]
+
+    def run(
+        self, tried: Sequence[Candidate] = CANDIDATES, parts: storage.Folder | None = None
+    ) -> list[Trial]:
+        """Trains each candidate. Those finished are kept in `parts`, and reused from there."""
+        count, trials = int(self.folds.max()) + 1, []
+        # These networks are too small for XLA to spread over cores, so folds run side by side.
+        workers = min(devices.cpu_cores(), count) if jax.device_count() == 1 else 1
+        pool = concurrent.futures.ThreadPoolExecutor(workers)
+        try:
+            with ProgressBar("fit", 0, len(tried), "candidate") as bar:
+                for index, candidate in enumerate(tried):
+                    path = parts and parts / f"{candidate.name.replace(' ', '_')}.npz"
+                    members = _saved_members(path)
+                    if members is None:
+                        seeds = stream(self.config.seed, candidate.name).randint(2**31, size=count)
+                        jobs = [(candidate, fold, int(seed)) for fold, seed in enumerate(seeds)]
+                        # The very first goes alone, or each thread would compile the program.
+                        members = [self._train(jobs.pop(0))] if index == 0 else []
+                        members += pool.map(self._train, jobs)
+                        if path:
+                            storage.write(path, ensemble.pack(members))
+                    trials.append(Trial(candidate, members, self._out_of_fold(members)))
+                    bar.advance(1)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return trials
+
+    def weigh(self, trials: Sequence[Trial]) -> blend.Blend:
+        balanced = self.config.objective != "accuracy"
+        return blend.fit([trial.outputs for trial in trials], self.split.labels, balanced)
+
+    def compare(self, trials: Sequence[Trial], mix: blend.Blend) -> dict[str, Any]:
+        """Out-of-fold scores on the given labels. The first trial is the one to beat."""
+        rows: list[dict[str, Any]] = []
+        for trial, share in zip(trials, mix.shares.tolist(), strict=True):
+            score, loss = self._score(blend.per_class(trial.outputs)), self.weigh([trial]).loss
+            rows.append(
+                {"name": trial.candidate.name, "score": score, "log_loss": loss, "share": share}
+            )
+        score = self._score(mix.logits([trial.outputs for trial in trials]))
+        return {
+            "best_candidate": min(rows, key=lambda row: row["log_loss"])["name"],
+            "out_of_fold_score": score,
+            "log_loss": mix.loss,
+            "gain_over_cross_entropy": score - rows[0]["score"],
+            "candidates": rows,
+        }
+
+    def assemble(self, trials: Sequence[Trial], mix: blend.Blend) -> ensemble.Ensemble:
+        used = [(t, w) for t, w in zip(trials, mix.weights, strict=True) if w] or [(trials[0], 0.0)]
+        model = ensemble.Ensemble(
+            self.config,
+            self.num_classes,
+            self.preprocessing,
+            members=[member for trial, _ in used for member in trial.members],
+            weights=[float(w) / len(t.members) for t, w in used for _ in t.members],
+            offset=mix.offset,
+        )
+        if self.config.objective != "auc":
+            return model
+        threshold = metrics.best_threshold(np.diff(model.logits(self.raw))[:, 0], self.raw.labels)
+        return dataclasses.replace(model, offset=model.offset - threshold)
+
+    def _score(self, logits: np.ndarray) -> float:
+        if self.config.objective == "auc":
+            return metrics.auc(logits[:, 1], self.split.labels)
+        if self.config.objective == "ber":
+            return metrics.balanced_accuracy(logits.argmax(1), self.split.labels)
+        return float(np.mean(logits.argmax(1) == self.split.labels))
+
+    def _train(self, job: tuple[Candidate, int, int]) -> checkpoints.Arrays:
+        candidate, fold, seed = job
+        config, split = (
+            dataclasses.replace(self.config, seed=seed),
+            self.split.take(self.folds != fold),
+        )
+        params = candidates.train(candidate, config, split, self.scaling, self.num_classes)
+        member = checkpoints.flatten(params)
+        if config.objective == "auc":
+            # AUC leaves the offset free, and the folds' scores must be comparable.
+            (bias,) = (name for name in member if name.endswith("output.bias"))
+            member[bias] = member[bias] - self._outputs(member, split.spread(4096)).mean()
+        return member
+
+    def _outputs(self, member: checkpoints.Arrays, split: Split) -> np.ndarray:
+        arguments = self.config, self.num_classes, self.scaling, [member], split
+        return next(ensemble.member_outputs(*arguments))
+
+    def _out_of_fold(self, members: list[checkpoints.Arrays]) -> np.ndarray:
+        parts = [self._outputs(m, self.split.take(self.folds == f)) for f, m in enumerate(members)]
+        return np.concatenate(parts)[np.argsort(np.argsort(self.folds, kind="stable"))]
+
+
+def _saved_members(path: storage.Folder | None) -> list[checkpoints.Arrays] | None:
+    try:
+        return ensemble.unpack(path) if path and path.exists() else None
+    except InputError as error:
+        _log.warning("Warning: %s It is trained again.", error)
+        return None
+
+
+def _group_identical(split: Split) -> np.ndarray:
+    numbers: dict[bytes, int] = {}
+    # Adding 0 turns -0.0 into 0.0, whose bytes differ.
+    keys = (hashlib.sha256(row.tobytes()).digest() for block in split.blocks() for row in block + 0)
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])

@@ -1,0 +1,172 @@
+"""Turns a folder of runs into one HTML page, and tables in three formats."""
+
+import collections
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from robust_clip._errors import InputError
+from robust_clip.training import storage
+from robust_clip.training.config import as_text
+from robust_clip.training.evaluation import METRIC_OF
+from robust_clip.training.run_directory import RunDirectory
+from robust_clip.workflows import exports, pages, summary
+from robust_clip.workflows.summary import Group, Run
+
+_MOST_LINES = 24
+_MOST_PANELS = 16
+_PANEL_FLAGS = ("dataset", "model", "objective", "noise_rate", "pi", "pi_prime")
+_CURVES = {
+    "train_accuracy_corrupted": (
+        "Memorisation of corrupted labels",
+        "The share of corrupted training examples for which the model repeats the wrong label. "
+        "Lower is better.",
+        "Wrong labels learnt (%)",
+    ),
+    "clipped_fraction": (
+        "Share clipped",
+        "The share of examples clipped in each epoch; for global clipping, the share of steps.",
+        "Clipped (%)",
+    ),
+    "train_loss": (
+        "Training loss",
+        "The loss before clipping. It rises when a model confidently rejects wrong labels.",
+        "Loss",
+    ),
+}
+
+
+def report(workdir: str | os.PathLike[str]) -> list[storage.Folder]:
+    """Writes the page and tables into the folder, and returns their paths."""
+    folder = storage.as_folder(workdir)
+    if (RunDirectory(folder).description() or {}).get("command") == "fit":
+        if not RunDirectory(folder).result():
+            raise InputError(f"The fit in {folder} has not finished. Run its command again.")
+        return [folder / "report.html"]  # `fit` wrote it, while it had the pictures at hand.
+    runs = summary.read_runs(folder)
+    if not runs:
+        raise InputError(f"{folder} holds no run. Give the --workdir of a train or sweep command.")
+    table = summary.table(runs)
+    with pages.style():
+        figures = [(h, c, pages.inline_figure(figure)) for h, c, figure in _figures(runs)]
+    first = next((run for run in runs if run.status in ("finished", "unfinished")), None)
+    page = pages.render(
+        "runs.html",
+        title=f"Runs in {folder.name}",
+        runs=runs,
+        table=table,
+        figures=figures,
+        others=[(run.name, run.status, _detail(run)) for run in runs if run.status != "finished"],
+        shared=[
+            f"--{name}={as_text(value)}"
+            for name, value in runs[0].config.items()
+            if value is not None and all(run.config.get(name) == value for run in runs)
+        ],
+        notes=(first.directory.description() or {})["data"]["notes"] if first else [],
+    )
+    files = {
+        "report.html": page,
+        "report.md": exports.as_markdown(table),
+        "report.csv": exports.as_csv(_numbers(runs)),
+        "report.tex": exports.as_latex(table),
+    }
+    for name, content in files.items():
+        storage.write(folder / name, content)
+    return [folder / name for name in files]
+
+
+def _numbers(runs: Sequence[Run]) -> Iterator[list[Any]]:
+    """The table again, as unrounded fractions in columns of their own."""
+    groups, shown = summary.groups(runs), summary.metrics_shown(runs)
+    statistics = [f"{metric}_{kind}" for metric in shown for kind in ("mean", "stderr")]
+    yield [*groups[0].settings, *statistics, "finished", "failed", "unfinished"]
+    for group in groups:
+        values = [x for metric in shown for x in summary.mean_and_error(group.values(metric))]
+        done, failed = (sum(r.status == s for r in group.runs) for s in ("finished", "failed"))
+        yield [
+            *("" if value is None else as_text(value) for value in group.settings.values()),
+            *("" if math.isnan(value) else value for value in values),
+            *(done, failed, len(group.runs) - done - failed),
+        ]
+
+
+def _detail(run: Run) -> str:
+    if run.status == "unfinished" and run.history:
+        return f"Reached epoch {run.history[-1]['epoch']} of {run.config['epochs']}."
+    return run.outcome[2]
+
+
+def _figures(runs: Sequence[Run]) -> Iterator[tuple[str, str, Figure]]:
+    groups = summary.groups(runs)
+    objectives = {run.config["objective"] for run in runs}
+    metric = "test_" + METRIC_OF[objectives.pop() if len(objectives) == 1 else "accuracy"]
+    name = summary.METRICS[metric]
+    if "noise_rate" in groups[0].settings and any(group.values(metric) for group in groups):
+        figure, note = _draw(groups, _against_noise, metric, f"{name} (%)", along="noise_rate")
+        yield f"{name} against noise rate", f"Bars are one standard error.{note}", figure
+    learning = "Learning curves", f"{name} on the test set after each epoch.", f"{name} (%)"
+    for key, (heading, caption, label) in {metric: learning, **_CURVES}.items():
+        if any(record.get(key) for run in runs for record in run.history):
+            figure, note = _draw(groups, _over_epochs, key, label)
+            yield heading, f"{caption} Bands are one standard error over seeds.{note}", figure
+
+
+def _draw(
+    groups: list[Group], line: Any, key: str, label: str, along: str | None = None
+) -> tuple[Figure, str]:
+    """A panel for each problem, and in it a line for each method."""
+    cells: dict[str, dict[str, list[Group]]] = collections.defaultdict(dict)
+    for group in groups:
+        shown = {k: v for k, v in group.settings.items() if k != along and v is not None}
+        panel, method = (
+            ", ".join(
+                f"{k}={as_text(v)[-24:]}" for k, v in shown.items() if (k in _PANEL_FLAGS) == p
+            )
+            for p in (True, False)
+        )
+        cells[panel].setdefault(method, []).append(group)
+    methods = list(dict.fromkeys(method for panel in cells.values() for method in panel))
+    cut = len(cells) > _MOST_PANELS or len(methods) > _MOST_LINES
+    panels, methods = list(cells)[:_MOST_PANELS], methods[:_MOST_LINES]
+    columns = 2 if len(panels) > 1 else 1
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(9.5 if columns > 1 else 8, 2.9 * rows + 0.6 + 0.11 * len(methods)))
+    handles = {}
+    for place, panel in enumerate(panels, 1):
+        axes = figure.add_subplot(rows, columns, place, title=panel, ylabel=label)
+        for index, method in enumerate(methods):
+            if method in cells[panel]:
+                look = {"color": f"C{index % 8}", "linestyle": ("-", "--", ":")[index // 8]}
+                handles[method] = line(axes, cells[panel][method], key, look)
+    if any(handles):
+        figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=2)
+    return figure, f" Only the first {_MOST_PANELS} panels and {_MOST_LINES} lines are drawn." * cut
+
+
+def _against_noise(axes: Axes, groups: list[Group], metric: str, look: dict[str, Any]) -> Any:
+    groups = sorted(groups, key=lambda group: group.settings["noise_rate"])
+    mean, error = 100 * np.array([summary.mean_and_error(g.values(metric)) for g in groups]).T
+    axes.set_xlabel("Noise rate")
+    rates = [group.settings["noise_rate"] for group in groups]
+    return axes.errorbar(rates, mean, np.nan_to_num(error), marker="o", capsize=3, **look)
+
+
+def _over_epochs(axes: Axes, groups: list[Group], key: str, look: dict[str, Any]) -> Any:
+    (group,), values = groups, collections.defaultdict(list)
+    # A part-run seed would put a kink in the mean, so such runs are drawn only if they are all.
+    for run in [run for run in group.runs if run.status == "finished"] or group.runs:
+        for record in run.history:
+            if record.get(key) is not None:
+                values[record["epoch"]].append(record[key] * (1 if key == "train_loss" else 100))
+    epochs = sorted(values)
+    mean, error = np.array([summary.mean_and_error(values[e]) for e in epochs]).reshape(-1, 2).T
+    axes.fill_between(epochs, mean - error, mean + error, color=look["color"], alpha=0.2, lw=0)
+    axes.set_xlabel("Epoch")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return axes.plot(epochs, mean, marker="o" if len(epochs) < 4 else None, **look)[0]
