@@ -14,7 +14,9 @@ def pytest_configure(config: pytest.Config) -> None:
         os.environ["ROBUST_CLIP_TEST_CACHE"] = cache.name
     os.environ["XDG_CACHE_HOME"] = os.environ["ROBUST_CLIP_TEST_CACHE"]
     # Tiny programs spend their time being optimised, not running.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+    os.environ.setdefault(
+        "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    )
     os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # A GPU rounds otherwise.
 
 

@@ -1,19 +1,23 @@
 """The four clips of Menon et al., Table 1, as optax gradient transformations."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.typing import ArrayLike
 
 from robust_clip._composite import require_link
 from robust_clip._factored import FactoredGrad
 from robust_clip._numerics import as_tau, check_tau, divide_or_zero, total, value_and_slope, widen
 
-Tau: TypeAlias = ArrayLike | optax.Schedule
+if TYPE_CHECKING:
+    import optax
+
+Tau: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike]
 
 
 class ClipState(NamedTuple):
@@ -44,8 +48,8 @@ def global_clip(tau: Tau) -> optax.GradientTransformationExtraArgs:
       tau: A number, possibly traced, or an optax schedule.
 
     >>> clip = rc.global_clip(1.0)
-    >>> clip.update(jnp.array([3e20, 4e20]), clip.init(None))[0].round(4)
-    Array([0.6, 0.8], dtype=float32)
+    >>> print(*(f"{g:.1f}" for g in clip.update(jnp.array([3e20, 4e20]), clip.init(None))[0]))
+    0.6 0.8
     """
 
     def clip(grads: Any, tau: ArrayLike, **_: Any) -> tuple[Any, jax.Array]:
@@ -149,6 +153,8 @@ def cl_clip(tau: Tau) -> optax.GradientTransformationExtraArgs:
 def _transformation(
     clip: Callable[..., tuple[Any, jax.Array]], tau: Tau
 ) -> optax.GradientTransformationExtraArgs:
+    import optax  # noqa: PLC0415 - it brings in absl's flags, which `import robust_clip` must not.
+
     if not callable(tau):
         check_tau(tau)
 

@@ -22,7 +22,13 @@ _REMEDY = (
 )
 
 
-class FactoredGrad:
+class _NamesTheRemedy(type):
+    def __repr__(cls) -> str:
+        # Some of JAX's errors quote only the type of a value that it cannot take.
+        return f"<class 'robust_clip.FactoredGrad', which is not an array or a pytree. {_REMEDY}>"
+
+
+class FactoredGrad(metaclass=_NamesTheRemedy):
     """The factors of Menon et al., eq. 3, on their way to a clip. Its attributes are private.
 
     It is deliberately not a pytree: if it were, a habitual `lax.pmean(grads)` would average the
@@ -51,8 +57,7 @@ class FactoredGrad:
         return False  # flax's TrainState looks for a special key in the gradients.
 
     def __repr__(self) -> str:
-        # JAX quotes the repr of a value that it cannot take, so the remedy goes here too.
-        return f"<FactoredGrad, which is not an array or a pytree. {_REMEDY}>"
+        return f"<an instance of {type(self)!r}>"
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"A FactoredGrad is not an ordinary gradient yet. {_REMEDY}")

@@ -65,7 +65,7 @@ def conditional_risk_minimizer(loss: Elementwise, eta: ArrayLike) -> np.ndarray:
     stopped = (outward_slope(distances) >= 0) & (distances >= np.abs(best))
     outer = stopped.argmax(1, keepdims=True)
     inner = distances[np.maximum(outer - 1, 0)]
-    distance = _bisect(lambda d: outward_slope(d) < 0, inner, distances[outer])
+    distance = _boundary(lambda d: outward_slope(d) < 0, inner, distances[outer], steps=7)
     faded = (distance > 10) & (np.abs(outward_slope(0.9 * distance)) < 1e-12)
     distance = np.where(faded | ~stopped.any(1, keepdims=True), np.inf, distance)
     return ((side * distance).reshape(eta.shape) * np.where(eta < 0.5, -1, 1) + 0.0)[()]
@@ -155,9 +155,9 @@ def invertible_intervals(loss: Elementwise) -> list[tuple[float, float]]:
         return np.isfinite(_values(log_odds, z)) & (_slopes(log_odds, z) > 1e-7)
 
     rising = rises(_LINK_GRID)
-    changes = np.flatnonzero(rising[:-1] != rising[1:])
+    changes = np.argwhere(rising[:-1] != rising[1:])
     before, after = _LINK_GRID[changes], _LINK_GRID[changes + 1]
-    ends = _bisect(lambda z: rises(z) == rising[changes], before, after, steps=24)
+    ends = _boundary(lambda z: rises(z) == rising[changes], before, after, steps=4).ravel()
     points = [-np.inf] * int(rising[0]) + ends.tolist() + [np.inf] * int(rising[-1])
     intervals: list[tuple[float, float]] = []
     for start, end in zip(points[::2], points[1::2], strict=True):
@@ -284,8 +284,12 @@ def auc_excess(
 
 
 def _values(function: Elementwise, z: ArrayLike) -> np.ndarray:
+    z = np.asarray(z, np.float64)
+    # JAX compiles each operation again for each new shape, so small inputs share one.
+    padded = np.resize(z, max(z.size, 2048))
     with jax.enable_x64(True):
-        return np.asarray(function(jnp.asarray(np.asarray(z, np.float64))), np.float64)
+        values = np.asarray(function(jnp.asarray(padded)), np.float64)
+    return values[: z.size].reshape(z.shape)
 
 
 def _slopes(function: Elementwise, z: ArrayLike) -> np.ndarray:
@@ -308,14 +312,12 @@ def _conditional_risks(loss: Elementwise, shares: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(risks), np.inf, risks)
 
 
-def _bisect(
-    holds: Callable[[np.ndarray], np.ndarray],
-    inside: np.ndarray,
-    outside: np.ndarray,
-    steps: int = 40,
+def _boundary(
+    holds: Callable[[np.ndarray], np.ndarray], inside: np.ndarray, outside: np.ndarray, steps: int
 ) -> np.ndarray:
+    """Where a condition stops holding, for columns of brackets. Each step narrows them 32-fold."""
     for _ in range(steps if inside.size else 0):
-        middle = (inside + outside) / 2
-        passed = holds(middle)
-        inside, outside = np.where(passed, middle, inside), np.where(passed, outside, middle)
+        width = (outside - inside) / 32
+        passed = holds(inside + width * np.arange(1, 32)).cumprod(1).sum(1, keepdims=True)
+        inside, outside = inside + width * passed, inside + width * (passed + 1)
     return outside

@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
+import absl.logging
 import jax
 
 from robust_clip._errors import InputError, RunError, Stopped
@@ -81,6 +82,8 @@ def run(command: Callable[[list[str]], int | None]) -> NoReturn:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     log.propagate = False
+    # Orbax logs a traceback for each error that it then raises, and we report those ourselves.
+    absl.logging.get_absl_logger().addFilter(lambda record: record.levelno != logging.ERROR)
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         sys.exit(command(sys.argv[1:]))

@@ -4,7 +4,9 @@ import contextlib
 import hashlib
 import json
 import logging
+import os
 import pathlib
+import re
 import shutil
 import tempfile
 from typing import Any
@@ -47,7 +49,8 @@ def save(folder: storage.Folder, step: int, arrays: Arrays, progress: dict[str, 
             try:
                 _checkpointer().save(staging / "step" / "state", arrays)
             except ValueError as error:  # TensorStore reports a full disk this way.
-                raise OSError(str(error).split(" [")[0]) from error
+                code = re.search(r"os_error_code='(\d+)'", str(error))
+                raise OSError(os.strerror(int(code[1])) if code else str(error)) from error
             manifest = {"progress": progress, "sha256": _digest(arrays, progress)}
             storage.write_json(staging / "step" / _MANIFEST, manifest)
             _remove(target)

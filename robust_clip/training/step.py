@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import optax
@@ -60,6 +61,8 @@ def train_step(
     program: Program, numbers: Numbers, state: State, batch: Batch
 ) -> tuple[State, jax.Array]:
     """Returns the next state, and this device's sums of the quantities named in TALLIES."""
+    chex.assert_equal_shape([batch.labels, batch.mask, batch.corrupted, batch.places])
+    chex.assert_shape(batch.x, (len(batch.labels), *program.example_shape))
     axis = program.axis_name
     # Folding in 1 first keeps these keys apart from those of initialisation.
     key = jax.random.fold_in(jax.random.fold_in(jax.random.key(numbers.seed), 1), batch.step)

@@ -1,7 +1,7 @@
 """Weighs candidates by how well their out-of-fold logits explain the noisy labels.
 
 The label is modelled as a draw from softmax(sum of weight x logits), replaced with some chance by
-a uniform one. That likelihood ranks candidates with far less variance than accuracy on noisy
+a random one. That likelihood ranks candidates with far less variance than accuracy on noisy
 labels does. Fitting it also calibrates the logits, which clipping distorts.
 """
 
@@ -12,7 +12,11 @@ import numpy as np
 from scipy import optimize, special
 
 # Keeps weights finite on separable data, and spreads them over candidates that do equally well.
-_RIDGE = 0.2
+_RIDGE = 0.1
+# Where the data cannot tell an unsure model from wrong labels, this leans towards wrong labels.
+_SHARPNESS = 1.0
+# Random labels fall evenly on the classes, unless the data says otherwise.
+_EVENNESS = 2.0
 _MOST_VALUES = 2**19
 
 
@@ -24,14 +28,14 @@ class Blend:
       weights: One per candidate, never negative.
       shares: The weights as parts of the whole, with each candidate's logits at unit spread.
       offset: Added to the score of the second of two classes.
-      noise_rate: The chance that a label was moved to another class.
+      replaced: By class, the chance that a label is replaced by that class.
       loss: The mean negative log-likelihood of the given labels.
     """
 
     weights: np.ndarray
     shares: np.ndarray
     offset: float
-    noise_rate: float
+    replaced: np.ndarray
     loss: float
 
     def logits(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
@@ -64,31 +68,43 @@ def fit(outputs: Sequence[np.ndarray], labels: np.ndarray, balanced: bool) -> Bl
     direction = np.array([-0.5, 0.5]) if classes == 2 else np.zeros(classes)
     given = np.arange(count), labels
 
+    size = len(outputs)
+
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        weights, offset, uniform = point[:-2], point[-2], point[-1]
+        weights, offset, chance, tilt = point[:size], point[size], point[size + 1], point[size + 2 :]
         p = special.softmax(np.tensordot(weights, stack, 1) + offset * direction, axis=1)
-        own = p[given]
-        likelihood = (1 - uniform) * own + uniform / classes
-        pull = emphasis * (1 - uniform) * own / likelihood
+        own, landing = p[given], special.softmax(tilt)
+        likelihood = (1 - chance) * own + chance * landing[labels]
+        scale = emphasis / likelihood
+        pull = scale * (1 - chance) * own
         slopes = p * pull[:, None]
         slopes[given] -= pull
-        by_uniform = -emphasis @ ((1 / classes - own) / likelihood)
-        gradient = [*np.tensordot(stack, slopes, 2), slopes.sum(0) @ direction, by_uniform]
-        shrunk = np.append(point[:-1], 0)
-        value = -emphasis @ np.log(likelihood) + _RIDGE * shrunk @ shrunk / 2
-        return value / count, (np.array(gradient) + _RIDGE * shrunk) / count
+        landed = np.bincount(labels, scale, classes) * chance * landing
+        gradient = np.concatenate(
+            [
+                np.tensordot(stack, slopes, 2) + _RIDGE * weights - _SHARPNESS / weights.sum(),
+                [slopes.sum(0) @ direction + _RIDGE * offset, scale @ (own - landing[labels])],
+                landing * landed.sum() - landed + _EVENNESS * tilt,
+            ]
+        )
+        return (-emphasis @ np.log(likelihood) + penalty(point)) / count, gradient / count
 
-    start = [2 / len(outputs)] * len(outputs) + [0, 0.3]
-    bounds = [(0, None)] * len(outputs) + [(None, None), (1e-4, 0.99)]
+    def penalty(point: np.ndarray) -> float:
+        shrunk, tilt = point[: size + 1], point[size + 2 :]
+        squares = _RIDGE * shrunk @ shrunk + _EVENNESS * tilt @ tilt
+        return squares / 2 - _SHARPNESS * np.log(point[:size].sum())
+
+    start = [3 / size] * size + [0, 0.3] + [0] * classes
+    bounds = [(1e-6, None)] * size + [(None, None), (1e-4, 0.99)] + [(None, None)] * classes
     best = optimize.minimize(
         objective, start, jac=True, bounds=bounds, method="L-BFGS-B", options={"ftol": 1e-7}
     )
-    weights = best.x[:-2]
+    weights, chance = best.x[:size], best.x[size + 1]
     weights = np.where(weights > 0.01 * weights.sum(), weights, 0)  # Not worth storing or running.
     return Blend(
         weights=weights / spread,
-        shares=weights / max(weights.sum(), 1e-12),
-        offset=float(best.x[-2]),
-        noise_rate=float(best.x[-1] * (classes - 1) / classes),
-        loss=float(best.fun - _RIDGE * best.x[:-1] @ best.x[:-1] / (2 * count)),
+        shares=weights / weights.sum(),
+        offset=float(best.x[size]),
+        replaced=chance * special.softmax(best.x[size + 2 :]),
+        loss=float(best.fun - penalty(best.x) / count),
     )

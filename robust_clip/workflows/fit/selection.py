@@ -108,7 +108,7 @@ class CrossValidation:
         }
 
     def assemble(self, trials: Sequence[Trial], mix: blend.Blend) -> ensemble.Ensemble:
-        used = [(t, w) for t, w in zip(trials, mix.weights, strict=True) if w] or [(trials[0], 0.0)]
+        used = [(t, w) for t, w in zip(trials, mix.weights, strict=True) if w]
         model = ensemble.Ensemble(
             self.config,
             self.num_classes,

@@ -44,16 +44,15 @@ def find(folds: CrossValidation, trials: Sequence[Trial]) -> Suspects:
     distinct = np.unique(np.stack([labels, folds.groups]), axis=1)[0]
     judged = np.bincount(distinct, minlength=classes)[labels] >= FOLDS
 
-    symmetric = np.where(np.eye(classes), 1 - mix.noise_rate, mix.noise_rate / (classes - 1))
-    transitions = symmetric
+    transitions = simple = (1 - mix.replaced.sum()) * np.eye(classes) + mix.replaced
     for _ in range(5):
         posterior = prior * transitions.T[labels]
         posterior[~judged] = labels[~judged, None] == np.arange(classes)
         posterior /= posterior.sum(1, keepdims=True)
         joint = np.zeros((classes, classes))
         np.add.at(joint.T, labels, posterior)
-        # Imagined rows with symmetric noise steady the entries that few real rows inform.
-        counts = joint + (4 * classes + 20) * symmetric
+        # Imagined rows with the blend's noise steady the entries that few real rows inform.
+        counts = joint + (4 * classes + 20) * simple
         transitions = counts / counts.sum(1, keepdims=True)
     own = posterior[given]
     posterior[given] = 0

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Each worker holds a copy of JAX and compiles on every core, so more of them gain little.
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses=4
+
+.PHONY: install demo test test-slow test-all lint
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[test,lint]"
+	touch $@
+
+demo: install
+	$(BIN)/robust-clip sweep --dataset=digits --noise_rate=0.4 --clip=none,global,l,cl \
+		--epochs=200 --eval_every=5 --workdir=runs/demo
+
+test: install
+	$(PYTEST) -m "not slow" --dist=loadfile
+
+test-slow: install
+	$(PYTEST) -m slow --dist=worksteal
+
+test-all: test test-slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy

@@ -1,0 +1,59 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from robust_clip.cli.main import COMMANDS, dispatch
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_shows_one_commands_flags_only(capsys, name):
+    with pytest.raises(SystemExit, match="0"):
+        dispatch([name, "--help"])
+    text = capsys.readouterr().out
+    assert "--workdir" in text and "logtostderr" not in text
+    assert ("--noise_rate" in text) == (name in ("train", "sweep"))
+    assert ("--output" in text) == (name == "predict")
+
+
+def test_a_mistake_is_one_line_and_a_non_zero_exit(python, tmp_path):
+    output = python.run("-m", "robust_clip", "train", "--dataset=absent.csv", f"--workdir={tmp_path}", code=2)
+    assert output.startswith("Error: --dataset=absent.csv") and output.count("\n") == 1
+
+
+def test_later_flags_override_a_flag_file(command, blobs, tmp_path):
+    (tmp_path / "a.flags").write_text("# A comment\n--hidden=3\n--clip=cl\r\n--epochs=9\n--noaugment\n")
+    output = command("train", f"--flagfile={tmp_path}/a.flags", epochs=2, alpha=0.1, dataset=blobs(), workdir=tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())["config"]
+    assert (config["hidden"], config["epochs"], config["augment"]) == ([3], 2, False)
+    assert "--alpha has no effect with --loss=ce" in output
+
+
+class TestStoredFolders:
+    """Folders written by format version 1. They must open in every later release."""
+
+    @pytest.fixture
+    def stored(self, root, tmp_path, monkeypatch):
+        monkeypatch.chdir(shutil.copytree(root / "tests/fixtures/v1", tmp_path / "v1"))
+
+    @pytest.mark.parametrize("folder", ["run", "fit"])
+    def test_a_model_predicts_what_it_did(self, stored, command, folder):
+        command("predict", workdir=folder, dataset="data.csv", output="now.csv")
+        with open("now.csv") as now, open(f"{folder}_predictions.csv") as then:
+            found, expected = (np.array(list(csv.reader(file))) for file in (now, then))
+        assert (found[0] == expected[0]).all() and (found[:, 0] == expected[:, 0]).all()
+        np.testing.assert_allclose(found[1:, 1:].astype(float), expected[1:, 1:].astype(float), atol=1e-4)
+        assert "report.html" in command("report", workdir=folder)
+
+    def test_a_run_resumes_to_the_result_that_it_had(self, stored, command, final_arrays):
+        expected = final_arrays("run")
+        shutil.rmtree("run/checkpoints/6")
+        shutil.move("run/result.json", "result.json")
+        assert "Resuming from step 4" in command("train", flagfile="run.flags")
+        for name, array in final_arrays("run").items():
+            np.testing.assert_allclose(array, expected[name], atol=1e-5)
+
+    def test_a_fit_is_recognised_as_finished(self, stored, command):
+        assert "already finished" in command("fit", dataset="data.csv", workdir="fit")

@@ -1,0 +1,106 @@
+import dataclasses
+
+import chex
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from robust_clip.models.augmentation import crop_and_flip
+from robust_clip.models.layers import Conv, ConvPool, dropout
+from robust_clip.models.networks import ResNet
+from robust_clip.training.config import Config
+from robust_clip.training.program import Program
+
+
+def random_variables(model, *inputs):
+    random, shapes = (
+        np.random.RandomState(0),
+        jax.eval_shape(model.init, jax.random.key(0), *inputs),
+    )
+    return jax.tree.map(lambda leaf: 0.3 * random.randn(*leaf.shape).astype(leaf.dtype), shapes)
+
+
+def assert_paths_agree(model, x, *rest, tolerance=2e-5):
+    variables = random_variables(model, x)
+
+    def run(native):
+        def loss(params, x):
+            path = dataclasses.replace(model, native=native)
+            y, changed = path.apply(variables | {"params": params}, x, *rest, mutable="batch_stats")
+            return (y * jnp.cos(jnp.arange(y.size).reshape(y.shape))).sum(), (y, changed)
+
+        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(variables["params"], x)
+
+    for products, native in zip(*map(jax.tree.leaves, (run(False), run(True))), strict=True):
+        assert_allclose(products, native, atol=tolerance * np.abs(native).max())
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (Conv(8, 3), (2, 8, 8, 16)),
+        (Conv(4, 3), (3, 7, 5, 16)),
+        (Conv(4, 3), (2, 6, 6, 3)),
+        (Conv(4, 3, 2), (2, 7, 8, 16)),
+        (Conv(4, 1, 2), (2, 7, 8, 5)),
+        (ConvPool(6, 2), (3, 12, 13, 1)),
+        (ConvPool(4, 0, True), (3, 11, 10, 3)),
+    ],
+)
+def test_products_and_native_layers_give_the_same_outputs_and_gradients(layer, shape):
+    x = np.random.RandomState(1).randn(*shape).astype(np.float32)
+    x[0] = 1  # A flat image ties every corner of a max pool.
+    assert_paths_agree(layer, x)
+
+
+@pytest.mark.parametrize("bottleneck", [False, True])
+def test_both_paths_of_a_resnet_agree(bottleneck):
+    x = np.random.RandomState(1).randn(4, 6, 6, 3).astype(np.float32)
+    keys = jax.random.split(jax.random.key(0), 4)
+    assert_paths_agree(ResNet(3, (1, 1), bottleneck, 16), x, keys, tolerance=1e-3)
+
+
+def test_a_layer_takes_the_parameters_of_the_stock_one():
+    x, stock = np.random.RandomState(1).randn(2, 8, 8, 16), nn.Conv(4, (3, 3), use_bias=False)
+    variables = random_variables(stock, x)
+    chex.assert_trees_all_close(
+        Conv(4, 3, native=False).apply(variables, x), stock.apply(variables, x), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "shape", "count"),
+    [
+        ({"model": "lenet"}, (28, 28, 1), 61_706),
+        ({"model": "resnet18", "width": 64}, (32, 32, 3), 11_173_962),
+        ({"model": "resnet50", "width": 64}, (32, 32, 3), 23_520_842),
+        ({"model": "cnn"}, (28, 28, 1), 26 * 18 + 451 * 48 + 769 * 800 + 801 * 400 + 401 * 10),
+        ({"model": "linear"}, (7,), 80),
+    ],
+)
+def test_parameter_counts_are_those_of_the_published_networks(settings, shape, count):
+    model = dataclasses.replace(Program.of(Config(**settings), shape, 10, None).model)
+    shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, *shape)))
+    assert sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])) == count
+
+
+def test_augmentation_gives_every_shift_and_mirror_image_and_nothing_else():
+    image = np.arange(1, 37, dtype=np.uint8).reshape(6, 6, 1)
+    padded = np.pad(image, [(4, 4), (4, 4), (0, 0)])
+    crops = [padded[i : i + 6, j : j + 6] for i in range(9) for j in range(9)]
+    found = jax.jit(crop_and_flip)(
+        np.stack([image] * 3000), jax.random.split(jax.random.key(0), 3000)
+    )
+    assert {x.tobytes() for x in np.asarray(found)} == {
+        c[:, ::s].tobytes() for c in crops for s in (1, -1)
+    }
+
+
+def test_dropout_keeps_the_mean_and_is_off_in_evaluation():
+    x, keys = jnp.ones((50, 200)), jax.random.split(jax.random.key(0), 50)
+    dropped = dropout(x, 0.25, keys, 0)
+    assert_allclose([dropped.mean(), (dropped == 0).mean()], [1, 0.25], atol=0.02)
+    assert dropout(x, 0.25, None, 0) is x

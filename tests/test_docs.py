@@ -1,0 +1,70 @@
+"""Runs the examples in the README and docs.
+
+A `python` block is run, and so is a `bash` block. A `console` block needs a download, a cluster or
+hours, so only its flags are checked.
+"""
+
+import pathlib
+import re
+import runpy
+import shlex
+
+import pytest
+
+from robust_clip.cli.flags import Flags
+from robust_clip.cli.main import dispatch
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S)
+    return [(language, code) for language, code in found if language in languages]
+
+
+def commands(code):
+    lines = code.replace("\\\n", " ").splitlines()
+    return [words for line in lines if (words := shlex.split(line.removeprefix("$ "), comments=True))]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "fit.md"))
+        for page in PAGES
+        if blocks(page, "python", "bash")
+    ],
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for language, code in blocks(page, "python", "bash"):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        for program, *arguments in commands(code) if language == "bash" else ():
+            assert program == "robust-clip" and not dispatch(arguments)
+
+
+def test_longer_commands_have_valid_flags(monkeypatch):
+    class Parsed(Exception):
+        pass
+
+    def parse(self, arguments, real=Flags.parse):
+        real(self, arguments)
+        raise Parsed
+
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(Flags, "parse", parse)
+    found = [words for page in PAGES for _, code in blocks(page, "console") for words in commands(code)]
+    ours = [words for words in found if words[0] == "robust-clip" or words[1:2] and words[1].endswith(".py")]
+    assert len(ours) > 10
+    for program, first, *rest in ours:
+        with pytest.raises(Parsed):
+            dispatch([first, *rest]) if program == "robust-clip" else runpy.run_path(first)["main"](rest)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []

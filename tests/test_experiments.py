@@ -1,0 +1,110 @@
+"""Each script's quick mode, on made-up data of the right shapes."""
+
+import csv
+import gzip
+import runpy
+import struct
+
+import numpy as np
+import pytest
+
+from robust_clip._errors import InputError
+
+
+@pytest.fixture
+def script(root, tmp_path):
+    def run(path, table, *arguments):
+        runpy.run_path(str(root / path))["main"](["--quick", f"--workdir={tmp_path}", *arguments])
+        with (tmp_path / "quick/results" / f"{table}.csv").open() as file:
+            return list(csv.DictReader(file))
+
+    return run
+
+
+@pytest.fixture
+def data_dir(tmp_path):
+    random, folder = np.random.RandomState(0), tmp_path / "data"
+    (folder / "tables").mkdir(parents=True)
+    labels = (np.arange(100) % 10).astype(np.uint8)
+    for split in ("train", "t10k"):
+        images = struct.pack(">4I", 2051, 100, 28, 28) + random.bytes(100 * 28 * 28)
+        (folder / f"{split}-images-idx3-ubyte").write_bytes(images)
+        (folder / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, 100) + labels.tobytes())
+    rows = [f"{i % 2 + random.randn()},{random.randn()},{i % 2}" for i in range(200)]
+    for place in (folder, folder / "tables"):
+        (place / "spambase.csv").write_text("\n".join(["a,b,label", *rows]))
+    return f"--data_dir={folder}"
+
+
+@pytest.mark.slow
+def test_loss_figures(script, tmp_path):
+    rows = script("experiments/loss_figures.py", "loss_figures")
+    at_zero = next(row for row in rows if row["figure"] == "figure1" and float(row["x"]) == 0)
+    assert float(at_zero["y"]) == pytest.approx(np.log(2), rel=1e-5)
+    assert len(list(tmp_path.glob("quick/results/*.png"))) == 11
+
+
+@pytest.mark.slow
+def test_figure_2(script):
+    logistic, huber, phuber = script("experiments/menon_figure2.py", "figure2b")
+    assert float(logistic["without_outliers"]) == 2
+    assert float(logistic["with_outliers"]) == float(huber["with_outliers"]) == 0
+    assert float(phuber["with_outliers"]) == float(phuber["without_outliers"]) > 2
+
+
+@pytest.mark.slow
+def test_table_2(script, data_dir):
+    rows = script("experiments/menon_table2.py", "table2_mnist", data_dir, "--tau=validated")
+    assert [(row["paper"], row["runs"]) for row in rows][::5] == [("91.1", "1"), ("97.8", "1")]
+
+
+def test_table_2_reports_cells_that_have_not_run(script, data_dir):
+    rows = script("experiments/menon_table2.py", "table2_mnist", data_dir, "--notrain")
+    assert [(row["ours"], row["runs"]) for row in rows] == [("", "0")] * 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cifar10", "cifar100"])
+def test_the_cifar_flag_files_take_steps_with_resnet_50(command, root, blobs, final_arrays, tmp_path, name):
+    files = [f"--flagfile={root}/experiments/flags/{file}.flags" for file in (name, "phuber_ce")]
+    small = {"width": 2, "max_steps": 3, "seed": 0, "noise_rate": 0.4, "batch_size": 8}
+    command("sweep", *files, dataset=blobs(3, (8, 8, 3)), workdir=tmp_path, **small)
+    arrays = final_arrays(tmp_path / "seed=0")
+    assert arrays["params.block3_2_c_norm.scale"].any() and arrays["optimizer.clip.step"] == 3
+
+
+@pytest.mark.slow
+def test_poster_table_and_cnn(script, data_dir, blobs):
+    rows = script("experiments/poster_table.py", "poster_table", data_dir)
+    assert [(row["poster"], row["runs"]) for row in rows][:2] == [("82.3", "2"), ("72.6", "2")]
+    options = [f"--airplane_horse={blobs(2, (16, 16, 3))}", "--priors=1:0,0.65:0.45", "--objective=ber"]
+    rows = script("experiments/poster_cnn.py", "poster_cnn", data_dir, *options)
+    assert [(row["pi"], row["runs"]) for row in rows] == [("1", "1"), ("0.65", "1")] * 2
+
+
+def test_bold_marks_follow_a_one_sided_t_test(root):
+    leaders = runpy.run_path(str(root / "experiments/poster_table.py"))["leaders"]
+    # With 4 degrees of freedom the critical t is 2.13, and a gap of 1 is a t of 1.22.
+    assert leaders([[8.4, 9.4, 10.4], [10, 11, 12], [8.1, 9.1, 10.1]]) == [True, True, False]
+
+
+def test_poster_tables_are_downloaded_and_checked(root, server, tmp_path):
+    module = runpy.run_path(str(root / "experiments/poster_table.py"))
+    bodies = {"mushroom": ("m.data", b"p,x\ne,?\n", 0), "twonorm": ("t.tsv.gz", gzip.compress(b"a\ttarget\n1.5\t0\n2\t1\n"), -1)}
+    for name, (file, body, column) in (bodies | {"spambase": ("s.data", b"<html>", -1)}).items():
+        server.files[f"/{file}"] = body
+        module["SOURCES"][name] = module["Source"](f"{server.url}/{file}", (2, 2), column, "")
+    assert module["table_file"]("mushroom", tmp_path).read_text() == "label,1\np,x\ne,?\n"
+    assert module["table_file"]("twonorm", tmp_path).read_text() == "a,label\n1.5,0\n2,1\n"
+    with pytest.raises(InputError, match="not the spambase table"):
+        module["table_file"]("spambase", tmp_path)
+
+
+@pytest.mark.slow
+def test_the_benchmarks_run(script, data_dir):
+    import jax
+
+    (row,) = script("benchmarks/fit.py", "fit", data_dir, "--nopeer")
+    assert float(row["accuracy"]) > 50
+    rows = script("benchmarks/speed.py", f"speed_jax{jax.__version__}", "--parts=clips")
+    assert all(float(row["median"]) < 1.01 for row in rows if "memory" in row["measure"])

@@ -1,0 +1,168 @@
+import errno
+import os
+import shutil
+import signal
+
+import fsspec
+import numpy as np
+import pytest
+
+from robust_clip._errors import InputError, RunError, Stopped
+from robust_clip.training import checkpoints, recorder, storage
+from robust_clip.training.run_directory import RunDirectory
+
+FLAGS = {
+    "hidden": 8,
+    "dropout": 0.2,
+    "clip": "cl",
+    "noise_rate": 0.3,
+    "epochs": 3,
+    "batch_size": 16,
+}
+
+
+@pytest.fixture
+def train(command, blobs, monkeypatch, tmp_path):
+    """Trains with a checkpoint every 4 of the 8 steps of an epoch, and may send SIGTERM."""
+    monkeypatch.setattr("robust_clip.training.feed.examples_per_call", lambda *_: 64)
+    real = recorder.Recorder.save
+
+    def run(workdir=tmp_path / "run", stop_after=None, **changes):
+        def save(self, progress, state):
+            real(self, progress, state)
+            if progress.step == stop_after:
+                signal.raise_signal(signal.SIGTERM)
+
+        monkeypatch.setattr(recorder.Recorder, "save", save)
+        flags = {"dataset": blobs(), "workdir": workdir, "checkpoint_seconds": 0} | FLAGS | changes
+        if stop_after is None:
+            return command("train", **flags)
+        with pytest.raises(Stopped, match=f"Saved at step {stop_after + 4}"):
+            command("train", **flags)
+
+    return run
+
+
+@pytest.fixture
+def assert_unbroken(train, final_arrays, tmp_path):
+    def check(workdir=tmp_path / "run"):
+        train(tmp_path / "unbroken")
+        np.testing.assert_equal(final_arrays(workdir), final_arrays(tmp_path / "unbroken"))
+        logs = [storage.as_folder(w) / "metrics.jsonl" for w in (workdir, tmp_path / "unbroken")]
+        assert logs[0].read_text() == logs[1].read_text()
+
+    return check
+
+
+def test_a_run_stopped_mid_epoch_ends_like_an_unbroken_one(train, assert_unbroken, tmp_path):
+    train(stop_after=8)
+    with (tmp_path / "run/metrics.jsonl").open("a") as log:
+        log.write('{"epoch": 2}\n{"epo')  # As a kill after the checkpoint would leave it.
+    assert "Resuming from step 12" in train()
+    assert_unbroken()
+    assert "already finished" in train()
+
+
+@pytest.mark.parametrize("damage", ["flip a byte", "truncate", "delete"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(
+    train, assert_unbroken, tmp_path, damage
+):
+    train(stop_after=8)
+    files = [p for p in (tmp_path / "run/checkpoints/12/state").rglob("d/*") if p.is_file()]
+    for file in files:
+        data = bytearray(file.read_bytes())
+        data[len(data) // 2] ^= 1
+        file.write_bytes(data if damage == "flip a byte" else data[:10])
+        if damage == "delete":
+            file.unlink()
+    output = train()
+    assert "damaged checkpoint" in output and "Resuming from step 8" in output
+    assert_unbroken()
+
+
+def test_a_full_disk_is_one_message_and_spoils_nothing(train, assert_unbroken, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    train(stop_after=4)
+    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space left.*intact"):
+        patch.setattr(
+            checkpoints,
+            "_digest",
+            lambda arrays, p, real=checkpoints._digest: (
+                full() if p["step"] > 8 else real(arrays, p)
+            ),
+        )
+        train()
+    assert "Resuming from step 8" in train()
+    assert_unbroken()
+
+
+def test_changed_flags_or_data_are_refused_by_name_but_data_may_move(train, blobs, tmp_path):
+    data = shutil.copy(blobs(), tmp_path / "data.npz")
+    train(dataset=data)
+    before = (tmp_path / "run/result.json").read_text()
+    assert "already finished" in train()
+    with pytest.raises(InputError, match=r"--tau=2 \(now 3\)"):
+        train(tau=3)
+    with np.load(blobs()) as arrays:
+        np.savez(data, **dict(arrays) | {"x_train": arrays["x_train"] + 1e-3})
+    with pytest.raises(InputError, match=r"contents of .*data.npz have changed"):
+        train(dataset=data)
+    assert (tmp_path / "run/result.json").read_text() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("metrics.jsonl", "mine", "no config.json"),
+        ("config.json", '{"mine": 1}', "not written by robust-clip"),
+        ("config.json", '{"format_version": 99}', "Upgrade"),
+        ("config.json", '{"format_version": 1, "command": "fit"}', "written by `fit`"),
+    ],
+)
+def test_other_files_are_never_overwritten(train, tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        train(tmp_path)
+    assert (tmp_path / name).read_text() == text
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """fsspec's in-memory object store, which takes the same path through the code as gs://."""
+    monkeypatch.setattr(storage, "LEASE_SECONDS", 0.6)
+    yield "memory://bucket/run"
+    fsspec.filesystem("memory").rm("/bucket", recursive=True)
+
+
+def test_a_run_in_a_bucket_resumes_after_its_holder_has_died(train, assert_unbroken, bucket):
+    train(bucket, stop_after=8)
+    storage.write(storage.as_folder(bucket) / ".lock", "left by a dead process")
+    assert "Resuming from step 12" in train(bucket)
+    assert_unbroken(bucket)
+    assert sorted(p.name for p in (storage.as_folder(bucket) / "checkpoints").iterdir()) == [
+        "20",
+        "24",
+    ]
+
+
+def test_two_commands_cannot_write_one_workdir(train, bucket, tmp_path):
+    for workdir in (tmp_path, bucket):
+        with storage.locked(storage.as_folder(workdir)):
+            with pytest.raises(InputError, match="Another command"):
+                train(workdir)
+
+
+def test_tensorboard_reads_each_epoch_once(train, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    train(stop_after=8)
+    train()
+    scalars = EventAccumulator(str(tmp_path / "run")).Reload().Scalars("train_loss")
+    records = RunDirectory(tmp_path / "run").history()
+    np.testing.assert_allclose(
+        [(s.step, s.value) for s in scalars],
+        [(r["step"], r["train_loss"]) for r in records],
+        rtol=1e-6,
+    )
