@@ -217,7 +217,7 @@ def main(arguments: list[str]) -> None:
     common = {"data_dir": flags["data_dir"], "batch_size": 32, "clip": "cl", "noise_rate": 0.4}
     lenet = Config(dataset="mnist", model="lenet", epochs=2, train_size=small, **common)
     # CIFAR's own proportion of test to training examples.
-    sizes: Row = {"train_size": small or 320, "test_size": 64, "epochs": 1}
+    sizes: Row = {"train_size": small or 640, "test_size": 128, "epochs": 1}
     resnet = Config(dataset=flags["cifar"], model="resnet18", **sizes, **common)
     with tempfile.TemporaryDirectory() as name:
         scratch = pathlib.Path(name)

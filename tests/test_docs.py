@@ -25,7 +25,9 @@ def blocks(page, *languages):
 
 def commands(code):
     lines = code.replace("\\\n", " ").splitlines()
-    return [words for line in lines if (words := shlex.split(line.removeprefix("$ "), comments=True))]
+    return [
+        words for line in lines if (words := shlex.split(line.removeprefix("$ "), comments=True))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -56,12 +58,20 @@ def test_longer_commands_have_valid_flags(monkeypatch):
 
     monkeypatch.chdir(ROOT)
     monkeypatch.setattr(Flags, "parse", parse)
-    found = [words for page in PAGES for _, code in blocks(page, "console") for words in commands(code)]
-    ours = [words for words in found if words[0] == "robust-clip" or words[1:2] and words[1].endswith(".py")]
+    found = [
+        words for page in PAGES for _, code in blocks(page, "console") for words in commands(code)
+    ]
+    ours = [
+        words
+        for words in found
+        if words[0] == "robust-clip" or words[1:2] and words[1].endswith(".py")
+    ]
     assert len(ours) > 10
     for program, first, *rest in ours:
         with pytest.raises(Parsed):
-            dispatch([first, *rest]) if program == "robust-clip" else runpy.run_path(first)["main"](rest)
+            dispatch([first, *rest]) if program == "robust-clip" else runpy.run_path(first)["main"](
+                rest
+            )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -29,7 +29,9 @@ def data_dir(tmp_path):
     for split in ("train", "t10k"):
         images = struct.pack(">4I", 2051, 100, 28, 28) + random.bytes(100 * 28 * 28)
         (folder / f"{split}-images-idx3-ubyte").write_bytes(images)
-        (folder / f"{split}-labels-idx1-ubyte").write_bytes(struct.pack(">2I", 2049, 100) + labels.tobytes())
+        (folder / f"{split}-labels-idx1-ubyte").write_bytes(
+            struct.pack(">2I", 2049, 100) + labels.tobytes()
+        )
     rows = [f"{i % 2 + random.randn()},{random.randn()},{i % 2}" for i in range(200)]
     for place in (folder, folder / "tables"):
         (place / "spambase.csv").write_text("\n".join(["a,b,label", *rows]))
@@ -65,7 +67,9 @@ def test_table_2_reports_cells_that_have_not_run(script, data_dir):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["cifar10", "cifar100"])
-def test_the_cifar_flag_files_take_steps_with_resnet_50(command, root, blobs, final_arrays, tmp_path, name):
+def test_the_cifar_flag_files_take_steps_with_resnet_50(
+    command, root, blobs, final_arrays, tmp_path, name
+):
     files = [f"--flagfile={root}/experiments/flags/{file}.flags" for file in (name, "phuber_ce")]
     small = {"width": 2, "max_steps": 3, "seed": 0, "noise_rate": 0.4, "batch_size": 8}
     command("sweep", *files, dataset=blobs(3, (8, 8, 3)), workdir=tmp_path, **small)
@@ -77,7 +81,11 @@ def test_the_cifar_flag_files_take_steps_with_resnet_50(command, root, blobs, fi
 def test_poster_table_and_cnn(script, data_dir, blobs):
     rows = script("experiments/poster_table.py", "poster_table", data_dir)
     assert [(row["poster"], row["runs"]) for row in rows][:2] == [("82.3", "2"), ("72.6", "2")]
-    options = [f"--airplane_horse={blobs(2, (16, 16, 3))}", "--priors=1:0,0.65:0.45", "--objective=ber"]
+    options = [
+        f"--airplane_horse={blobs(2, (16, 16, 3))}",
+        "--priors=1:0,0.65:0.45",
+        "--objective=ber",
+    ]
     rows = script("experiments/poster_cnn.py", "poster_cnn", data_dir, *options)
     assert [(row["pi"], row["runs"]) for row in rows] == [("1", "1"), ("0.65", "1")] * 2
 
@@ -90,7 +98,10 @@ def test_bold_marks_follow_a_one_sided_t_test(root):
 
 def test_poster_tables_are_downloaded_and_checked(root, server, tmp_path):
     module = runpy.run_path(str(root / "experiments/poster_table.py"))
-    bodies = {"mushroom": ("m.data", b"p,x\ne,?\n", 0), "twonorm": ("t.tsv.gz", gzip.compress(b"a\ttarget\n1.5\t0\n2\t1\n"), -1)}
+    bodies = {
+        "mushroom": ("m.data", b"p,x\ne,?\n", 0),
+        "twonorm": ("t.tsv.gz", gzip.compress(b"a\ttarget\n1.5\t0\n2\t1\n"), -1),
+    }
     for name, (file, body, column) in (bodies | {"spambase": ("s.data", b"<html>", -1)}).items():
         server.files[f"/{file}"] = body
         module["SOURCES"][name] = module["Source"](f"{server.url}/{file}", (2, 2), column, "")

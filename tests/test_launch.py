@@ -10,7 +10,7 @@ import pytest
 
 from robust_clip._errors import InputError, RunError
 
-AWKWARD = "it's $(touch hacked); `a` \"b\" %j\nEND\nx"
+AWKWARD = 'it\'s $(touch hacked); `a` "b" %j\nEND\nx'
 RECORDER = """#!{python} -S
 import json, sys
 with open({log!r}, "a") as log:
@@ -42,7 +42,9 @@ def stand_in(tmp_path, monkeypatch):
     def make(name, stdin=False, code=0):
         path, log = folder / name, tmp_path / f"{os.path.basename(name)}.log"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(RECORDER.format(python=sys.executable, log=str(log), stdin=stdin, code=code))
+        path.write_text(
+            RECORDER.format(python=sys.executable, log=str(log), stdin=stdin, code=code)
+        )
         path.chmod(0o755)
         return lambda: [json.loads(line) for line in log.read_text().splitlines()]
 
@@ -56,16 +58,24 @@ def shell(script, **environment):
 
 def test_slurm_runs_what_its_dry_run_prints_and_values_arrive_whole(launch, stand_in, root):
     sbatch, srun = stand_in("sbatch", stdin=True), stand_in("srun")
-    arguments = ["sweep", f"--flagfile={root}/experiments/flags/cifar10.flags", f"--label={AWKWARD}"]
+    arguments = [
+        "sweep",
+        f"--flagfile={root}/experiments/flags/cifar10.flags",
+        f"--label={AWKWARD}",
+    ]
     arguments += ["--workdir=100%", "--nodes=2", "--gpus_per_node=4", "--sbatch=--mem=8G"]
     launch("slurm", *arguments)
     shell(launch("slurm", *arguments, "--dry_run"))
     real, dry = sbatch()
     assert real == dry
-    assert {"--requeue", "--array=0-11", "--gres=gpu:4", "--ntasks-per-node=4", "--mem=8G"} < set(real[0])
+    assert {"--requeue", "--array=0-11", "--gres=gpu:4", "--ntasks-per-node=4", "--mem=8G"} < set(
+        real[0]
+    )
     assert any(option.endswith("/100%%/slurm-%A_%a.out") for option in real[0])
     shell(real[1], SLURM_ARRAY_TASK_ID="5")
-    assert {f"--label={AWKWARD}", "--model=resnet50", "--distributed", "--shard=5/12"} < set(srun()[0][0])
+    assert {f"--label={AWKWARD}", "--model=resnet50", "--distributed", "--shard=5/12"} < set(
+        srun()[0][0]
+    )
 
 
 def test_tpu_runs_what_its_dry_run_prints_and_values_arrive_whole(launch, stand_in, tmp_path):
@@ -78,7 +88,12 @@ def test_tpu_runs_what_its_dry_run_prints_and_values_arrive_whole(launch, stand_
     assert command == dry[5]
     assert real == ["compute", "tpus", "tpu-vm", "ssh", "pod", "--zone=z", "--worker=all"]
     shell(command.removeprefix("--command=") + " wait")
-    assert remote()[0][0][2:] == ["train", f"--label={AWKWARD}", "--workdir=gs://b/run", "--distributed"]
+    assert remote()[0][0][2:] == [
+        "train",
+        f"--label={AWKWARD}",
+        "--workdir=gs://b/run",
+        "--distributed",
+    ]
 
     steps = [shlex.split(line) for line in launch("tpu", *arguments[:-1], "--dry_run").splitlines()]
     assert [steps[0][3], steps[1][4], steps[1][6], steps[2][4]] == ["wheel", "scp", "pod:", "ssh"]
@@ -88,7 +103,9 @@ def test_tpu_runs_what_its_dry_run_prints_and_values_arrive_whole(launch, stand_
 
 
 def test_local_gives_each_gpu_a_shard(launch):
-    lines = launch("local", "sweep", "--seed=0,1,2", "--gpus=4,7", "--workdir=a b", "--dry_run").splitlines()
+    lines = launch(
+        "local", "sweep", "--seed=0,1,2", "--gpus=4,7", "--workdir=a b", "--dry_run"
+    ).splitlines()
     for index, gpu in enumerate((4, 7)):
         words = shlex.split(lines[1 + index])
         assert {f"CUDA_VISIBLE_DEVICES={gpu}", f"--shard={index}/2", "--workdir=a b"} < set(words)
@@ -104,7 +121,9 @@ def test_local_gives_each_gpu_a_shard(launch):
         ("local sweep --workdir=w", "No GPU"),
     ],
 )
-def test_mistakes_are_caught_before_anything_is_launched(launch, stand_in, monkeypatch, arguments, message):
+def test_mistakes_are_caught_before_anything_is_launched(
+    launch, stand_in, monkeypatch, arguments, message
+):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     with pytest.raises(InputError, match=message):
         launch(*arguments.split())
@@ -141,7 +160,9 @@ wait_for '[[ -z $(squeue -h) ]]'
 
 
 @pytest.mark.slow
-def test_real_slurm_a_two_task_job_that_is_requeued_twice_and_an_array(python, root, blobs, tmp_path):
+def test_real_slurm_a_two_task_job_that_is_requeued_twice_and_an_array(
+    python, root, blobs, tmp_path
+):
     if not (shutil.which("slurmctld") and os.geteuid() == 0):
         assert not os.environ.get("CI"), "CI must have Slurm."
         pytest.skip("It needs root, and Debian's slurm-wlm, munge and iproute2.")

@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import absl.logging
 import jax
@@ -84,6 +84,7 @@ def run(command: Callable[[list[str]], int | None]) -> NoReturn:
     log.propagate = False
     # Orbax logs a traceback for each error that it then raises, and we report those ourselves.
     absl.logging.get_absl_logger().addFilter(lambda record: record.levelno != logging.ERROR)
+    sys.unraisablehook = _ignore_late_callbacks
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         sys.exit(command(sys.argv[1:]))
@@ -102,3 +103,9 @@ def run(command: Callable[[list[str]], int | None]) -> NoReturn:
         sys.stdout.flush()
         os._exit(code)
     sys.exit(code)
+
+
+def _ignore_late_callbacks(unraisable: Any) -> None:
+    """After one read or write of a checkpoint fails, the others report to a loop that has gone."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)

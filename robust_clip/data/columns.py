@@ -36,7 +36,13 @@ def to_dataset(table: Table, label: str) -> Dataset:
     source = f"Column {header!r} of {table.source}"
     labels, classes, notes = label_texts.encode(texts, source, table.place)
     table.notes += notes
-    features, encoding = learn(table, skip=header)
+    if (labelled := np.flatnonzero(labels >= 0)).size == len(table):
+        features, encoding = learn(table, skip=header)
+    else:
+        # A row of totals or units has no label, and must not decide what a column is.
+        known, encoding = learn(table.take(labelled), skip=header)
+        features = np.zeros((len(table), known.shape[1]))
+        features[labelled] = known
     ids = None
     if name := encoding["id"]:
         ids = name, as_texts(table.columns[name]).tolist()

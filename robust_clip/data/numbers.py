@@ -68,7 +68,9 @@ class Numerals:
 def _parse(text: str, mark: str) -> float:
     if len(text) > 400:
         return np.nan
-    match = _DECORATED.fullmatch(fold(text).replace("\u2212", "-").replace("\u2019", "'"))
+    text = fold(text).replace("\u2212", "-").replace("\u2019", "'")
+    # Accounting systems put the minus last.
+    match = _DECORATED.fullmatch("-" + text[:-1] if text.endswith("-") else text)
     if not match or (match[1] == "(") != (match[4] == ")"):
         return np.nan
     digits = match[2].strip()

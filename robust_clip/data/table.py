@@ -33,6 +33,7 @@ class Table:
       lines: For each data row, its line in the file; None if the format has no lines.
       notes: Choices made in reading.
       delimiter: That of a text file.
+      rows: In a part of a table, each row's number in the whole.
     """
 
     source: str
@@ -40,12 +41,19 @@ class Table:
     lines: np.ndarray | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
     delimiter: str | None = None
+    rows: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
+    def take(self, rows: np.ndarray) -> "Table":
+        """Some rows, as a table that adds to the same notes."""
+        columns = {name: c.iloc[rows].reset_index(drop=True) for name, c in self.columns.items()}
+        return dataclasses.replace(self, columns=columns, rows=rows)
+
     def place(self, rows: Sequence[int] | np.ndarray) -> str:
         """Where some data rows are, for a message."""
+        rows = rows if self.rows is None else self.rows[rows]
         text = f"row{'s' * (len(rows) > 1)} {listing(rows, 8)}"
         if self.lines is not None:
             text += f" (line{'s' * (len(rows) > 1)} {listing(self.lines[rows], 8)})"

@@ -19,13 +19,24 @@ def test_help_shows_one_commands_flags_only(capsys, name):
 
 
 def test_a_mistake_is_one_line_and_a_non_zero_exit(python, tmp_path):
-    output = python.run("-m", "robust_clip", "train", "--dataset=absent.csv", f"--workdir={tmp_path}", code=2)
+    output = python.run(
+        "-m", "robust_clip", "train", "--dataset=absent.csv", f"--workdir={tmp_path}", code=2
+    )
     assert output.startswith("Error: --dataset=absent.csv") and output.count("\n") == 1
 
 
 def test_later_flags_override_a_flag_file(command, blobs, tmp_path):
-    (tmp_path / "a.flags").write_text("# A comment\n--hidden=3\n--clip=cl\r\n--epochs=9\n--noaugment\n")
-    output = command("train", f"--flagfile={tmp_path}/a.flags", epochs=2, alpha=0.1, dataset=blobs(), workdir=tmp_path)
+    (tmp_path / "a.flags").write_text(
+        "# A comment\n--hidden=3\n--clip=cl\r\n--epochs=9\n--noaugment\n"
+    )
+    output = command(
+        "train",
+        f"--flagfile={tmp_path}/a.flags",
+        epochs=2,
+        alpha=0.1,
+        dataset=blobs(),
+        workdir=tmp_path,
+    )
     config = json.loads((tmp_path / "config.json").read_text())["config"]
     assert (config["hidden"], config["epochs"], config["augment"]) == ([3], 2, False)
     assert "--alpha has no effect with --loss=ce" in output
@@ -44,7 +55,9 @@ class TestStoredFolders:
         with open("now.csv") as now, open(f"{folder}_predictions.csv") as then:
             found, expected = (np.array(list(csv.reader(file))) for file in (now, then))
         assert (found[0] == expected[0]).all() and (found[:, 0] == expected[:, 0]).all()
-        np.testing.assert_allclose(found[1:, 1:].astype(float), expected[1:, 1:].astype(float), atol=1e-4)
+        np.testing.assert_allclose(
+            found[1:, 1:].astype(float), expected[1:, 1:].astype(float), atol=1e-4
+        )
         assert "report.html" in command("report", workdir=folder)
 
     def test_a_run_resumes_to_the_result_that_it_had(self, stored, command, final_arrays):

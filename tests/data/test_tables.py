@@ -60,6 +60,9 @@ def read(tmp_path):
         CLEAN.replace('",', '" , '),
         "Orders, 2024\nby town,,\n\n" + CLEAN,
         CLEAN.replace("\n8.125", "\nsize,town,label\n8.125", 1),
+        CLEAN.replace("-0.25", "0.25-"),
+        CLEAN.replace("-0.25", "(0.25)"),
+        CLEAN.replace("label\n", "label\nkg,name,\n") + "6239,Total,\n",
         gzip.compress(CLEAN.encode()),
         saved("to_parquet"),
         saved("to_excel", startrow=2, startcol=1, engine="openpyxl"),
@@ -72,7 +75,8 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(read, content):
     assert_array_equal(dataset.train.labels, FRAME.label == "tea")
     towns = [FRAME.town == town for town in ("Köln", "Oslo", "Paris, TX")]
     assert_array_equal(
-        dataset.train.store, np.stack([FRAME["size"], FRAME["size"].isna(), *towns], 1)
+        dataset.train.features(slice(None)),
+        np.stack([FRAME["size"], FRAME["size"].isna(), *towns], 1),
     )
 
 

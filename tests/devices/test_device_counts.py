@@ -15,7 +15,10 @@ SGD = {"optimizer": "sgd", "learning_rate": 0.05, "noise_rate": 0.3, "epochs": 2
     ("shape", "flags"),
     [
         # 13 divides neither the devices nor the data, so there is padding of both kinds.
-        ((6,), {"clip": "none,global,per_example,l,cl", "hidden": 5, "dropout": 0.3, "batch_size": 13}),
+        (
+            (6,),
+            {"clip": "none,global,per_example,l,cl", "hidden": 5, "dropout": 0.3, "batch_size": 13},
+        ),
         pytest.param(
             (6,),
             {"objective": "ber,auc", "clip": "cl", "model": "linear", "batch_size": 6},
@@ -31,8 +34,12 @@ SGD = {"optimizer": "sgd", "learning_rate": 0.05, "noise_rate": 0.3, "epochs": 2
 def test_same_parameters_and_metrics(command, python, blobs, final_arrays, tmp_path, shape, flags):
     flags = SGD | flags | {"dataset": blobs(2, shape)}
     command("sweep", workdir=tmp_path / "one", **flags)
-    arguments = [f"--{name}={value}" for name, value in (flags | {"workdir": tmp_path / "four"}).items()]
-    python.run("-m", "robust_clip", "sweep", *arguments, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")
+    arguments = [
+        f"--{name}={value}" for name, value in (flags | {"workdir": tmp_path / "four"}).items()
+    ]
+    python.run(
+        "-m", "robust_clip", "sweep", *arguments, JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu"
+    )
     names = [path.parent.name for path in tmp_path.glob("one/*/result.json")]
     assert len(names) == np.prod([len(str(value).split(",")) for value in flags.values()])
     for name in names:
@@ -40,5 +47,7 @@ def test_same_parameters_and_metrics(command, python, blobs, final_arrays, tmp_p
         theirs = final_arrays(four)
         for key, array in final_arrays(one).items():
             assert_allclose(theirs[key], array, rtol=1e-3, atol=2e-5, err_msg=f"{name} {key}")
-        last = [json.loads((run / "metrics.jsonl").read_text().splitlines()[-1]) for run in (one, four)]
+        last = [
+            json.loads((run / "metrics.jsonl").read_text().splitlines()[-1]) for run in (one, four)
+        ]
         assert last[1] == pytest.approx(last[0], abs=1e-4)

@@ -22,7 +22,14 @@ EPOCHS = 40
 def train(blobs):
     flags = [f"--dataset={blobs()}", "--hidden=8", "--dropout=0.2", "--clip=cl", "--noise_rate=0.3"]
     flags += ["--optimizer=sgd", f"--epochs={EPOCHS}", "--batch_size=14", "--checkpoint_seconds=0"]
-    return lambda workdir, *more: ["-m", "robust_clip", "train", *flags, f"--workdir={workdir}", *more]
+    return lambda workdir, *more: [
+        "-m",
+        "robust_clip",
+        "train",
+        *flags,
+        f"--workdir={workdir}",
+        *more,
+    ]
 
 
 @pytest.fixture
@@ -40,10 +47,15 @@ def together(python, arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         place = [f"--coordinator_address=127.0.0.1:{probe.getsockname()[1]}", "--num_processes=2"]
-    return [python.start(*arguments[i], *place, f"--process_id={i}", JAX_PLATFORMS="cpu") for i in (0, 1)]
+    return [
+        python.start(*arguments[i], *place, f"--process_id={i}", JAX_PLATFORMS="cpu")
+        for i in (0, 1)
+    ]
 
 
-def test_kills_and_signals_at_any_moment_change_nothing(python, train, unbroken, final_arrays, tmp_path):
+def test_kills_and_signals_at_any_moment_change_nothing(
+    python, train, unbroken, final_arrays, tmp_path
+):
     workdir = tmp_path / "run"
 
     def saving():
@@ -60,14 +72,20 @@ def test_kills_and_signals_at_any_moment_change_nothing(python, train, unbroken,
         process = python.start(*train(workdir))
         python.wait_until(has_come, process)
         process.send_signal(number)
-        output = python.finish(process, -9 if number == signal.SIGKILL else 128 + number, timeout=15)
-        assert ("Saved at step" in output) == (number != signal.SIGKILL) and "Traceback" not in output
+        output = python.finish(
+            process, -9 if number == signal.SIGKILL else 128 + number, timeout=15
+        )
+        assert ("Saved at step" in output) == (
+            number != signal.SIGKILL
+        ) and "Traceback" not in output
     assert "Resuming" in python.run(*train(workdir))
     np.testing.assert_equal(final_arrays(workdir), final_arrays(unbroken))
     assert (workdir / "metrics.jsonl").read_text() == (unbroken / "metrics.jsonl").read_text()
 
 
-def test_two_processes_match_one_and_take_over_its_checkpoint(python, train, unbroken, final_arrays, tmp_path):
+def test_two_processes_match_one_and_take_over_its_checkpoint(
+    python, train, unbroken, final_arrays, tmp_path
+):
     workdir = tmp_path / "run"
     alone = python.start(*train(workdir), JAX_NUM_CPU_DEVICES="3")
     python.wait_until(lambda: epochs_done(workdir) > 2, alone)
@@ -110,12 +128,18 @@ def test_when_one_process_raises_the_other_exits(python, train, tmp_path):
 
 
 def test_a_disk_that_really_fills(train, blobs, root, tmp_path):
-    if sys.platform != "linux" or not shutil.which("unshare") or subprocess.run(["unshare", "-m", "true"]).returncode:
+    if (
+        sys.platform != "linux"
+        or not shutil.which("unshare")
+        or subprocess.run(["unshare", "-m", "true"]).returncode
+    ):
         pytest.skip("Mounting a small disk needs root.")
     # One checkpoint of this model fits in 1 MB, and two do not.
     run = " ".join([sys.executable, *train(tmp_path, "--hidden=256:256", "--epochs=3")])
     script = f"mount -t tmpfs -o size=1m none {tmp_path}; {run}; mount -o remount,size=9m {tmp_path}; {run}"
-    done = subprocess.run(["unshare", "-m", "sh", "-c", script], cwd=root, capture_output=True, text=True)
+    done = subprocess.run(
+        ["unshare", "-m", "sh", "-c", script], cwd=root, capture_output=True, text=True
+    )
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
     assert "Could not write" in done.stderr and "No space left" in done.stderr
     assert "Resuming from step 9" in done.stderr

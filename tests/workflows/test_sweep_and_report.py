@@ -63,7 +63,8 @@ def test_a_failed_run_does_not_stop_a_sweep_and_the_report_shows_it(command, blo
         (folder / "noise_rate=0.3,learning_rate=0.1,seed=0/result.json").read_text()
     )
     assert [(r["finished"], r["failed"], r["unfinished"]) for r in rows][1:] == [
-        ("0", "0", "1"), ("0", "1", "0"),
+        ("0", "0", "1"),
+        ("0", "1", "0"),
         ("1", "0", "0"),
     ]
     assert float(rows[-1]["test_accuracy_mean"]) == result["test_accuracy"]

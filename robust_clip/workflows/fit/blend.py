@@ -71,7 +71,12 @@ def fit(outputs: Sequence[np.ndarray], labels: np.ndarray, balanced: bool) -> Bl
     size = len(outputs)
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        weights, offset, chance, tilt = point[:size], point[size], point[size + 1], point[size + 2 :]
+        weights, offset, chance, tilt = (
+            point[:size],
+            point[size],
+            point[size + 1],
+            point[size + 2 :],
+        )
         p = special.softmax(np.tensordot(weights, stack, 1) + offset * direction, axis=1)
         own, landing = p[given], special.softmax(tilt)
         likelihood = (1 - chance) * own + chance * landing[labels]
