@@ -64,7 +64,7 @@ def test_longer_commands_have_valid_flags(monkeypatch):
     ours = [
         words
         for words in found
-        if words[0] == "robust-clip" or words[1:2] and words[1].endswith(".py")
+        if words[0] == "robust-clip" or (words[1:2] and words[1].endswith(".py"))
     ]
     assert len(ours) > 10
     for program, first, *rest in ours:

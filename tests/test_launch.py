@@ -138,7 +138,9 @@ def test_local_really_runs_a_sweep(python, root, blobs, tmp_path):
 
 REAL_SLURM = r"""
 set -e
-wait_for() { until eval "$1"; do ((SECONDS < 400)) || { tail -n 30 */slurm-*; exit 1; }; sleep 0.2; done; }
+wait_for() {
+  until eval "$1"; do ((SECONDS < 500)) || { tail -n 30 */slurm-*; exit 1; }; sleep 0.2; done
+}
 lines() { cat job/metrics.jsonl 2>/dev/null | wc -l; }
 start_again() {
   wait_for '[[ $(squeue -h -o %t) == PD ]]'

@@ -63,6 +63,11 @@ def _run(
     numbers, run = devices.replicate(numbers), devices.trainer(program)
     started = time.monotonic() - progress.seconds
     stacks = feed.prefetch(feed.stacks(task, plan, progress.step))
+
+    def own_signal() -> int:
+        # A lone process need not wait for the next call to agree on stopping.
+        return request.number if jax.process_count() == 1 else 0
+
     with signals.deferred() as request, ProgressBar(title, progress.step, plan.steps) as bar:
         for batches, count in stacks:
             controls = devices.controls(count, request.number)
@@ -91,6 +96,7 @@ def _run(
                 bar.show(record)
             bar.advance(count)
             progress.seconds = time.monotonic() - started
+            stop = stop or own_signal()
             if last or stop or recorder.is_due(end_of_epoch):
                 recorder.save(progress, state)
             if stop:
@@ -98,8 +104,7 @@ def _run(
         else:
             stop = 0
         recorder.wait()
-    # A signal during the last call comes too late to share, but must still end a sweep.
-    if stop := stop or (jax.process_count() == 1 and request.number):
+    if stop := stop or own_signal():
         message = f"Saved at step {progress.step:,}. Run the same command to resume."
         raise Stopped(message, int(stop))
     return progress

@@ -73,9 +73,8 @@ def sweep(
     with contextlib.ExitStack() as stack:
         names = []
         if cluster.is_writer():
-            if train:
-                lock = ".lock" if shard[1] == 1 else f".lock-{shard[0]}-of-{shard[1]}"
-                stack.enter_context(storage.locked(directory.path, lock))
+            if train and shard[1] == 1:  # Shards work side by side, and lock only their runs.
+                stack.enter_context(storage.locked(directory.path))
             names = _plan(directory, [entry for _, entry in entries.values()])
         planned = list(zip(cluster.share(names), entries.values(), strict=True))
         runs = [

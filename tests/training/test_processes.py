@@ -136,7 +136,8 @@ def test_a_disk_that_really_fills(train, blobs, root, tmp_path):
         pytest.skip("Mounting a small disk needs root.")
     # One checkpoint of this model fits in 1 MB, and two do not.
     run = " ".join([sys.executable, *train(tmp_path, "--hidden=256:256", "--epochs=3")])
-    script = f"mount -t tmpfs -o size=1m none {tmp_path}; {run}; mount -o remount,size=9m {tmp_path}; {run}"
+    script = f"mount -t tmpfs -o size=1m none {tmp_path}; {run}; "
+    script += f"mount -o remount,size=9m {tmp_path}; {run}"
     done = subprocess.run(
         ["unshare", "-m", "sh", "-c", script], cwd=root, capture_output=True, text=True
     )

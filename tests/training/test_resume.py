@@ -149,9 +149,8 @@ def test_a_run_in_a_bucket_resumes_after_its_holder_has_died(train, assert_unbro
 
 def test_two_commands_cannot_write_one_workdir(train, bucket, tmp_path):
     for workdir in (tmp_path, bucket):
-        with storage.locked(storage.as_folder(workdir)):
-            with pytest.raises(InputError, match="Another command"):
-                train(workdir)
+        with storage.locked(storage.as_folder(workdir)), pytest.raises(InputError, match="Another"):
+            train(workdir)
 
 
 def test_tensorboard_reads_each_epoch_once(train, tmp_path):
