@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> None:
     print(f"Best recipe: {result['best_candidate']}.")
     print(
         f"About {result['estimated_noise_rate']:.1%} of the labels look wrong; "
-        f"{result['flagged']:,} rows are flagged."
+        f"rows flagged: {result['flagged']:,}."
     )
     if "test_accuracy" in result:
         print(f"test_accuracy: {result['test_accuracy']:.4f}")

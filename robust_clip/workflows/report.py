@@ -113,8 +113,13 @@ def _figures(runs: Sequence[Run]) -> Iterator[tuple[str, str, Figure]]:
     learning = "Learning curves", f"{name} on the test set after each epoch.", f"{name} (%)"
     for key, (heading, caption, label) in {metric: learning, **_CURVES}.items():
         if any(record.get(key) for run in runs for record in run.history):
-            figure, note = _draw(groups, _over_epochs, key, label)
+            having = [group for group in groups if _has_curve(group, key)]
+            figure, note = _draw(having, _over_epochs, key, label)
             yield heading, f"{caption} Bands are one standard error over seeds.{note}", figure
+
+
+def _has_curve(group: Group, key: str) -> bool:
+    return any(record.get(key) is not None for run in group.runs for record in run.history)
 
 
 def _draw(
@@ -136,7 +141,8 @@ def _draw(
     panels, methods = list(cells)[:_MOST_PANELS], methods[:_MOST_LINES]
     columns = 2 if len(panels) > 1 else 1
     rows = math.ceil(len(panels) / columns)
-    figure = Figure(figsize=(9.5 if columns > 1 else 8, 2.9 * rows + 0.6 + 0.11 * len(methods)))
+    abreast = 2 if max(map(len, methods)) < 55 else 1
+    figure = Figure(figsize=(9.5, 2.9 * rows + 0.6 + 0.22 * len(methods) / abreast))
     handles = {}
     for place, panel in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, place, title=panel, ylabel=label)
@@ -145,7 +151,7 @@ def _draw(
                 look = {"color": f"C{index % 8}", "linestyle": ("-", "--", ":")[index // 8]}
                 handles[method] = line(axes, cells[panel][method], key, look)
     if any(handles):
-        figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=2)
+        figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=abreast)
     return figure, f" Only the first {_MOST_PANELS} panels and {_MOST_LINES} lines are drawn." * cut
 
 

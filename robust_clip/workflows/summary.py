@@ -122,7 +122,13 @@ def groups(runs: Sequence[Run]) -> list[Group]:
     for run in runs:
         settings = {name: run.config.get(name) for name in names}
         found.setdefault(str(settings), Group(settings, [])).runs.append(run)
-    return list(found.values())
+    # Column by column, in the order in which each value was first asked for.
+    orders = {
+        name: list(dict.fromkeys(str(run.config.get(name)) for run in runs)) for name in names
+    }
+    return sorted(
+        found.values(), key=lambda g: [orders[k].index(str(v)) for k, v in g.settings.items()]
+    )
 
 
 def metrics_shown(runs: Sequence[Run]) -> list[str]:

@@ -70,3 +70,17 @@ def test_streaming_gives_the_run_that_memory_gives(
 def test_a_side_file_of_labels_is_refused(prepared):
     with pytest.raises(InputError, match="reorders"):
         load("tfds:robust_clip_toy", prepared, "noisy_labels.npy")
+
+
+def test_tfrecords_that_tensorflow_wrote_are_read_without_it(root):
+    """The fixture has plain red, green and blue images of several sizes, and no test labels."""
+    dataset = load("tfds:swatches", str(root / "tests/fixtures/tfds"))
+    assert (dataset.classes, len(dataset.train), len(dataset.test)) == (
+        ("red", "green", "blue"),
+        9,
+        3,
+    )
+    assert_array_equal(dataset.train.store[:, 63, 63], 255 * np.eye(3)[dataset.train.labels])
+    assert "validation split is used" in dataset.notes[-1]
+    with pytest.raises(InputError, match="has no 'swatchez'"):
+        load("tfds:swatchez", str(root / "tests/fixtures/tfds"))

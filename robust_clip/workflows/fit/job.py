@@ -23,7 +23,6 @@ from robust_clip.workflows.fit.ensemble import Ensemble
 from robust_clip.workflows.fit.selection import FOLDS, CrossValidation
 
 SETTINGS = ("dataset", "data_dir", "label", "objective", "epochs", "seed")
-_TOP_SUSPECTS = 24
 _log = logging.getLogger(__name__)
 
 
@@ -48,9 +47,10 @@ def fit(config: Config, workdir: str | os.PathLike[str]) -> Record:
         model, suspects = folds.assemble(trials, mix), judging.find(folds, trials)
         ranking = list(_ranking(dataset, suspects))
         result = folds.compare(trials, mix) | _noise(dataset, suspects) | _test(dataset, model)
+        shown = int(np.clip(result["flagged"], 6, 24))
         result |= {
             "id_column": dataset.ids and dataset.ids[0],
-            "top_suspects": [row for row in ranking if not row["note"]][:_TOP_SUSPECTS],
+            "top_suspects": [row for row in ranking if not row["note"]][:shown],
             "notes": _notes(dataset, folds, suspects),
             "fit_seconds": time.monotonic() - started,
         }
@@ -139,9 +139,9 @@ def _test(dataset: Dataset, model: Ensemble) -> Record:
 def _notes(dataset: Dataset, folds: CrossValidation, suspects: judging.Suspects) -> list[str]:
     notes = []
     if repeats := len(folds.groups) - len(np.unique(folds.groups)):
-        notes.append(f"{repeats:,} rows repeat the features of another, and share its fold.")
+        notes.append(f"Rows that repeat the features of another, and share its fold: {repeats:,}.")
     if count := len(folds.preprocessing.ranks):
-        notes.append(f"{count:,} heavy-tailed features are replaced by their ranks.")
+        notes.append(f"Heavy-tailed features replaced by their ranks: {count:,}.")
     if small := [dataset.classes[c] for c in np.unique(dataset.train.labels[~suspects.judged])]:
         notes.append(
             f"Classes with under {FOLDS} distinct examples are learnt, but are too small to judge: "
