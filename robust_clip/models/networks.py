@@ -79,8 +79,8 @@ class ResNet(nn.Module):
             width = self.width * 2**stage
             for index in range(count):
                 name, stride = f"block{stage}_{index}", 2 if stage > 0 and index == 0 else 1
-                # A last scale of 0 starts each block as the identity, which keeps the first
-                # steps stable at the recipes' learning rate of 0.1.
+                # A last scale of 0 starts each block as the identity, which steadies the first
+                # steps of a deep network.
                 if self.bottleneck:
                     y = nn.relu(layer(x, f"{name}_a", width, 1))
                     y = nn.relu(layer(y, f"{name}_b", width, 3, stride))

@@ -122,6 +122,7 @@ class Config:
     decay_factor: float | None = _setting(_POSITIVE, "Factor of the exponential or step schedule.")
     decay_steps: int | None = _setting(COUNT, "Steps per factor of the exponential schedule.")
     decay_epochs: tuple[int, ...] | None = _setting(_COUNTS, "Where the step schedule falls.")
+    warmup_steps: int | None = _setting(COUNT, "Steps over which the learning rate first rises.")
     epochs: int | None = _setting(COUNT, "Passes over the training set.")
     max_steps: int | None = _setting(COUNT, "Stop after this many steps, if that is sooner.")
     batch_size: int | None = _setting(COUNT, "Examples per step, over all devices together.")

@@ -69,6 +69,7 @@ def learning_rates(config: Config, plan: Plan, steps: np.ndarray) -> np.ndarray:
     elif config.decay_factor and config.decay_epochs:
         epochs = steps[..., None] // plan.steps_per_epoch
         factor = config.decay_factor ** (epochs >= np.array(config.decay_epochs)).sum(-1)
+    factor = factor * np.minimum((steps + 1) / (config.warmup_steps or 1), 1)
     return ((config.learning_rate or 0) * factor).astype(np.float32)
 
 

@@ -92,6 +92,8 @@ def _recipe(settings: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
         recipe |= _RESNET | (_CIFAR100 if many_classes else _CIFAR10) | {"augment": colour}
     elif settings["objective"] != "accuracy":
         recipe |= _POSTER_TABLE
+    if model == "resnet50":
+        recipe["warmup_steps"] = 100  # At 0.1 from the start, its 2,048-input head overshoots.
     if settings.get("optimizer", recipe["optimizer"]) == "sgd":
         recipe["learning_rate"] = 0.1 if model.startswith("resnet") else 0.01
     # A shortened run keeps the shape of its schedule.

@@ -133,6 +133,7 @@ def test_validation_labels_are_noisy_and_selection_never_sees_the_test_set(blobs
         ({"schedule": "exponential", "decay_steps": 10}, [1, 0.1, 0.01]),
         ({"schedule": "step", "decay_epochs": "2", "decay_factor": 0.2}, [1, 1, 0.2]),
         ({"schedule": "cosine"}, [1, 0.75, 0.25]),
+        ({"warmup_steps": 20}, [0.05, 0.55, 1]),
     ],
 )
 def test_schedules(blobs, settings, expected):
@@ -177,6 +178,7 @@ def test_defaults_are_the_published_recipes(name, shape, classes, expected):
 
 
 def test_a_sweep_over_numbers_traces_the_step_once(command, blobs, tmp_path, monkeypatch):
+    devices.trainer.cache_clear()  # Another test may have compiled this very program.
     traces, real = [], step.train_step
     monkeypatch.setattr(step, "train_step", lambda *args: traces.append(1) or real(*args))
     values = {"tau": "2,3", "noise_rate": "0,0.3", "learning_rate": "0.1,0.2", "seed": "0,1"}
