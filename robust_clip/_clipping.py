@@ -12,7 +12,15 @@ from jax.typing import ArrayLike
 
 from robust_clip._composite import require_link
 from robust_clip._factored import FactoredGrad
-from robust_clip._numerics import as_tau, check_tau, divide_or_zero, total, value_and_slope, widen
+from robust_clip._numerics import (
+    Elementwise,
+    as_tau,
+    check_tau,
+    divide_or_zero,
+    total,
+    value_and_slope,
+    widen,
+)
 
 if TYPE_CHECKING:
     import optax
@@ -21,7 +29,7 @@ Tau: TypeAlias = ArrayLike | Callable[[jax.Array], ArrayLike]
 
 
 class ClipState(NamedTuple):
-    """The state of every clip.
+    """The state of a clip whose tau is given.
 
     Attributes:
       step: How many updates have been made; a schedule is evaluated here.
@@ -138,16 +146,22 @@ def cl_clip(tau: Tau) -> optax.GradientTransformationExtraArgs:
     0.3932
     """
 
-    def clip(grads: Any, tau: ArrayLike, **_: Any) -> tuple[Any, jax.Array]:
-        _require_factored(grads, "cl_clip", "partially_huberize")
-        link = require_link(grads._loss, "cl_clip", "l_clip").link
-        # The cap moves to the margin, tau F'(m), so the base slope -1 / p is never formed.
-        log_p, log_slope = value_and_slope(link, grads._margins)
-        tau = as_tau(tau, log_p.dtype)
-        bound = jnp.where(tau == jnp.inf, jnp.inf, tau * jnp.exp(log_p) * log_slope)
-        return _clip_slopes(grads, bound)
+    return _transformation(lambda grads, tau, **_: clip_base_slopes(grads, tau), tau)
 
-    return _transformation(clip, tau)
+
+def link_of(grads: Any, clip: str) -> Elementwise:
+    """The link of a factored gradient's loss, or the reason why `clip` cannot take it."""
+    _require_factored(grads, clip, "partially_huberize")
+    return require_link(grads._loss, clip, "l_clip").link
+
+
+def clip_base_slopes(grads: Any, tau: ArrayLike) -> tuple[Any, jax.Array]:
+    """The gradient of eq. 9, and the share of examples clipped."""
+    # The cap moves to the margin, tau F'(m), so the base slope -1 / p is never formed.
+    log_p, log_slope = value_and_slope(link_of(grads, "cl_clip"), grads._margins)
+    tau = as_tau(tau, log_p.dtype)
+    bound = jnp.where(tau == jnp.inf, jnp.inf, tau * jnp.exp(log_p) * log_slope)
+    return _clip_slopes(grads, bound)
 
 
 def _transformation(
@@ -155,6 +169,8 @@ def _transformation(
 ) -> optax.GradientTransformationExtraArgs:
     import optax  # noqa: PLC0415 - it brings in absl's flags, which `import robust_clip` must not.
 
+    if isinstance(tau, str) and tau == "auto":
+        raise TypeError("For an automatic tau, use rc.auto_cl_clip(num_classes).")
     if not callable(tau):
         check_tau(tau)
 

@@ -6,8 +6,8 @@ from robust_clip._errors import InputError
 from robust_clip.cli import runtime
 from robust_clip.cli.flags import Flags
 from robust_clip.training import storage
-from robust_clip.training.config import TEXT
-from robust_clip.workflows.predict import predict
+from robust_clip.training.config import TEXT, one_of
+from robust_clip.workflows.predict import WEIGHTS, predict
 
 
 def main(arguments: list[str]) -> None:
@@ -16,13 +16,14 @@ def main(arguments: list[str]) -> None:
     flags.define("dataset", TEXT, "The new examples, of the same kind as the training data.")
     flags.define_settings(["data_dir"])
     flags.define("output", TEXT, "The CSV to write; by default, standard output.")
+    flags.define("weights", one_of(*WEIGHTS), "Which weights of a train run to use.", "last")
     flags.parse(arguments)
     flags.require("workdir", "dataset")
     output = storage.as_folder(flags["output"]) if flags["output"] else None
     if output is not None and output.exists() and not _is_replaceable(output):
         raise InputError(f"--output={output} exists and does not hold predictions. Name another.")
     runtime.use_compilation_cache()
-    text = predict(flags["workdir"], flags["dataset"], flags["data_dir"])
+    text = predict(flags["workdir"], flags["dataset"], flags["data_dir"], flags["weights"])
     if output is None:
         sys.stdout.buffer.write(text.encode())
     elif output.exists() and not output.is_file():

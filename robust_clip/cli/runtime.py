@@ -29,6 +29,7 @@ def define_flags(flags: Flags) -> None:
         "Longest time between checkpoints within an epoch.",
         loop.CHECKPOINT_SECONDS,
     )
+    flags.define("export_labels", BOOLEAN, "Also write labels.csv: true and given labels.", False)
     flags.define("quiet", BOOLEAN, "Print no notes and no progress.", False)
     flags.define("distributed", BOOLEAN, "Join the other processes of a Slurm job or TPU pod.")
     flags.define("coordinator_address", TEXT, "HOST:PORT of process 0, to join them by hand.")

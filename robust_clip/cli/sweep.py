@@ -28,7 +28,8 @@ def main(arguments: list[str]) -> int:
     configs, (index, count) = sweep.cross(flags.texts()), flags["shard"] or (0, 1)
     flags.require("workdir")
     runtime.start(flags, configs)
-    runs = sweep.sweep(configs, flags["workdir"], (index, count), flags["checkpoint_seconds"])
+    options = {name: flags[name] for name in ("checkpoint_seconds", "export_labels")}
+    runs = sweep.sweep(configs, flags["workdir"], (index, count), **options)
     if not cluster.is_writer():
         return 0
     print(summary.as_columns(summary.table(runs)))

@@ -9,9 +9,9 @@ import jax
 
 from robust_clip.cli import runtime
 from robust_clip.cli.flags import Flags
-from robust_clip.training import cluster, loop, task
+from robust_clip.training import cluster, loop, storage, task
 from robust_clip.training.config import as_text
-from robust_clip.workflows import summary
+from robust_clip.workflows import labels, summary
 
 _log = logging.getLogger(__name__)
 
@@ -29,6 +29,8 @@ def main(arguments: list[str]) -> None:
         _log.info(note)
     result = loop.train(ready, flags["workdir"], flags["checkpoint_seconds"])
     if cluster.is_writer():
+        if flags["export_labels"]:
+            labels.export(ready, storage.as_folder(flags["workdir"]))
         for name in (*summary.METRICS, "realized_noise_rate"):
             if result.get(name) is not None:
                 print(f"{name}: {result[name]:.4f}")

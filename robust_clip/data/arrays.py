@@ -1,11 +1,12 @@
 """Arrays in an npz file, which is read whole, or in a folder of .npy files, which streams."""
 
+import contextlib
 import math
 import mmap
 import pathlib
 import zipfile
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -93,22 +94,15 @@ class Arrays:
 
     def _read(self, name: str, mapped: bool) -> np.ndarray:
         source = f"{name} in {self.path}"
-        try:
-            if self.path.is_dir():
-                with (self.path / f"{name}.npy").open("rb") as file:
-                    _check_header(file, source, limited=not mapped)
-                return np.load(self.path / f"{name}.npy", mmap_mode="r" if mapped else None)
-            with zipfile.ZipFile(self.path) as archive, archive.open(f"{name}.npy") as member:
-                _check_header(member, source, limited=True)
-                member.seek(0)
-                return np.lib.format.read_array(member)
-        except InputError:
-            raise
-        except _DAMAGED as error:
-            raise InputError(f"{source} is damaged: {error}.") from error
+        if self.path.is_dir():
+            return read_npy(self.path / f"{name}.npy", mapped, source)
+        with _reading(source), zipfile.ZipFile(self.path) as zip_, zip_.open(f"{name}.npy") as file:
+            _check_header(file, source, limited=True)
+            file.seek(0)
+            return np.lib.format.read_array(file)
 
 
-def read_arrays(path: pathlib.Path, label: str | None) -> Dataset:
+def read_arrays(path: pathlib.Path, label: str | None, clean_label: str | None = None) -> Dataset:
     """Reads x_train and y_train, with x_test and y_test if both are there; or x and y."""
     arrays = Arrays(path)
     x = arrays.features(arrays.require("x_train", "x"))
@@ -125,12 +119,32 @@ def read_arrays(path: pathlib.Path, label: str | None) -> Dataset:
     def place(rows: np.ndarray) -> str:
         return listing(f"{label}[{r}]" if r < count else f"{y_test}[{r - count}]" for r in rows)
 
-    labels, classes, notes = label_texts.encode(texts, f"{label} in {path}", place)
+    truths = arrays.labels(arrays.require(clean_label), count) if clean_label else []
+    labels, truth, classes, notes = label_texts.encode_with_truth(
+        texts, truths, f"{label} in {path}", place
+    )
     test_split = None if test is None else Split.labelled(test, labels[count:])
     if test_split is not None and not np.isin(test_split.labels, labels[:count]).any():
         raise InputError(f"{label} and {y_test} in {path} have no class in common.")
     notes = list(dict.fromkeys(arrays.notes + notes))
-    return Dataset.of(x, labels[:count], classes, notes, {"kind": "array"}, test=test_split)
+    dataset = Dataset.of(x, labels[:count], classes, notes, {"kind": "array"}, test=test_split)
+    return dataset.with_truth(truth, f"{clean_label} in {path}") if clean_label else dataset
+
+
+def read_npy(path: pathlib.Path, mapped: bool = False, source: str | None = None) -> np.ndarray:
+    with _reading(source or str(path)), path.open("rb") as file:
+        _check_header(file, source or str(path), limited=not mapped)
+        return np.load(path, mmap_mode="r" if mapped else None)
+
+
+@contextlib.contextmanager
+def _reading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except _DAMAGED as error:
+        raise InputError(f"{source} is damaged: {error}.") from error
 
 
 def as_examples(array: np.ndarray, source: str, notes: list[str]) -> np.ndarray:

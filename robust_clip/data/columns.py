@@ -2,6 +2,7 @@
 
 import collections
 import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -27,31 +28,40 @@ _DATE = re.compile(
 )
 
 
-def to_dataset(table: Table, label: str) -> Dataset:
+def to_dataset(table: Table, label: str, clean_label: str | None = None) -> Dataset:
     """Reads the labels from one column, and learns an encoding for the others."""
     header = table.find(label)
     if header is None:
         raise table.lacks(label, "Name the label column with --label.")
     texts = as_texts(table.columns[header]).tolist()
     source = f"Column {header!r} of {table.source}"
-    labels, classes, notes = label_texts.encode(texts, source, table.place)
+    clean = clean_label and table.find(clean_label, reserved=[header])
+    if clean_label and not clean:
+        raise table.lacks(clean_label, "--clean_label names the column of true labels.")
+    truths, skip = as_texts(table.columns[clean]).tolist() if clean else [], (header, clean)
+    labels, truth, classes, notes = label_texts.encode_with_truth(
+        texts, truths, source, table.place
+    )
     table.notes += notes
     if (labelled := np.flatnonzero(labels >= 0)).size == len(table):
-        features, encoding = learn(table, skip=header)
+        features, encoding = learn(table, skip)
     else:
         # A row of totals or units has no label, and must not decide what a column is.
-        known, encoding = learn(table.take(labelled), skip=header)
+        known, encoding = learn(table.take(labelled), skip)
         features = np.zeros((len(table), known.shape[1]))
         features[labelled] = known
     ids = None
     if name := encoding["id"]:
         ids = name, as_texts(table.columns[name]).tolist()
-    return Dataset.of(features, labels, classes, table.notes, encoding, ids)
+    dataset = Dataset.of(features, labels, classes, table.notes, encoding, ids)
+    return dataset.with_truth(truth, f"Column {clean!r} of {table.source}") if clean else dataset
 
 
-def learn(table: Table, skip: str | None = None) -> tuple[np.ndarray, Encoding]:
+def learn(table: Table, skip: Collection[str | None] = ()) -> tuple[np.ndarray, Encoding]:
     """The features of a table, and the encoding that makes the same ones of new rows."""
-    numerals = {name: Numerals(column) for name, column in table.columns.items() if name != skip}
+    numerals = {
+        name: Numerals(column) for name, column in table.columns.items() if name not in skip
+    }
     mark = _decimal_mark(table, numerals, "," if table.delimiter == ";" else ".")
     kept: list[Encoding] = []
     left_out = collections.defaultdict(list)

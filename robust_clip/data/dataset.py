@@ -86,6 +86,8 @@ class Dataset:
       notes: Every choice made in reading, in sentences for the user.
       encoding: How new examples become features in the same way; it can be written as JSON.
       ids: A heading, and a name for each row of the training store: an id or a file name.
+      noisy_labels: If the source has true labels too, `train` holds those, and this the given
+        class of each row of the training store.
     """
 
     train: Split
@@ -94,6 +96,7 @@ class Dataset:
     notes: tuple[str, ...] = ()
     encoding: dict[str, Any] = dataclasses.field(default_factory=dict)
     ids: tuple[str, list[str]] | None = None
+    noisy_labels: np.ndarray | None = None
 
     @staticmethod
     def of(
@@ -107,6 +110,14 @@ class Dataset:
     ) -> "Dataset":
         encoding = encoding | {"dtype": store.dtype.name}
         return Dataset(Split.labelled(store, labels), test, classes, tuple(notes), encoding, ids)
+
+    def with_truth(self, truth: np.ndarray, source: str) -> "Dataset":
+        """Takes the present labels as noisy, given the true class of each row of the store."""
+        train, noisy = self.train, np.full(len(truth), -1, np.int32)
+        if (missing := train.rows[truth[train.rows] < 0]).size:
+            raise InputError(f"{source} has no label in row {missing[0]}; scoring needs them all.")
+        noisy[train.rows] = train.labels
+        return dataclasses.replace(self, train=train.relabel(truth[train.rows]), noisy_labels=noisy)
 
     def describe(self) -> dict[str, Any]:
         """What config.json records, so that new examples can be read and named in the same way."""

@@ -69,6 +69,26 @@ def encode(
     return labels, tuple(classes), notes
 
 
+def encode_with_truth(
+    texts: Sequence[str],
+    truths: Sequence[str],
+    source: str,
+    place: Callable[[np.ndarray], str],
+) -> tuple[np.ndarray, np.ndarray, tuple[str, ...], list[str]]:
+    """As `encode`, and also the classes of `truths`: the true labels of the first rows, or none."""
+    count = len(texts)
+    rows = np.array([row for row, text in enumerate(truths) if text.strip()], int)
+    places = np.concatenate([np.arange(count), rows])
+    labels, classes, notes = encode(
+        [*texts, *(truths[row] for row in rows)], source, lambda found: place(places[found])
+    )
+    truth = np.full(len(truths), UNLABELLED, np.int32)
+    truth[rows] = labels[count:]
+    if len(rows) and not np.isin(labels[count:], labels[: len(truths)]).any():
+        raise InputError(f"{source} has no class in common with the clean labels.")
+    return labels[:count], truth, classes, notes
+
+
 def _check_classes(counts: dict[str, int], source: str, place_of: Callable[[str], str]) -> None:
     numbers = {name: _number(name) for name in counts}
     fractions = [name for name, number in numbers.items() if number is not None and number % 1]

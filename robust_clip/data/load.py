@@ -15,13 +15,24 @@ from robust_clip.data.dataset import Dataset, Split
 NAMES = ("digits", *canonical.SOURCES)
 
 
-def load(source: str, data_dir: str | None = None, label: str | None = None) -> Dataset:
+def load(
+    source: str,
+    data_dir: str | None = None,
+    label: str | None = None,
+    clean_label: str | None = None,
+) -> Dataset:
     """Reads a named data set, `tfds:NAME`, or a path."""
     if source.startswith("tfds:"):
         from robust_clip.data import tfds
 
-        return tfds.read_tfds(source.removeprefix("tfds:"), data_dir, label)
+        return tfds.read_tfds(source.removeprefix("tfds:"), data_dir, label, clean_label)
+    only_one = InputError(
+        f"--clean_label={clean_label}: {source} has one set of labels, which is taken as the clean "
+        "one. Give your own with --noisy_labels=FILE."
+    )
     if source in NAMES:
+        if clean_label:
+            raise only_one
         if label not in (None, "label"):
             raise InputError(f"--label={label}: {source} has only its own labels.")
         if source == "digits":
@@ -29,14 +40,17 @@ def load(source: str, data_dir: str | None = None, label: str | None = None) -> 
         return canonical.read_canonical(source, data_dir)
     path = _existing(source)
     if _holds_arrays(path):
-        return arrays.read_arrays(path, label)
+        return arrays.read_arrays(path, label, clean_label)
     if path.is_dir():
         from robust_clip.data import images
 
+        if clean_label:
+            raise only_one
         return images.read_folder(path)
     from robust_clip.data import columns, table_files
 
-    return columns.to_dataset(table_files.open_table(path, [label or "label"]), label or "label")
+    label = label or "label"
+    return columns.to_dataset(table_files.open_table(path, [label]), label, clean_label)
 
 
 def load_features(

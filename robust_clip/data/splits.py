@@ -55,6 +55,12 @@ def make_binary(dataset: Dataset, positive: tuple[str, ...], negative: tuple[str
             raise InputError("A split has no example of the classes in --positive and --negative.")
         return split.relabel(np.isin(split.labels, ones))
 
+    noisy = dataset.noisy_labels
+    if noisy is not None:
+        # An example whose given label is in neither group could not have been picked.
+        train = dataset.train.take(np.isin(noisy[dataset.train.rows], ones + zeros))
+        noisy = np.isin(noisy, ones).astype(np.int32)
+        dataset = dataclasses.replace(dataset, train=train, noisy_labels=noisy)
     names = tuple("+".join(dataset.classes[i] for i in group) for group in (zeros, ones))
     return dataclasses.replace(
         dataset,

@@ -104,7 +104,7 @@ def cell_text(value: Any) -> str:
 
 
 def as_texts(column: pd.Series) -> pd.Series:
-    return _text_series(list(map(cell_text, column))) if column.dtype.kind == "f" else column
+    return text_series(list(map(cell_text, column))) if column.dtype.kind == "f" else column
 
 
 def find_header(rows: Sequence[Row], expected: Iterable[str]) -> tuple[int, bool]:
@@ -175,7 +175,7 @@ def from_rows(source: str, rows: Iterator[Row], expected: Iterable[str], ragged:
         notes.append(f"Lines that repeat the header are skipped: {listing(repeats, 8)}.")
     cells_in_order = pa.concat_arrays([*chunks, pa.array(pending, pa.large_string())])
     starts = np.arange(len(lines)) * width
-    columns = [_text_series(cells_in_order.take(starts + i)) for i in range(width)]
+    columns = [text_series(cells_in_order.take(starts + i)) for i in range(width)]
     return Table(
         source, _name_columns(source, header, columns, expected, notes), np.array(lines), notes
     )
@@ -203,7 +203,7 @@ def from_frame(source: str, frame: pd.DataFrame, expected: Iterable[str] = ()) -
             if exact is not pd.NA and exact:
                 columns.append(pd.Series(part.to_numpy(np.float64, na_value=np.nan)))
             else:
-                columns.append(_text_series(list(map(cell_text, part.astype(object)))))
+                columns.append(text_series(list(map(cell_text, part.astype(object)))))
     notes: list[str] = []
     return Table(source, _name_columns(source, header, columns, expected, notes), None, notes)
 
@@ -216,7 +216,7 @@ def _matrix(column: pd.Series) -> np.ndarray | None:
     return matrix if matrix.ndim == 2 else None
 
 
-def _text_series(values: Any) -> pd.Series:
+def text_series(values: Any) -> pd.Series:
     return pd.Series(values, dtype=pd.ArrowDtype(pa.large_string()))
 
 

@@ -1,6 +1,7 @@
 """Opens delimited text, Parquet and xlsx files as tables."""
 
 import codecs
+import contextlib
 import csv
 import gzip
 import io
@@ -11,6 +12,7 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -32,19 +34,53 @@ _MARKS = (
 
 def open_table(path: pathlib.Path, expected: Sequence[str]) -> Table:
     """Reads a file by its content, not its name. `expected` columns help to find the header."""
+    kind = _kind(path)
+    if kind == "parquet":
+        return _open_parquet(path, expected)
+    if kind == "xlsx":
+        return _open_workbook(path, expected)
+    rows, notes, delimiter = _open_text(path, expected)
+    table = tables.from_rows(str(path), rows, expected, ragged=False)
+    table.notes[:0], table.delimiter = notes, delimiter
+    return table
+
+
+def open_cells(path: pathlib.Path, most_rows: int) -> list[Row]:
+    """The rows that are not empty, from a text file or a sheet that may have no header."""
+
+    def filled(rows: Iterator[Row]) -> list[Row]:
+        found = list(itertools.islice(_filled(rows), most_rows + 1))
+        if len(found) > most_rows:
+            raise InputError(f"{path} has more than the limit of {most_rows:,} rows.")
+        return found
+
+    if _kind(path) != "xlsx":
+        return filled(_open_text(path, ())[0])
+    with _workbook(path) as workbook:
+        sheets = [rows for sheet in workbook.worksheets if (rows := filled(_rows_of(sheet)))]
+    if len(sheets) > 1:
+        raise InputError(f"{path} has {len(sheets)} sheets. Save the one you mean by itself.")
+    return sheets[0] if sheets else []
+
+
+def _kind(path: pathlib.Path) -> str:
     with path.open("rb") as file:
         magic = file.read(4)
     if magic == b"PAR1" or path.suffix.lower() == ".parquet":
-        return _open_parquet(path, expected)
+        return "parquet"
     if magic == b"PK\x03\x04" or path.suffix.lower() == ".xlsx":
-        return _open_workbook(path, expected)
+        return "xlsx"
     if magic == b"\xd0\xcf\x11\xe0":
         raise InputError(f"{path} is an old or encrypted Excel file. Save it as .xlsx or .csv.")
-    return _open_text(path, expected, zipped=magic.startswith(b"\x1f\x8b"))
+    return "gzip" if magic.startswith(b"\x1f\x8b") else "text"
 
 
-def _open_text(path: pathlib.Path, expected: Sequence[str], zipped: bool) -> Table:
-    text, notes = _decode(path, _read_bytes(path, zipped))
+def _filled(rows: Iterator[Row]) -> Iterator[Row]:
+    return (row for row in rows if any(map(str.strip, row[1])))
+
+
+def _open_text(path: pathlib.Path, expected: Sequence[str]) -> tuple[Iterator[Row], list[str], str]:
+    text, notes = _decode(path, _read_bytes(path, zipped=_kind(path) == "gzip"))
     text, first_line = text.lstrip("\ufeff").rstrip("\x1a"), 1
     if hint := re.match(r'"?sep=(.)"?[,;\t]*(\r\n|\r|\n)', text):  # Excel's own convention.
         text, first_line, delimiter = text[hint.end() :], 2, hint[1]
@@ -52,10 +88,7 @@ def _open_text(path: pathlib.Path, expected: Sequence[str], zipped: bool) -> Tab
         delimiter = max(_DELIMITERS, key=lambda d: _fit(text[: 2**22], d, expected))
     if delimiter != ",":
         notes.append(f"Fields are separated by {_DELIMITERS.get(delimiter, repr(delimiter))}.")
-    rows = _split(str(path), text, delimiter, first_line)
-    table = tables.from_rows(str(path), rows, expected, ragged=False)
-    table.notes[:0], table.delimiter = notes, delimiter
-    return table
+    return _split(str(path), text, delimiter, first_line), notes, delimiter
 
 
 def _read_bytes(path: pathlib.Path, zipped: bool) -> bytes:
@@ -122,7 +155,7 @@ def _fit(sample: str, delimiter: str, expected: Sequence[str]) -> tuple[bool, bo
     """How well a delimiter explains the first rows; larger is better."""
     rows: list[Row] = []
     try:
-        filled = (row for row in _split("", sample, delimiter) if any(map(str.strip, row[1])))
+        filled = _filled(_split("", sample, delimiter))
         rows.extend(itertools.islice(filled, tables.HEADER_SEARCH_ROWS))
     except InputError:
         pass  # The rows before the fault still count.
@@ -150,37 +183,41 @@ def _open_parquet(path: pathlib.Path, expected: Sequence[str]) -> Table:
 
 
 def _open_workbook(path: pathlib.Path, expected: Sequence[str]) -> Table:
-    import openpyxl  # noqa: PLC0415 - slow to import, and only workbooks need it.
-
-    def rows_of(name: str) -> Iterator[Row]:
-        sheet = workbook[name]
-        sheet.reset_dimensions()  # Some writers record a wrong size, which would cut rows off.
-        for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
-            yield line, list(map(tables.cell_text, values))
-
-    def names_a_column(name: str) -> bool:
-        filled = (row for row in rows_of(name) if any(map(str.strip, row[1])))
-        top = list(itertools.islice(filled, tables.HEADER_SEARCH_ROWS))
+    def names_a_column(sheet: Any) -> bool:
+        top = list(itertools.islice(_filled(_rows_of(sheet)), tables.HEADER_SEARCH_ROWS))
         return len(top) > 1 and tables.find_header(top, expected)[1]
+
+    with _workbook(path) as workbook:
+        sheets = workbook.worksheets
+        fitting = list(filter(names_a_column, sheets)) or sheets[:1]
+        if len(fitting) > 1:
+            raise InputError(
+                f"{path} is ambiguous: the sheets {listing(repr(s.title) for s in fitting)} could "
+                "each be the data. Save the one you mean as a file of its own."
+            )
+        table = tables.from_rows(str(path), _rows_of(fitting[0]), expected, ragged=True)
+    if len(sheets) > 1:
+        table.notes.insert(0, f"Of {len(sheets)} sheets, only {fitting[0].title!r} is read.")
+    return table
+
+
+@contextlib.contextmanager
+def _workbook(path: pathlib.Path) -> Iterator[Any]:
+    import openpyxl  # noqa: PLC0415 - slow to import, and only workbooks need it.
 
     try:
         with zipfile.ZipFile(path) as archive:
             check_decoded_size(path, sum(e.file_size for e in archive.infolist()), MAX_TEXT_BYTES)
         with path.open("rb") as file, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About styles and extensions, which are not read.
-            workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheets = [sheet.title for sheet in workbook.worksheets]
-            fitting = [name for name in sheets if names_a_column(name)] or sheets[:1]
-            if len(fitting) > 1:
-                raise InputError(
-                    f"{path} is ambiguous: the sheets {listing(map(repr, fitting))} could each be "
-                    "the data. Save the one you mean as a file of its own."
-                )
-            table = tables.from_rows(str(path), rows_of(fitting[0]), expected, ragged=True)
+            yield openpyxl.load_workbook(file, read_only=True, data_only=True)
     except InputError:
         raise
     except Exception as error:  # A damaged workbook surfaces as many types.
         raise InputError(f"{path} is not a readable xlsx file: {error}.") from error
-    if len(sheets) > 1:
-        table.notes.insert(0, f"Of {len(sheets)} sheets, only {fitting[0]!r} is read.")
-    return table
+
+
+def _rows_of(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # Some writers record a wrong size, which would cut rows off.
+    for line, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        yield line, list(map(tables.cell_text, values))

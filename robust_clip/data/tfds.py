@@ -1,5 +1,6 @@
 """Data sets from tensorflow-datasets. Reading them needs no TensorFlow; preparing most does."""
 
+import dataclasses
 import math
 import os
 import pathlib
@@ -69,10 +70,14 @@ class _TFRecords:
         return [self[row] for row in rows]
 
 
-def read_tfds(name: str, data_dir: str | None, label: str | None) -> Dataset:
+def read_tfds(
+    name: str, data_dir: str | None, label: str | None, clean_label: str | None
+) -> Dataset:
     """Reads the train split, and the test split or else the validation one, if it has labels."""
     try:
-        return _read(_prepared_builder(name, data_dir), label)
+        builder = _prepared_builder(name, data_dir)
+        dataset = _read(builder, label)
+        return _with_truth(dataset, _read(builder, clean_label)) if clean_label else dataset
     except InputError:
         raise
     except tfds.core.DatasetNotFoundError as error:
@@ -83,6 +88,17 @@ def read_tfds(name: str, data_dir: str | None, label: str | None) -> Dataset:
         if isinstance(error, ImportError) and "tensorflow" in str(error).lower():
             reason = "preparing it needs TensorFlow. Install this package's `tensorflow` extra."
         raise InputError(f"tfds:{name} cannot be loaded: {reason}") from error
+
+
+def _with_truth(noisy: Dataset, clean: Dataset) -> Dataset:
+    """As in cifar10_n, whose test split has only the clean labels."""
+    # The noisy labels of such a set may be bare numbers where the clean ones have names.
+    if noisy.classes not in (clean.classes, tuple(map(str, range(len(clean.classes))))):
+        raise InputError("--label and --clean_label must have the same classes.")
+    truth = np.full(clean.train.store.shape[0], label_texts.UNLABELLED)
+    truth[clean.train.rows] = clean.train.labels
+    train = Split(clean.train.store, noisy.train.rows, noisy.train.labels)
+    return dataclasses.replace(clean, train=train).with_truth(truth, "--clean_label")
 
 
 def _prepared_builder(name: str, data_dir: str | None) -> Any:

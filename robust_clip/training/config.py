@@ -7,7 +7,7 @@ from typing import Any
 
 from robust_clip import noise
 from robust_clip._errors import InputError, suggestion
-from robust_clip.training.objectives import LOSSES
+from robust_clip.training.objectives import BASELINES, LOSSES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +55,16 @@ _SHARE = _number(lambda x: 0 <= x <= 1, "from 0 to 1")
 _PART = _number(lambda x: 0 <= x < 1, "from 0 to below 1")
 _POSITIVE = _number(lambda x: 0 < x < math.inf, "above 0")
 _THRESHOLD = _number(lambda x: x > 0, "above 0")
+_TAU = Kind(
+    lambda text: text if text == "auto" else float(text),
+    lambda x: x == "auto" or x > 0,
+    "a number above 0, or auto",
+)
+_WEIGHTS = Kind(
+    lambda text: tuple(float(part) for part in text.split(":")),
+    lambda xs: len(xs) == 2 and all(0 <= x < math.inf for x in xs) and any(xs),
+    "two numbers of 0 or more, as in 1:0.1",
+)
 NON_NEGATIVE = _number(lambda x: 0 <= x < math.inf, "of 0 or more")
 
 
@@ -71,6 +81,9 @@ class Config:
     )
     data_dir: str | None = _setting(TEXT, "Folder that holds, or will receive, a named set.")
     label: str | None = _setting(TEXT, "Label column (default label) or array (default y_train).")
+    clean_label: str | None = _setting(
+        TEXT, "A second column or array, of true labels: never trained on, only scored against."
+    )
     positive: tuple[str, ...] | None = _setting(
         _NAMES, "Makes the data binary: the positive classes, or even or odd."
     )
@@ -83,8 +96,11 @@ class Config:
         _PART, "Share of the noisy training set held out to select an epoch.", 0.0
     )
 
-    noise: str = _setting(one_of("symmetric"), "How labels are corrupted.", "symmetric")
+    noise: str = _setting(
+        TEXT, "symmetric, pair, instance, or the file of a transition matrix.", "symmetric"
+    )
     noise_rate: float = _setting(_SHARE, "Chance that a training label is corrupted.", 0.0)
+    noisy_labels: str | None = _setting(TEXT, "A CSV or .npy of your own labels to train on.")
     pi: float | None = _setting(_SHARE, "Share of true positives among those labelled positive.")
     pi_prime: float | None = _setting(_SHARE, "Their share among those labelled negative.")
 
@@ -100,22 +116,35 @@ class Config:
     )
 
     objective: str = _setting(one_of("accuracy", "ber", "auc"), "What to optimise.", "accuracy")
-    loss: str = _setting(one_of(*LOSSES), "The loss.", "ce")
+    loss: str = _setting(one_of(*LOSSES, *BASELINES), "The loss.", "ce")
     alpha: float | None = _setting(_SHARE, "Exponent of gce (default 0.7).")
     barrier_slope: float | None = _setting(
         _number(lambda x: 1 < x < math.inf, "above 1"), "Slope of barrier_hinge (default 200)."
     )
     barrier_width: float | None = _setting(_POSITIVE, "Width of barrier_hinge (default 50).")
+    loss_weights: tuple[float, ...] | None = _setting(
+        _WEIGHTS, "alpha:beta, the weights of the two terms of sce, nce_rce, nce_agce and anl."
+    )
+    agce_a: float | None = _setting(_POSITIVE, "Offset of nce_agce (default 6).")
+    agce_q: float | None = _setting(_POSITIVE, "Exponent of nce_agce (default 1.5).")
+    logit_tau: float | None = _setting(_POSITIVE, "Norm above which logit_clip acts (default 1.5).")
+    logit_delta: float | None = _setting(_POSITIVE, "The norm it gives (default 1 / logit_tau).")
     clip: str = _setting(
         one_of("none", "global", "per_example", "l", "cl"), "What is clipped.", "none"
     )
-    tau: float | None = _setting(_THRESHOLD, "The clip's threshold; each clip has a default.")
+    tau: float | str | None = _setting(
+        _TAU, "The clip's threshold. Each has a default; that of cl is auto, which sets itself."
+    )
     global_tau: float | None = _setting(_THRESHOLD, "Adds global clipping after another clip.")
 
     optimizer: str | None = _setting(one_of("adam", "amsgrad", "sgd"), "The optimiser.")
     learning_rate: float | None = _setting(_POSITIVE, "The initial learning rate.")
     momentum: float | None = _setting(_PART, "Nesterov momentum of sgd.")
     weight_decay: float | None = _setting(NON_NEGATIVE, "L2 penalty, added after any clipping.")
+    l1_penalty: float | None = _setting(NON_NEGATIVE, "L1 penalty; by default only anl has one.")
+    ema: float | None = _setting(
+        _PART, "Also keep a moving average of the weights, with this decay per step, as in 0.99."
+    )
     schedule: str | None = _setting(
         one_of("constant", "exponential", "step", "cosine"), "How the learning rate falls."
     )
@@ -137,10 +166,24 @@ class Config:
             raise InputError("--pi and --pi_prime go together; the poster uses 0.65 and 0.45.")
         if self.pi is not None and self.pi_prime is not None:
             noise.check_priors(self.pi, self.pi_prime)
-            if self.noise_rate:
-                raise InputError("--pi and --noise_rate are two ways to corrupt labels; use one.")
+        ways = {
+            "pi": self.pi is not None,
+            "noise" if self.noise != "symmetric" else "noise_rate": (
+                self.noise != "symmetric" or self.noise_rate
+            ),
+            "noisy_labels": self.noisy_labels,
+            "clean_label": self.clean_label,
+        }
+        if len(used := [name for name, given in ways.items() if given]) > 1:
+            raise InputError(f"--{used[0]} and --{used[1]} are two sources of noise; use one.")
+        if self.clean_label and self.clean_label == self.label:
+            raise InputError("--clean_label and --label must name different labels.")
         if self.negative and not self.positive:
             raise InputError("--negative needs --positive.")
+
+    @property
+    def noise_is_matrix(self) -> bool:
+        return self.noise not in ("symmetric", "pair", "instance")
 
     def to_json(self) -> dict[str, Any]:
         """The settings as JSON holds them, which has lists but no infinity."""
@@ -157,7 +200,7 @@ KINDS: dict[str, Kind] = {f.name: f.metadata["kind"] for f in dataclasses.fields
 def as_text(value: Any) -> str:
     """A setting as it is written on the command line."""
     if isinstance(value, tuple | list):
-        return ":".join(map(str, value))
+        return ":".join(map(as_text, value))
     if isinstance(value, float):
         return str(value).removesuffix(".0")
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -12,7 +12,7 @@ from robust_clip.data.scaling import Scaling
 from robust_clip.training import devices, feed, objectives
 from robust_clip.training.config import Config
 from robust_clip.training.program import Numbers, Program
-from robust_clip.training.step import State
+from robust_clip.training.step import MODEL, State
 from robust_clip.training.task import Task
 
 METRIC_OF = {"accuracy": "accuracy", "ber": "balanced_accuracy", "auc": "auc"}
@@ -29,13 +29,21 @@ def logits(
     calls = math.ceil(needed / max(1, feed.examples_per_call(config, split) // batch_size))
     rows = np.resize(np.arange(len(split)), (calls, math.ceil(needed / calls), batch_size))
     stacks = (feed.features(split, scaling, devices.local_share(part)) for part in rows)
-    run = devices.evaluator(program)
+    run, state = devices.evaluator(program), {name: state[name] for name in MODEL}
     outputs = np.stack([devices.fetch(run(state, numbers, x)) for x in stacks])
     return outputs.reshape(rows.size, -1)[: len(split)]
 
 
 def evaluate(task: Task, program: Program, numbers: Numbers, state: State) -> dict[str, float]:
-    """Test and validation metrics. AUC training fixes no threshold, so training labels do."""
+    """Test and validation metrics, and with `ema_` before their names those of the average."""
+    scores = _scores(task, program, numbers, state)
+    if program.ema:
+        scores |= {f"ema_{k}": v for k, v in _scores(task, program, numbers, state["ema"]).items()}
+    return scores
+
+
+def _scores(task: Task, program: Program, numbers: Numbers, state: State) -> dict[str, float]:
+    """AUC training fixes no threshold, so the training labels do."""
 
     def outputs(split: Split) -> np.ndarray:
         values = logits(task.config, program, numbers, state, task.scaling, split)

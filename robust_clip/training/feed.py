@@ -87,6 +87,7 @@ def stacks(task: Task, plan: Plan, step: int) -> Iterator[tuple[Batch, int]]:
     size, count = len(task.train), jax.device_count()
     places = np.arange(math.ceil(plan.batch_size / count) * count, dtype=np.int32)
     order, ordered_epoch = np.arange(0), -1
+    tau = task.config.tau if isinstance(task.config.tau, float) else np.inf
     while step < plan.steps:
         epoch, first = divmod(step, plan.steps_per_epoch)
         if epoch != ordered_epoch:
@@ -104,7 +105,7 @@ def stacks(task: Task, plan: Plan, step: int) -> Iterator[tuple[Batch, int]]:
             places=devices.local_share(np.broadcast_to(places, positions.shape)),
             step=steps.astype(np.int32),
             learning_rate=learning_rates(task.config, plan, steps),
-            tau=np.full(steps.shape, task.config.tau or np.inf, np.float32),
+            tau=np.full(steps.shape, tau, np.float32),
         )
         yield batches, taken
         step += taken

@@ -11,12 +11,21 @@ import jax
 import numpy as np
 
 from robust_clip._errors import DivergenceError, InputError, RunError, Stopped
-from robust_clip.training import checkpoints, cluster, devices, evaluation, feed, signals, storage
+from robust_clip.training import (
+    checkpoints,
+    cluster,
+    devices,
+    evaluation,
+    feed,
+    selection,
+    signals,
+    storage,
+)
 from robust_clip.training import step as steps
 from robust_clip.training.program import Numbers, Program
 from robust_clip.training.progress_bar import ProgressBar
 from robust_clip.training.recorder import Progress, Recorder
-from robust_clip.training.run_directory import Record, RunDirectory
+from robust_clip.training.run_directory import LOCATIONS, Record, RunDirectory
 from robust_clip.training.task import Task
 
 CHECKPOINT_SECONDS = 600.0
@@ -32,7 +41,7 @@ def train(
     """Runs a task to its end, or on from its last checkpoint, and returns its result.json."""
     plan = feed.Plan.of(task)
     directory = RunDirectory(storage.as_folder(workdir)) if cluster.is_writer() else None
-    identity = [task.fingerprint, task.config.to_json() | {"dataset": None, "data_dir": None}]
+    identity = [task.fingerprint, task.config.to_json() | dict.fromkeys(LOCATIONS)]
     if cluster.share(identity) != identity:
         raise InputError(f"Process {jax.process_index()} has other flags or data than process 0.")
     with contextlib.ExitStack() as stack:
@@ -59,8 +68,9 @@ def _run(
     config, classes = task.config, len(task.dataset.classes)
     program = Program.of(config, task.train.example_shape, classes, devices.axis_name())
     numbers = Numbers.of(config, task.scaling)
-    state, progress = _start(program, numbers, directory)
+    state, progress = _start(program, numbers, directory, recorder)
     numbers, run = devices.replicate(numbers), devices.trainer(program)
+    metric = evaluation.METRIC_OF[config.objective]
     started = time.monotonic() - progress.seconds
     stacks = feed.prefetch(feed.stacks(task, plan, progress.step))
 
@@ -89,10 +99,14 @@ def _run(
             if last or end_of_epoch:
                 record = {"epoch": epoch, "step": progress.step} | _means(progress.tallies)
                 record["learning_rate"] = float(batches.learning_rate[0, count - 1])
+                if config.tau == "auto":
+                    record["tau"] = float(devices.fetch(steps.tau_in_force(state)))
                 if last or epoch % config.eval_every == 0:
                     record |= evaluation.evaluate(task, program, numbers, state)
                 progress.tallies = Progress().tallies
                 recorder.log(progress, record)
+                if task.validation:
+                    recorder.selected |= selection.weights_to_keep(progress.history, metric, state)
                 bar.show(record)
             bar.advance(count)
             progress.seconds = time.monotonic() - started
@@ -111,7 +125,7 @@ def _run(
 
 
 def _start(
-    program: Program, numbers: Numbers, directory: RunDirectory | None
+    program: Program, numbers: Numbers, directory: RunDirectory | None, recorder: Recorder
 ) -> tuple[steps.State, Progress]:
     """The replicated state and the progress: those last saved, or new ones."""
     saved = checkpoints.restore(directory.path / "checkpoints") if directory else None
@@ -125,6 +139,7 @@ def _start(
     shapes = jax.eval_shape(functools.partial(steps.initial_state, program), numbers)
     if saved:
         state = checkpoints.unflatten(shapes, saved[0])
+        recorder.selected = {k: v for k, v in saved[0].items() if k.startswith("selected")}
     else:
         state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
     return devices.replicate(cluster.share_arrays(state)), progress
@@ -149,20 +164,11 @@ def _means(tallies: dict[str, float]) -> Record:
 
 def _summarize(task: Task, progress: Progress) -> Record:
     last = progress.history[-1]
-    result = {k: v for k, v in last.items() if k.startswith(("test_", "validation_", "threshold"))}
+    kept = ("test_", "validation_", "threshold", "ema_", "tau")
+    result = {k: v for k, v in last.items() if k.startswith(kept)}
     result |= {
         "steps": progress.step,
         "realized_noise_rate": float(task.corrupted.mean()),
         "train_seconds": progress.seconds,
     }
-    return result | select(progress.history, evaluation.METRIC_OF[task.config.objective])
-
-
-def select(history: list[Record], metric: str) -> Record:
-    """The test metrics at the epoch that did best on the noisy validation split, if any."""
-    key = f"validation_{metric}"
-    scored = [r for r in history if r.get(key) is not None and not math.isnan(r[key])]
-    if not scored:
-        return {}
-    best = max(scored, key=lambda record: record[key])
-    return {f"selected_{k}": v for k, v in best.items() if k.startswith(("epoch", "test_", key))}
+    return result | selection.select(progress.history, evaluation.METRIC_OF[task.config.objective])

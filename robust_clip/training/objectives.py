@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from robust_clip import binary_margin, losses, margin
+from robust_clip import baselines, binary_margin, losses, margin
 from robust_clip._numerics import Elementwise
 from robust_clip._risks import balanced_weights, gather
 
@@ -15,6 +15,10 @@ LOSSES: dict[str, Callable[..., Elementwise]] = {
     "gce": losses.generalized_cross_entropy,
     **{name: getattr(losses, name) for name in losses.__all__},
     "logistic": losses.cross_entropy,
+}
+# These need all the logits, where the others need only the margin.
+BASELINES: dict[str, Callable[..., jax.Array]] = {
+    name: getattr(baselines, name) for name in baselines.__all__
 }
 ALIASES = {"cross_entropy": "ce", "logistic": "ce", "generalized_cross_entropy": "gce"}
 
@@ -36,6 +40,12 @@ def margins(objective: str, logits: jax.Array, labels: jax.Array, axis_name: Any
     return (
         binary_margin(logits[..., 0], labels) if logits.shape[-1] == 1 else margin(logits, labels)
     )
+
+
+def baseline(name: str, arguments: tuple[float, ...], logits: jax.Array, labels: jax.Array) -> Any:
+    if logits.shape[-1] == 1:
+        logits = jnp.concatenate([-logits, logits], -1) / 2
+    return BASELINES[name](logits, labels, *arguments)
 
 
 def weights(

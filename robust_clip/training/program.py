@@ -33,13 +33,20 @@ class Program:
     then_global_clip: bool
     optimizer: str
     axis_name: str | None
+    l1_penalty: bool
+    ema: bool
     penalize_inputs: bool = False
 
     @staticmethod
     def of(
         config: Config, example_shape: tuple[int, ...], num_classes: int, axis_name: str | None
     ) -> "Program":
-        arguments = (config.alpha, config.barrier_slope, config.barrier_width)
+        # In the order of each loss's parameters; those of other losses are None.
+        arguments = (
+            *(config.alpha, config.barrier_slope, config.barrier_width),
+            *(config.loss_weights or ()),
+            *(config.agce_a, config.agce_q, config.logit_tau, config.logit_delta),
+        )
         return Program(
             model=_build_model(config, objectives.output_count(num_classes), axis_name),
             example_shape=example_shape,
@@ -49,15 +56,26 @@ class Program:
             objective=config.objective,
             loss_name=config.loss,
             loss_arguments=tuple(value for value in arguments if value is not None),
-            clip=config.clip,
+            clip="auto" if config.tau == "auto" else config.clip,
             then_global_clip=config.global_tau is not None,
             optimizer=str(config.optimizer),
             axis_name=axis_name,
+            l1_penalty=bool(config.l1_penalty),
+            ema=bool(config.ema),
         )
 
     @property
     def loss(self) -> Elementwise:
+        """The loss of what `margins` gives."""
+        if self.loss_name in objectives.BASELINES:
+            return lambda values: values
         return objectives.LOSSES[self.loss_name](*self.loss_arguments)
+
+    def margins(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        """A baseline has no margin, so its value for each example stands in for one."""
+        if self.loss_name in objectives.BASELINES:
+            return objectives.baseline(self.loss_name, self.loss_arguments, logits, labels)
+        return objectives.margins(self.objective, logits, labels, self.axis_name)
 
 
 class Numbers(NamedTuple):
@@ -66,7 +84,9 @@ class Numbers(NamedTuple):
     global_tau: Any
     momentum: Any
     weight_decay: Any
+    l1_penalty: Any
     input_penalty: Any
+    ema: Any
     seed: Any
     mean: Any
     scale: Any
@@ -77,7 +97,9 @@ class Numbers(NamedTuple):
             global_tau=np.float32(config.global_tau or np.inf),
             momentum=np.float32(config.momentum or 0),
             weight_decay=np.float32(config.weight_decay or 0),
+            l1_penalty=np.float32(config.l1_penalty or 0),
             input_penalty=np.float32(0),
+            ema=np.float32(config.ema or 0),
             seed=np.uint32(config.seed),
             mean=scaling.mean.astype(np.float32),
             scale=scaling.scale.astype(np.float32),

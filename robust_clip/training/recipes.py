@@ -11,7 +11,7 @@ from robust_clip import Composite
 from robust_clip._errors import InputError, listing
 from robust_clip.data.dataset import Dataset
 from robust_clip.training.config import Config, as_text
-from robust_clip.training.objectives import ALIASES, LOSSES
+from robust_clip.training.objectives import ALIASES, BASELINES, LOSSES
 
 MAX_AUC_BATCH = 8192
 _SMALLEST_IMAGE = {"lenet": 12, "cnn": 16, "resnet18": 1, "resnet50": 1}
@@ -24,6 +24,9 @@ _BASE: dict[str, Any] = {
     "alpha": 0.7,
     "barrier_slope": 200.0,
     "barrier_width": 50.0,
+    "agce_a": 6.0,
+    "agce_q": 1.5,
+    "logit_tau": 1.5,
     "optimizer": "adam",
     "learning_rate": 1e-3,
     "momentum": 0.9,
@@ -33,6 +36,15 @@ _BASE: dict[str, Any] = {
     "decay_steps": 10_000,
     "epochs": 30,
     "batch_size": 128,
+}
+# The paper's choice for global clipping.
+_TAUS = {"global": 0.1, "per_example": 1.0, "l": 0.5, "cl": "auto"}
+# Their authors' settings for CIFAR-10.
+_BASELINES: dict[str, dict[str, Any]] = {
+    "sce": {"loss_weights": (0.1, 1.0)},
+    "nce_rce": {"loss_weights": (1.0, 1.0)},
+    "nce_agce": {"loss_weights": (1.0, 4.0)},
+    "anl": {"loss_weights": (5.0, 5.0), "l1_penalty": 5e-5},
 }
 _LENET = {"weight_decay": 1e-3, "schedule": "exponential", "epochs": 20, "batch_size": 32}
 _CNN = {"optimizer": "amsgrad", "learning_rate": 1e-4, "dropout": 0.5, "epochs": 50}
@@ -52,6 +64,9 @@ def resolve(given: Config, dataset: Dataset) -> Config:
     settings["loss"] = ALIASES.get(given.loss, given.loss)
     config = Config(**{**_recipe(settings, dataset), **settings})
     unset: dict[str, Any] = dict.fromkeys(_idle_settings(config))
+    unset |= {name: None for name in ("l1_penalty", "ema") if not getattr(config, name)}
+    if config.noise_is_matrix:
+        unset["noise_rate"] = 0.0
     config = dataclasses.replace(config, **unset)
     _check(config, dataset)
     return config
@@ -59,9 +74,10 @@ def resolve(given: Config, dataset: Dataset) -> Config:
 
 def ignored(given: Config, resolved: Config) -> list[str]:
     """A note for each setting that was given and has no effect."""
+    causes = {"noise_rate": "noise"} if given.noise_rate != resolved.noise_rate else {}
     return [
         f"--{name} has no effect with --{cause}={as_text(getattr(resolved, cause))}."
-        for name, cause in _idle_settings(resolved).items()
+        for name, cause in (causes | _idle_settings(resolved)).items()
         if getattr(given, name) is not None
     ]
 
@@ -72,11 +88,9 @@ def _default_model(config: Config, dataset: Dataset) -> str:
         return "mlp"
     if config.objective != "accuracy":
         return "cnn"
-    return "resnet50" if _name(config.dataset) in ("cifar10", "cifar100") else "lenet"
-
-
-def _name(dataset: str) -> str:
-    return dataset.removeprefix("tfds:")
+    return (
+        "resnet50" if config.dataset.removeprefix("tfds:") in ("cifar10", "cifar100") else "lenet"
+    )
 
 
 def _recipe(settings: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
@@ -100,10 +114,8 @@ def _recipe(settings: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
     shares = [e / recipe["epochs"] for e in recipe.get("decay_epochs", ())] or [0.5, 0.75]
     epochs = settings.get("epochs", recipe["epochs"])
     recipe["decay_epochs"] = tuple(max(1, round(share * epochs)) for share in shares)
-    # The paper's choices: 0.1 for global clipping; 2 on CIFAR-10, and 10 on MNIST and CIFAR-100.
-    cl_tau = 10.0 if many_classes or _name(settings["dataset"]) == "mnist" else 2.0
-    taus = {"global": 0.1, "per_example": 1.0, "l": 0.5, "cl": cl_tau}
-    return recipe | {"tau": taus.get(settings["clip"])}
+    recipe["logit_delta"] = 1 / settings.get("logit_tau", recipe["logit_tau"])
+    return recipe | _BASELINES.get(settings["loss"], {}) | {"tau": _TAUS.get(settings["clip"])}
 
 
 def _idle_settings(config: Config) -> dict[str, str]:
@@ -116,6 +128,11 @@ def _idle_settings(config: Config) -> dict[str, str]:
         "alpha": ("loss", "gce"),
         "barrier_slope": ("loss", "barrier_hinge"),
         "barrier_width": ("loss", "barrier_hinge"),
+        "loss_weights": ("loss", "sce nce_rce nce_agce anl"),
+        "agce_a": ("loss", "nce_agce"),
+        "agce_q": ("loss", "nce_agce"),
+        "logit_tau": ("loss", "logit_clip"),
+        "logit_delta": ("loss", "logit_clip"),
         "momentum": ("optimizer", "sgd"),
         "decay_factor": ("schedule", "exponential step"),
         "decay_steps": ("schedule", "exponential"),
@@ -149,6 +166,14 @@ def _check(config: Config, dataset: Dataset) -> None:
         raise InputError(
             f"--model={model} needs images of at least {_SMALLEST_IMAGE[model]} pixels a side, "
             f"and these are {shape[0]}x{shape[1]}. Use --model=mlp or --model=resnet18."
+        )
+    if config.tau == "auto" and config.clip != "cl":
+        raise InputError(f"--tau=auto is for --clip=cl. Give --clip={config.clip} a number.")
+    if config.loss in BASELINES and (config.clip in ("l", "cl") or config.objective == "auc"):
+        what = "--objective=auc" if config.objective == "auc" else f"--clip={config.clip}"
+        raise InputError(
+            f"{what} needs a loss of the margin, such as ce or gce, and --loss={config.loss} is a "
+            "loss of the logits. It takes --clip=none, global or per_example, and --objective=ber."
         )
     if config.clip == "cl" and not isinstance(LOSSES[config.loss](), Composite):
         raise InputError(

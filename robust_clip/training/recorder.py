@@ -32,6 +32,7 @@ class Recorder:
         self._checkpoint_seconds = checkpoint_seconds
         self._saved_at = time.monotonic()
         self._pool = concurrent.futures.ThreadPoolExecutor(1)
+        self.selected: checkpoints.Arrays = {}  # Saved with every checkpoint.
         self._pending: concurrent.futures.Future[None] | None = None
 
     def log(self, progress: Progress, record: Record) -> None:
@@ -49,7 +50,7 @@ class Recorder:
         """Starts a checkpoint. If it fails, the next call here or to `wait` raises."""
         if self._directory:
             self.wait()
-            arrays = checkpoints.flatten(devices.fetch(state))
+            arrays = checkpoints.flatten(devices.fetch(state)) | self.selected
             snapshot = vars(progress) | {"history": copy.copy(progress.history)}
             snapshot["tallies"] = dict(progress.tallies)
             self._pending = self._pool.submit(_write, self._directory.path, arrays, snapshot)

@@ -11,7 +11,7 @@ from robust_clip.training.config import Config, as_text
 
 _OUR_FILES = ("result.json", "metrics.jsonl", "checkpoints", "model.npz", "suspects.csv")
 # Data may move between machines; its fingerprint says whether it is the same.
-_LOCATIONS = ("dataset", "data_dir", "label")
+LOCATIONS = ("dataset", "data_dir", "label", "clean_label", "noisy_labels")
 _DEFAULTS = Config().to_json()
 
 Record = dict[str, Any]
@@ -97,7 +97,7 @@ class RunDirectory:
 
 def identity(description: Record) -> str:
     """Equal for two descriptions exactly when they are of the same run."""
-    settings = {k: v for k, v in _settings(description).items() if k not in _LOCATIONS}
+    settings = {k: v for k, v in _settings(description).items() if k not in LOCATIONS}
     return json.dumps([settings, description["data"]["fingerprint"]], sort_keys=True)
 
 
@@ -111,7 +111,7 @@ def difference(stored: Record, settings: Record, fingerprint: str) -> str | None
     before = _settings(stored)
     same_data = stored["data"]["fingerprint"] == fingerprint
     changed = [name for name, value in settings.items() if before.get(name) != value]
-    names = [name for name in changed if name not in _LOCATIONS]
+    names = [name for name in changed if name not in LOCATIONS]
     if not names and same_data:
         return None
     if not names:
@@ -121,4 +121,11 @@ def difference(stored: Record, settings: Record, fingerprint: str) -> str | None
         return "unset" if value is None else as_text(value)
 
     flags = [f"--{name}={show(before.get(name))} (now {show(settings[name])})" for name in names]
-    return ", ".join(flags) or f"other data: the contents of {settings['dataset']} have changed"
+    return ", ".join(flags) or f"other data: the contents of {sources(settings)} have changed"
+
+
+def sources(settings: Record) -> str:
+    """The files that a fingerprint covers."""
+    config = Config(**settings)
+    files = config.dataset, config.noisy_labels, config.noise if config.noise_is_matrix else None
+    return " or ".join(filter(None, files))

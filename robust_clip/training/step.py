@@ -14,6 +14,7 @@ from robust_clip.training import objectives
 from robust_clip.training.program import Numbers, Program
 
 State = dict[str, Any]
+MODEL = ("params", "batch_stats")
 TALLIES = ("examples", "loss", "clipped", "correct", "corrupted", "corrupted_correct")
 
 
@@ -28,7 +29,7 @@ class Batch(NamedTuple):
       places: Each example's place in the whole batch, from which its random key derives.
       step: The number of steps before this one.
       learning_rate: The schedule's value at this step.
-      tau: The clip's threshold at this step.
+      tau: The clip's threshold at this step, unless it sets its own.
     """
 
     x: Any
@@ -44,16 +45,19 @@ class Batch(NamedTuple):
 def initial_state(program: Program, numbers: Numbers) -> State:
     x = jnp.zeros((1, *program.example_shape), jnp.float32)
     variables = program.model.init(jax.random.key(numbers.seed), x)
-    return {
-        "params": variables["params"],
-        "batch_stats": variables.get("batch_stats", {}),
-        "optimizer": _optimizer(program, numbers, 0.0, 1.0).init(variables["params"]),
-    }
+    model = {name: variables.get(name, {}) for name in MODEL}
+    state = model | {"optimizer": _optimizer(program, numbers, 0.0, 1.0).init(model["params"])}
+    return state | ({"ema": jax.tree.map(jnp.zeros_like, model)} if program.ema else {})
+
+
+def tau_in_force(state: State) -> jax.Array:
+    """That of the last step, under --tau=auto."""
+    return dict(state["optimizer"])["clip"].tau
 
 
 def logits(program: Program, numbers: Numbers, state: State, x: jax.Array) -> jax.Array:
     """The model's outputs in evaluation mode."""
-    variables = {name: state[name] for name in ("params", "batch_stats")}
+    variables = {name: state[name] for name in MODEL}
     return jnp.asarray(program.model.apply(variables, _inputs(program, numbers, x)))
 
 
@@ -77,7 +81,7 @@ def train_step(
         variables = {"params": params, "batch_stats": state["batch_stats"]}
         outputs, changed = program.model.apply(variables, x, keys, mutable=["batch_stats"])
         aux = outputs, changed.get("batch_stats", {})
-        return objectives.margins(program.objective, outputs, labels, axis), aux
+        return program.margins(outputs, labels), aux
 
     def example_loss(params: Any, *example: jax.Array) -> tuple[jax.Array, jax.Array]:
         margin, (outputs, _) = margins(params, *(part[None] for part in example))
@@ -97,13 +101,18 @@ def train_step(
     updates, optimizer = _optimizer(program, numbers, batch.learning_rate, batch.tau).update(
         grads, state["optimizer"], state["params"], weights=weights
     )
-    params = optax.apply_updates(state["params"], updates)
+    model = {"params": optax.apply_updates(state["params"], updates), "batch_stats": batch_stats}
+    following = model | {"optimizer": optimizer}
+    if program.ema:
+        # The weights of the steps so far sum to 1, so the start leaves no bias.
+        share = (1 - numbers.ema) / -jnp.expm1((batch.step + 1) * jnp.log(numbers.ema))
+        following["ema"] = optax.incremental_update(model, state["ema"], share)
 
     correct = objectives.predictions(outputs) == batch.labels
     clipped = dict(optimizer)["clip"].clipped  # type: ignore[arg-type]
     columns = (1, loss, clipped, correct, batch.corrupted, batch.corrupted & correct)
     tallies = jnp.stack([jnp.where(batch.mask, c, 0).sum(dtype=jnp.float32) for c in columns])
-    return {"params": params, "batch_stats": batch_stats, "optimizer": optimizer}, tallies
+    return following, tallies
 
 
 def _inputs(program: Program, numbers: Numbers, x: jax.Array) -> jax.Array:
@@ -122,6 +131,7 @@ def _optimizer(
         "per_example": lambda tau: rc.per_example_clip(tau, axis_name=program.axis_name),
         "l": rc.l_clip,
         "cl": rc.cl_clip,
+        "auto": lambda _: rc.auto_cl_clip(program.num_classes),
     }[program.clip](tau)
     second = rc.global_clip(numbers.global_tau) if program.then_global_clip else optax.identity()
     moments = {
@@ -133,6 +143,7 @@ def _optimizer(
         ("clip", clip),
         ("global_clip", second),
         ("weight_decay", optax.add_decayed_weights(numbers.weight_decay)),
+        ("l1_penalty", _lasso(numbers.l1_penalty) if program.l1_penalty else optax.identity()),
         (
             "input_penalty",
             _group_lasso(numbers.input_penalty) if program.penalize_inputs else optax.identity(),
@@ -140,6 +151,10 @@ def _optimizer(
         ("moments", moments),
         ("learning_rate", optax.scale(-learning_rate)),
     )
+
+
+def _lasso(strength: Any) -> optax.GradientTransformation:
+    return optax.stateless_with_tree_map(lambda grad, param: grad + strength * jnp.sign(param))
 
 
 def _group_lasso(strength: Any) -> optax.GradientTransformation:

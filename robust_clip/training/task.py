@@ -8,17 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from robust_clip import noise
 from robust_clip._errors import InputError
 from robust_clip._random import stream
 from robust_clip.data import splits
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.load import load
 from robust_clip.data.scaling import Scaling
-from robust_clip.training import recipes
+from robust_clip.training import corruption, recipes
 from robust_clip.training.config import Config
 
-Loader = Callable[[str, str | None, str | None], tuple[Dataset, str]]
+Loader = Callable[[str, str | None, str | None, str | None], tuple[Dataset, str]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,14 +50,16 @@ class Task:
         }
 
 
-def read(source: str, data_dir: str | None, label: str | None) -> tuple[Dataset, str]:
-    dataset = load(source, data_dir, label)
+def read(
+    source: str, data_dir: str | None, label: str | None, clean_label: str | None
+) -> tuple[Dataset, str]:
+    dataset = load(source, data_dir, label, clean_label)
     return dataset, dataset.fingerprint()
 
 
 def prepare(given: Config, loader: Loader = read) -> Task:
     """Reads the data and makes every check that can be made before training."""
-    dataset, fingerprint = loader(given.dataset, given.data_dir, given.label)
+    dataset, fingerprint = loader(given.dataset, given.data_dir, given.label, given.clean_label)
     if given.positive:
         dataset = splits.make_binary(dataset, given.positive, given.negative or ())
     config = recipes.resolve(given, dataset)
@@ -74,7 +75,7 @@ def prepare(given: Config, loader: Loader = read) -> Task:
         )
     if config.test_size:
         test = splits.balanced_sample(test, config.test_size, stream(config.seed, "test sample"))
-    clean, labels = _corrupt(config, clean, len(dataset.classes))
+    clean, labels = corruption.corrupt(config, dataset, clean, notes)
     train, corrupted, validation = clean.relabel(labels), labels != clean.labels, None
     if config.validation_fraction:
         random = stream(config.seed, "validation")
@@ -86,20 +87,3 @@ def prepare(given: Config, loader: Loader = read) -> Task:
     # The drawn labels count too, in case they came from a file that has changed.
     fingerprint = hashlib.sha256(fingerprint.encode() + labels.tobytes()).hexdigest()
     return Task(config, dataset, fingerprint, train, corrupted, validation, test, tuple(notes))
-
-
-def _corrupt(config: Config, clean: Split, num_classes: int) -> tuple[Split, np.ndarray]:
-    """The examples to train on, with their true labels, and the labels that they are given."""
-    size = config.train_size
-    if size and size > len(clean):
-        raise InputError(f"--train_size={size}, but there are {len(clean):,} training examples.")
-    if config.pi is not None and config.pi_prime is not None:
-        rows, labels = noise.mutual_contamination(
-            clean.labels, config.pi, config.pi_prime, config.seed, size and size // 2
-        )
-        return clean.take(rows), labels
-    labels = noise.symmetric(clean.labels, num_classes, config.noise_rate, config.seed)
-    if size:
-        rows = np.sort(splits.stratified_order(clean.labels, stream(config.seed, "subset"))[:size])
-        return clean.take(rows), labels[rows]
-    return clean, labels

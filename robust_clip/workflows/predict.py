@@ -20,10 +20,19 @@ from robust_clip.workflows import exports
 from robust_clip.workflows.fit.blend import per_class
 from robust_clip.workflows.fit.ensemble import Ensemble
 
+# Which weights a run can be asked for, and the flags that made it keep them.
+WEIGHTS = {
+    "last": "",
+    "ema": "--ema",
+    "selected": "--validation_fraction",
+    "selected_ema": "--ema and --validation_fraction",
+}
 _log = logging.getLogger(__name__)
 
 
-def predict(workdir: str | os.PathLike[str], source: str, data_dir: str | None = None) -> str:
+def predict(
+    workdir: str | os.PathLike[str], source: str, data_dir: str | None = None, weights: str = "last"
+) -> str:
     """CSV text with a row for each example, in order: `prediction`, then `p_CLASS` per class."""
     directory = RunDirectory(storage.as_folder(workdir))
     stored = directory.description()
@@ -35,6 +44,12 @@ def predict(workdir: str | os.PathLike[str], source: str, data_dir: str | None =
     result = directory.result()
     if result is None:
         raise InputError(f"The run in {directory.path} has not finished. Run its command again.")
+    prefix = "" if weights == "last" else f"{weights}_"
+    if prefix and f"{prefix}test_accuracy" not in result:
+        raise InputError(
+            f"--weights={weights} needs a model from `train` with {WEIGHTS[weights]}, and "
+            f"{directory.path} has none."
+        )
     data = stored["data"]
     split, notes, ids = load_features(
         source, data_dir, data["encoding"], tuple(data["example_shape"])
@@ -44,7 +59,7 @@ def predict(workdir: str | os.PathLike[str], source: str, data_dir: str | None =
     if stored["command"] == "fit":
         logits = Ensemble.load(directory.path).logits(split)
     else:
-        logits = _logits_of_run(directory, stored, result, split)
+        logits = _logits_of_run(directory, stored, result, split, prefix)
     classes = data["classes"]
     rows = [["prediction", *(f"p_{name}" for name in classes)]] + [
         [classes[best], *(float(f"{p:.9g}") for p in row)]
@@ -56,7 +71,7 @@ def predict(workdir: str | os.PathLike[str], source: str, data_dir: str | None =
 
 
 def _logits_of_run(
-    directory: RunDirectory, stored: Record, result: Record, split: Split
+    directory: RunDirectory, stored: Record, result: Record, split: Split, prefix: str
 ) -> np.ndarray:
     saved = checkpoints.restore(directory.path / "checkpoints")
     if saved is None or saved[1]["step"] != result["steps"]:
@@ -66,6 +81,8 @@ def _logits_of_run(
     program = Program.of(config, split.example_shape, classes, devices.axis_name())
     numbers = Numbers.of(config, scaling)
     shapes = jax.eval_shape(functools.partial(step.initial_state, program), numbers)
-    state, numbers = devices.replicate((checkpoints.unflatten(shapes, saved[0]), numbers))
+    shapes, name = {part: shapes[part] for part in step.MODEL}, prefix.rstrip("_")
+    model = checkpoints.unflatten({name: shapes} if name else shapes, saved[0])
+    state, numbers = devices.replicate((model[name] if name else model, numbers))
     outputs = evaluation.logits(config, program, numbers, state, scaling, split)
-    return per_class(outputs.astype(np.float64) - result.get("threshold", 0.0))
+    return per_class(outputs.astype(np.float64) - result.get(f"{prefix}threshold", 0.0))

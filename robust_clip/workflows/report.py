@@ -21,7 +21,10 @@ from robust_clip.workflows.summary import Group, Run
 
 _MOST_LINES = 24
 _MOST_PANELS = 16
-_PANEL_FLAGS = ("dataset", "model", "objective", "noise_rate", "pi", "pi_prime")
+_PANEL_FLAGS = (
+    *("dataset", "label", "model", "objective"),
+    *("noise", "noise_rate", "noisy_labels", "pi", "pi_prime"),
+)
 _CURVES = {
     "train_accuracy_corrupted": (
         "Memorisation of corrupted labels",
@@ -33,6 +36,12 @@ _CURVES = {
         "Share clipped",
         "The share of examples clipped in each epoch; for global clipping, the share of steps.",
         "Clipped (%)",
+    ),
+    "tau": (
+        "The tau in force",
+        "What --tau=auto had chosen at the end of each epoch. At 1 it is the most robust, and far "
+        "above the number of classes it clips nothing.",
+        "tau",
     ),
     "train_loss": (
         "Training loss",
@@ -111,7 +120,9 @@ def _figures(runs: Sequence[Run]) -> Iterator[tuple[str, str, Figure]]:
         figure, note = _draw(groups, _against_noise, metric, f"{name} (%)", along="noise_rate")
         yield f"{name} against noise rate", f"Bars are one standard error.{note}", figure
     learning = "Learning curves", f"{name} on the test set after each epoch.", f"{name} (%)"
-    for key, (heading, caption, label) in {metric: learning, **_CURVES}.items():
+    averaged = "Learning curves of the averaged weights", *learning[1:]
+    curves = {metric: learning, f"ema_{metric}": averaged, **_CURVES}
+    for key, (heading, caption, label) in curves.items():
         if any(record.get(key) for run in runs for record in run.history):
             having = [group for group in groups if _has_curve(group, key)]
             figure, note = _draw(having, _over_epochs, key, label)
@@ -165,14 +176,20 @@ def _against_noise(axes: Axes, groups: list[Group], metric: str, look: dict[str,
 
 def _over_epochs(axes: Axes, groups: list[Group], key: str, look: dict[str, Any]) -> Any:
     (group,), values = groups, collections.defaultdict(list)
+    scales: dict[str, Any] = {"train_loss": float, "tau": math.log}
+    scale = scales.get(key, lambda share: 100 * share)
     # A part-run seed would put a kink in the mean, so such runs are drawn only if they are all.
     for run in [run for run in group.runs if run.status == "finished"] or group.runs:
         for record in run.history:
             if record.get(key) is not None:
-                values[record["epoch"]].append(record[key] * (1 if key == "train_loss" else 100))
+                values[record["epoch"]].append(scale(record[key]))
     epochs = sorted(values)
     mean, error = np.array([summary.mean_and_error(values[e]) for e in epochs]).reshape(-1, 2).T
-    axes.fill_between(epochs, mean - error, mean + error, color=look["color"], alpha=0.2, lw=0)
+    low, high = mean - error, mean + error
+    if key == "tau":  # It spans decades, so seeds are averaged in its logarithm.
+        low, mean, high = np.exp([low, mean, high])
+        axes.set_yscale("log")
+    axes.fill_between(epochs, low, high, color=look["color"], alpha=0.2, lw=0)
     axes.set_xlabel("Epoch")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return axes.plot(epochs, mean, marker="o" if len(epochs) < 4 else None, **look)[0]

@@ -13,13 +13,17 @@ from robust_clip.training import storage
 from robust_clip.training.config import KINDS, as_text
 from robust_clip.training.run_directory import Record, RunDirectory
 
+_MEASURES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
+_WEIGHTS = {
+    "": "",
+    "ema_": ", EMA",
+    "selected_": ", validation-selected",
+    "selected_ema_": ", EMA, validation-selected",
+}
 METRICS = {
-    "test_accuracy": "Accuracy",
-    "test_balanced_accuracy": "Balanced accuracy",
-    "test_auc": "AUC",
-    "selected_test_accuracy": "Accuracy, validation-selected",
-    "selected_test_balanced_accuracy": "Balanced accuracy, validation-selected",
-    "selected_test_auc": "AUC, validation-selected",
+    f"{prefix}test_{measure}": heading + remark
+    for prefix, remark in _WEIGHTS.items()
+    for measure, heading in _MEASURES.items()
 }
 
 

@@ -16,10 +16,11 @@ import jax
 from robust_clip._errors import DivergenceError, InputError
 from robust_clip.training import cluster, feed, loop, storage, task
 from robust_clip.training.config import KINDS, Config, as_text
-from robust_clip.training.run_directory import Record, RunDirectory, identity
-from robust_clip.workflows import summary
+from robust_clip.training.run_directory import Record, RunDirectory, identity, sources
+from robust_clip.workflows import labels, summary
 
 MAX_RUNS = 10_000
+_PATHS = ("dataset", "noise", "noisy_labels")
 _log = logging.getLogger(__name__)
 
 
@@ -31,7 +32,7 @@ def cross(flags: dict[str, str]) -> list[Config]:
     names = sorted(flags, key=lambda name: name != "seed")
     choices = []
     for name in names:
-        whole = name == "data_dir" or (name == "dataset" and os.path.exists(flags[name]))
+        whole = name == "data_dir" or (name in _PATHS and os.path.exists(flags[name]))
         parts = [flags[name]] if whole else re.split(r"(?<!\\),", flags[name])
         choices.append([KINDS[name].read(name, part.replace("\\,", ",")) for part in parts])
     if (count := math.prod(map(len, choices))) > MAX_RUNS:
@@ -45,6 +46,7 @@ def sweep(
     shard: tuple[int, int] = (0, 1),
     checkpoint_seconds: float = loop.CHECKPOINT_SECONDS,
     train: bool = True,
+    export_labels: bool = False,
 ) -> list[summary.Run]:
     """Checks every configuration, trains those unfinished, and returns them all.
 
@@ -54,6 +56,7 @@ def sweep(
       shard: (i, n) trains every n-th run from the i-th, so that n commands can share the work.
       checkpoint_seconds: The longest time between checkpoints.
       train: If false, only plans and reads.
+      export_labels: Whether each run's folder also gets labels.csv.
     """
     directory = RunDirectory(storage.as_folder(workdir))
     prepare = functools.partial(task.prepare, loader=functools.lru_cache(4)(task.read))
@@ -86,6 +89,8 @@ def sweep(
             if not cluster.share(cluster.is_writer() and run.status == "finished"):
                 title = f"[{number}/{len(mine)}] {run.name}"
                 _train(prepare(config), run.directory, checkpoint_seconds, title)
+            if export_labels and cluster.is_writer():
+                labels.export(prepare(config), run.directory.path)
         if cluster.is_writer():
             _write_summary(directory)
     return [dataclasses.replace(run) for run in runs]  # Copies, which read their status afresh.
@@ -118,7 +123,7 @@ def _plan(directory: RunDirectory, entries: list[Record]) -> list[str]:
                 continue
             if name := by_settings.get(json.dumps(entry["config"])):
                 raise InputError(
-                    f"The contents of {entry['config']['dataset']} have changed since "
+                    f"The contents of {sources(entry['config'])} have changed since "
                     f"{directory.path / name} was planned. Use another --workdir."
                 )
             name = _folder_name(entry["config"], [*varied, "seed"], stored)
