@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import optax
 
 # An average with rate k / step has the same shape on any time scale, and lags 1 / k in log step.
-# So the rule needs no horizon, and does not depend on how fast the optimiser is.
+# So the rule needs no horizon, and a slower optimiser is given longer.
 _RECENT, _EARLIER = 10, 3
 # Unchecked, tau falls all the way while the step count grows by exp(1 / _SPEED).
 _SPEED, _FIRST_STEPS = 3.0, 20

@@ -112,6 +112,12 @@ def test_poster_tables_are_downloaded_and_checked(root, server, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_label_noise_benchmark_runs(script):
+    rows = script("benchmarks/label_noise.py", "noise")
+    assert len(rows) == 22 and {row["runs"] for row in rows} == {"1"}
+
+
+@pytest.mark.slow
 def test_the_benchmarks_run(script, data_dir):
     import jax
 

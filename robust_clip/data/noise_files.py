@@ -61,7 +61,7 @@ def _from_cells(rows: list[tuple[int, list[str]]], classes: Sequence[str], name:
         column_order = column_order if top else row_order
     if top not in (0, 1) or left not in (0, 1) or not (row_order and column_order):
         named = len(rows) > 0 and np.isnan(_numbers(cells.ravel())).any()
-        hint = " Any headings must be the names of those classes." * named
+        hint = " Any headings must be the names of those classes." if named else ""
         raise InputError(_wrong_size(name, len(rows), width, classes) + hint)
     values = _numbers(cells[top:, left:].ravel()).reshape(size, size)
     if (bad := np.argwhere(np.isnan(values))).size:

@@ -20,6 +20,7 @@ def prepared(tmp_path_factory):
             features = {
                 "x": tfds.features.Tensor(shape=(6,), dtype=np.float32),
                 "label": tfds.features.ClassLabel(names=["a", "b", "c"]),
+                "guess": tfds.features.ClassLabel(num_classes=3),
             }
             features = tfds.features.FeaturesDict(features)
             return tfds.core.DatasetInfo(
@@ -36,12 +37,20 @@ def prepared(tmp_path_factory):
                     {
                         "x": np.eye(6, dtype=np.float32)[i % 3] + np.float32(i / 1000),
                         "label": i % 3,
+                        "guess": i % 2 if count == 120 else -1,
                     },
                 )
 
     folder = str(tmp_path_factory.mktemp("tfds"))
     load("tfds:robust_clip_toy", folder)
     return folder
+
+
+def test_noisy_and_clean_labels_of_one_set(prepared):
+    dataset = load("tfds:robust_clip_toy", prepared, "guess", "label")
+    numbers = np.rint(1000 * dataset.train.store[:, -1])
+    assert_array_equal([dataset.train.labels, dataset.noisy_labels], [numbers % 3, numbers % 2])
+    assert (dataset.classes, len(dataset.test)) == (("a", "b", "c"), 45)
 
 
 def test_a_prepared_set_is_read_with_its_labels_and_without_tensorflow(prepared):

@@ -49,7 +49,7 @@ def risk(function):
 
 
 CASES = [
-    *map(slope_clip, (rc.cl_clip(2.0), rc.l_clip(0.5), rc.global_clip(0.1))),
+    *map(slope_clip, (rc.cl_clip(2.0), rc.auto_cl_clip(2), rc.l_clip(0.5), rc.global_clip(0.1))),
     per_example,
     risk(rc.ber_risk),
     risk(rc.auc_risk),

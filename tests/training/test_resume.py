@@ -17,14 +17,16 @@ FLAGS = {
     "clip": "cl",
     "noise_rate": 0.3,
     "epochs": 3,
-    "batch_size": 16,
+    "batch_size": 12,
+    "ema": 0.9,
+    "validation_fraction": 0.2,
 }
 
 
 @pytest.fixture
 def train(command, blobs, monkeypatch, tmp_path):
     """Trains with a checkpoint every 4 of the 8 steps of an epoch, and may send SIGTERM."""
-    monkeypatch.setattr("robust_clip.training.feed.examples_per_call", lambda *_: 64)
+    monkeypatch.setattr("robust_clip.training.feed.examples_per_call", lambda *_: 48)
     real = recorder.Recorder.save
 
     def run(workdir=tmp_path / "run", stop_after=None, **changes):
@@ -103,7 +105,7 @@ def test_changed_flags_or_data_are_refused_by_name_but_data_may_move(train, blob
     train(dataset=data)
     before = (tmp_path / "run/result.json").read_text()
     assert "already finished" in train()
-    with pytest.raises(InputError, match=r"--tau=2 \(now 3\)"):
+    with pytest.raises(InputError, match=r"--tau=auto \(now 3\)"):
         train(tau=3)
     with np.load(blobs()) as arrays:
         np.savez(data, **dict(arrays) | {"x_train": arrays["x_train"] + 1e-3})

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import robust_clip as rc
 from robust_clip._errors import DivergenceError, InputError
 from robust_clip.data.dataset import Dataset, Split
-from robust_clip.training import devices, feed, loop, recipes, step, task
+from robust_clip.training import devices, feed, loop, recipes, selection, step, task
 from robust_clip.training.config import Config
 from robust_clip.training.program import Numbers, Program
 
@@ -22,13 +22,16 @@ def history(workdir):
 
 
 def test_cl_clipping_gains_ten_points_on_noisy_digits(command, tmp_path):
-    flags = {"noise_rate": 0.4, "epochs": 200, "eval_every": 200, "tau": 2}
+    flags = {"noise_rate": 0.4, "epochs": 200, "eval_every": 200, "tau": "2,auto"}
     command("sweep", dataset="digits", clip="none,cl", workdir=tmp_path, **flags)
     plain, clipped = (
         history(tmp_path / n)[-1] for n in ("clip=none,seed=0", "clip=cl,tau=2,seed=0")
     )
     assert clipped["test_accuracy"] > plain["test_accuracy"] + 0.1
     assert clipped["train_accuracy_corrupted"] < 0.2 < 0.9 < plain["train_accuracy_corrupted"]
+    automatic = history(tmp_path / "clip=cl,tau=auto,seed=0")
+    assert automatic[-1]["test_accuracy"] > clipped["test_accuracy"] - 0.02
+    assert automatic[0]["tau"] > 5 > 2 > automatic[-1]["tau"]
     assert plain["clipped_fraction"] == 0 and 0.3 < clipped["clipped_fraction"] < 0.5
 
 
@@ -56,6 +59,18 @@ def mean_loss(loss):
             3,
             lambda z, y: rc.ber_risk(CE, z, y),
             1e9,
+        ),
+        (
+            {"loss": "nce_agce", "loss_weights": "2:3", "agce_a": 1, "agce_q": 0.5},
+            3,
+            lambda z, y: rc.baselines.nce_agce(z, y, 2, 3, a=1, q=0.5).mean(),
+            1e9,
+        ),
+        (
+            {"loss": "logit_clip", "logit_tau": 0.5, "clip": "global", "tau": 0.1},
+            2,
+            lambda z, y: rc.baselines.logit_clip(z * np.array([-0.5, 0.5]), y, 0.5).mean(),
+            0.1,
         ),
         (
             {"objective": "ber", "loss": "ramp"},
@@ -102,6 +117,16 @@ def test_the_trainer_takes_the_steps_of_plain_optax(
     assert_allclose(final_arrays(tmp_path)["params.output.kernel"], expected["kernel"], atol=1e-5)
 
 
+def test_the_l1_penalty_pulls_every_weight_by_its_sign(command, blobs, final_arrays, tmp_path):
+    flags = {"model": "linear", "optimizer": "sgd", "momentum": 0, "learning_rate": 1e-4}
+    command(
+        "sweep", dataset=blobs(), loss="anl", l1_penalty="0,2", epochs=1, workdir=tmp_path, **flags
+    )
+    free, pulled = (final_arrays(tmp_path / n) for n in ("seed=0", "l1_penalty=2,seed=0"))
+    kernel = free["params.output.kernel"]
+    assert_allclose(kernel - pulled["params.output.kernel"], 2e-4 * np.sign(kernel), atol=1e-6)
+
+
 def test_every_epoch_has_each_example_once_with_one_label_whatever_the_batch_size(blobs):
     seen = []
     for batch_size in (7, 50):
@@ -124,7 +149,7 @@ def test_validation_labels_are_noisy_and_selection_never_sees_the_test_set(blobs
     assert_array_equal(part.validation.labels, whole.train.labels[part.validation.rows])
     scores = zip((1, 2, 3), (0.5, 0.6, 0.55), (0.7, 0.75, 0.8), strict=True)
     records = [{"epoch": e, "validation_accuracy": v, "test_accuracy": t} for e, v, t in scores]
-    assert loop.select(records, "accuracy")["selected_test_accuracy"] == 0.75
+    assert selection.select(records, "accuracy")["selected_test_accuracy"] == 0.75
 
 
 @pytest.mark.parametrize(
@@ -150,13 +175,13 @@ def test_schedules(blobs, settings, expected):
 @pytest.mark.parametrize(
     ("name", "shape", "classes", "expected"),
     [
-        ("mnist", (28, 28, 1), 10, ("lenet", "adam", 1e-3, 1e-3, 32, 20, None, 10)),
-        ("cifar10", (32, 32, 3), 10, ("resnet50", "sgd", 0.1, 5e-4, 64, 400, (160, 300, 360), 2)),
+        ("mnist", (28, 28, 1), 10, ("lenet", "adam", 1e-3, 1e-3, 32, 20, None)),
+        ("cifar10", (32, 32, 3), 10, ("resnet50", "sgd", 0.1, 5e-4, 64, 400, (160, 300, 360))),
         (
             "cifar100",
             (32, 32, 3),
             100,
-            ("resnet50", "sgd", 0.1, 5e-4, 128, 200, (60, 120, 160), 10),
+            ("resnet50", "sgd", 0.1, 5e-4, 128, 200, (60, 120, 160)),
         ),
     ],
 )
@@ -171,9 +196,8 @@ def test_defaults_are_the_published_recipes(name, shape, classes, expected):
         c.batch_size,
         c.epochs,
         c.decay_epochs,
-        c.tau,
     )
-    assert found == expected
+    assert found == expected and c.tau == "auto"
     assert recipes.resolve(c, dataset) == c
 
 
@@ -210,6 +234,13 @@ def test_a_loss_that_is_not_finite_stops_the_run(command, blobs, tmp_path):
     [
         ("--clip=CL", "--clip=CL.*Did you mean cl"),
         ("--tau=0", "--tau=0.*above 0"),
+        ("--clip=global --tau=auto", "auto is for --clip=cl"),
+        ("--clip=cl --loss=sce", "loss of the logits"),
+        ("--loss=sce --loss_weights=1", "two numbers"),
+        ("--noise=pairs", "no such file. Did you mean pair"),
+        ("--noise_rate=0.1 --noisy_labels=y.csv", "two sources of noise"),
+        ("--clean_label=truth", "one set of labels.*--noisy_labels"),
+        ("--ema=1", "--ema"),
         ("--noise_rate=nan", "--noise_rate"),
         ("--epochs=1.5", "--epochs"),
         ("--seed=0,1", "sweep"),

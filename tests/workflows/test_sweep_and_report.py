@@ -57,7 +57,7 @@ def test_a_failed_run_does_not_stop_a_sweep_and_the_report_shows_it(command, blo
     page = (folder / "report.html").read_text()
     for shown in ("1 of 4 runs finished", "not finite", "Reached epoch 2 of 2", "&lt;b&gt;$x^$"):
         assert shown in page
-    assert page.count("data:image/svg+xml") == 5 and "http" not in page.replace("http-equiv", "")
+    assert page.count("data:image/svg+xml") == 6 and "http" not in page.replace("http-equiv", "")
     rows = list(csv.DictReader((folder / "report.csv").read_text().splitlines()))
     result = json.loads(
         (folder / "noise_rate=0.3,learning_rate=0.1,seed=0/result.json").read_text()
