@@ -124,8 +124,13 @@ def read_labels(source: str, split: Split, classes: Sequence[str]) -> tuple[np.n
                 "Give one for each, in order, or number them from 0 in a column `row`."
             )
         rows = np.arange(total)
-    if not np.isin(rows, np.arange(total)).all() or len(np.unique(rows)) < len(rows):
-        raise InputError(f"{source}: `row` must hold distinct numbers from 0 to {total - 1:,}.")
+    usable = np.zeros(len(rows), bool)
+    usable[np.unique(rows, return_index=True)[1]] = True
+    if (bad := np.flatnonzero(~usable | ~np.isin(rows, np.arange(total)))).size:
+        raise InputError(
+            f"{source}: `row` must hold distinct numbers from 0 to {total - 1:,}, and its entry "
+            f"{bad[0] + 1:,} does not."
+        )
 
     written = np.full(total, "", object)
     written[rows.astype(int)] = texts

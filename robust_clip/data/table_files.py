@@ -164,7 +164,11 @@ def _fit(sample: str, delimiter: str, expected: Sequence[str]) -> tuple[bool, bo
     start, named = tables.find_header(rows, expected)
     width = len(rows[start][1])
     agreeing = sum(len(cells) - width in (0, 1) for _, cells in rows[start:]) / len(rows[start:])
-    return named, width > 1, round(agreeing, 1), width * (delimiter != " ")
+    if delimiter == " ":  # A word within a heading is no evidence, unless the rows split alike.
+        return named and agreeing > 0.5, width > 1, round(agreeing, 1), 0
+    # With no header to tell them apart, commas that fit no better than semicolons are decimal.
+    decimal = delimiter == "," and not expected
+    return named, width > 1, round(agreeing, 1), 1 if decimal else width
 
 
 def _open_parquet(path: pathlib.Path, expected: Sequence[str]) -> Table:

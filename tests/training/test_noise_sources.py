@@ -33,6 +33,7 @@ def saved(write):
     [
         ("m.csv", "0.8,0.2,0\n0.1,0.6,0.3\n0,0,1\n"),
         ("m.csv", "Noise\r\n\r\n0,8;0,2;0;\r\n0,1;0,6;0,3;\r\n0;0;1;\r\n"),
+        ("m.csv", "0,8;0,2;0,0\n0,1;0,6;0,3\n0,0;0,0;1,0\n"),
         ("m.txt", "80%\t20%\t0%\n10%\t60%\t30%\n0%\t0%\t100%"),
         ("m.txt", saved(lambda file: np.savetxt(file, MATRIX, header="rows are true"))),
         ("m.npy", saved(lambda file: np.save(file, MATRIX))),
@@ -138,7 +139,9 @@ def test_exported_labels_repeat_the_run(command, final_arrays, tmp_path):
         ("label\ndog\ncat", "2 labels.*3 training rows"),
         ("label\ndog\nfox\ncat", "'fox' for row 1"),
         ("label\n3\n2\n1", "'3' for row 0"),
-        ("row,label\n1,dog\n2,cat\n3,cat", "from 0 to 2"),
+        ("row,label\n1,dog\n2,cat\n3,cat", "from 0 to 2, and its entry 3 "),
+        ("row,label\n1,dog\n1,cat\n0,cat", "distinct .* entry 2 "),
+        ("row,Given Label\n0,dog\n1,cat\n2,cat", "no column 'given_label'.*Given Label"),
         ("row,label\n0,dog\n2,cat", "no label for row 1"),
     ],
 )
