@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
@@ -28,9 +29,9 @@ from robust_clip.data.dataset import Split
 from robust_clip.data.load import load
 from robust_clip.data.scaling import Scaling
 from robust_clip.training import storage
-from robust_clip.training.config import BOOLEAN, TEXT
+from robust_clip.training.config import BOOLEAN, COUNT, TEXT
 from robust_clip.workflows.fit import suspects
-from robust_clip.workflows.fit.selection import CrossValidation
+from robust_clip.workflows.fit.selection import CrossValidation, Trial
 
 TABLES = ("spambase", "dna", "satellite", "letter")
 CELLS = [
@@ -72,17 +73,22 @@ def problem(folder: pathlib.Path, name: str, noise: str, seed: int, size: int | 
 
 
 def ours(case: Problem) -> dict[str, Any]:
-    """The whole of `fit`, then the same networks without the clipped ones, and plain CE alone."""
-    started, results = time.perf_counter(), {}
+    """The whole of `fit`, then its recipes again with the clip taken out, and plain CE alone."""
+    jax.clear_caches()  # A user's one fit pays for compilation, so every timed one does.
+    started = time.perf_counter()
     folds = CrossValidation(case.train, case.classes, seed=case.seed)
-    trials = folds.run()
-    unclipped = [trial for trial in trials if not trial.candidate.clipped]
-    for name, chosen in (("fit", trials), ("no_clipping", unclipped), ("plain_ce", trials[:1])):
+
+    def measure(chosen: list[Trial]) -> dict[str, Any]:
         model, judged = folds.assemble(chosen, folds.weigh(chosen)), suspects.find(folds, chosen)
-        results[name] = {"seconds": time.perf_counter() - started}
-        results[name] |= case.score(model.logits(case.test).argmax(1), judged.scores)
-        results[name]["noise_error"] = 100 * (judged.noise_rate - case.wrong.mean())
-    return results
+        seconds, error = time.perf_counter() - started, judged.noise_rate - case.wrong.mean()
+        scores = case.score(model.logits(case.test).argmax(1), judged.scores)
+        return scores | {"seconds": seconds, "noise_error": 100 * error}
+
+    trials = folds.run()
+    results = {"fit": measure(trials), "plain_ce": measure(trials[:1])}
+    unclipped = [trial for trial in trials if not trial.candidate.tau]
+    twins = [dataclasses.replace(t.candidate, tau=None) for t in trials if t.candidate.tau]
+    return results | {"no_clipping": measure(unclipped + folds.try_all(twins))}
 
 
 def peers(case: Problem) -> dict[str, Any]:
@@ -126,10 +132,10 @@ def summarize(name: str, noise: str, trials: list[dict[str, Any]]) -> dict[str, 
         row[f"peer_{measure}"] = max(over_peers(measure), default=np.nan)
     row |= {f"{m}_accuracy": mean("ours", m, "accuracy") for m in ("no_clipping", "plain_ce")}
     row["noise_error"] = mean("ours", "fit", "noise_error")
-    return row | {
-        "seconds": mean("ours", "fit", "seconds"),
-        "peer_seconds": sum(over_peers("seconds")),
-    }
+    # Only the first seed is timed, so that the others may share the machine.
+    peer_seconds = sum(peer["seconds"] for peer in trials[0]["peers"].values())
+    row["seconds"] = round(trials[0]["ours"]["fit"]["seconds"], 1)
+    return row | {"peer_seconds": round(peer_seconds, 1)}
 
 
 def main(arguments: list[str]) -> None:
@@ -138,16 +144,19 @@ def main(arguments: list[str]) -> None:
     flags.define("data_dir", TEXT, "Holds tables/NAME.csv and cifar10n_embeddings.npz.")
     flags.define("datasets", TEXT, "Which to run.", ",".join([*TABLES, "cifar10n"]))
     flags.define("seeds", TEXT, "Which to run; finished ones are reported too.", "0,1,2")
+    flags.define("rows", COUNT, "Trains on only this many rows of each data set.")
     flags.define("peer", BOOLEAN, "With --nopeer, run only our side.", True)
     experiment.parse(arguments)
     flags.require("data_dir")
-    folder, store = pathlib.Path(flags["data_dir"]), experiment.workdir / "fit_benchmark"
+    jax.config.update("jax_enable_compilation_cache", False)
+    rows, title = flags["rows"], f"fit_{flags['rows']}_rows" if flags["rows"] else "fit"
+    folder, store = pathlib.Path(flags["data_dir"]), experiment.workdir / f"{title}_benchmark"
     store = store if flags["peer"] else store / "without_peer"
     cells = [cell for cell in CELLS if cell[0] in flags["datasets"].split(",")]
     cells, seeds = (cells[1:2], ["0"]) if experiment.quick else (cells, flags["seeds"].split(","))
     for seed, (name, noise) in itertools.product(seeds, cells):
         if not (path := store / f"{name}_{noise}_{seed}.json").exists():
-            case = problem(folder, name, noise, int(seed), 100 if experiment.quick else None)
+            case = problem(folder, name, noise, int(seed), 100 if experiment.quick else rows)
             storage.write_json(
                 path, {"ours": ours(case), "peers": peers(case) if flags["peer"] else {}}
             )
@@ -156,7 +165,7 @@ def main(arguments: list[str]) -> None:
     trials = {
         cell: [storage.read_json(path) or {} for path in paths] for cell, paths in found.items()
     }
-    experiment.save_table("fit", [summarize(*cell, done) for cell, done in trials.items() if done])
+    experiment.save_table(title, [summarize(*cell, done) for cell, done in trials.items() if done])
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ class TestStoredFolders:
     def stored(self, root, tmp_path, monkeypatch):
         monkeypatch.chdir(shutil.copytree(root / "tests/fixtures/v1", tmp_path / "v1"))
 
-    @pytest.mark.parametrize("folder", ["run", "fit"])
+    @pytest.mark.parametrize("folder", ["run", "run_auto", "fit", "fit_quartiles"])
     def test_a_model_predicts_what_it_did(self, stored, command, folder):
         command("predict", workdir=folder, dataset="data.csv", output="now.csv")
         with open("now.csv") as now, open(f"{folder}_predictions.csv") as then:
@@ -60,12 +60,13 @@ class TestStoredFolders:
         )
         assert "report.html" in command("report", workdir=folder)
 
-    def test_a_run_resumes_to_the_result_that_it_had(self, stored, command, final_arrays):
-        expected = final_arrays("run")
-        shutil.rmtree("run/checkpoints/6")
-        shutil.move("run/result.json", "result.json")
-        assert "Resuming from step 4" in command("train", flagfile="run.flags")
-        for name, array in final_arrays("run").items():
+    @pytest.mark.parametrize("run", ["run", "run_auto"])
+    def test_a_run_resumes_to_the_result_that_it_had(self, stored, command, final_arrays, run):
+        expected = final_arrays(run)
+        shutil.rmtree(f"{run}/checkpoints/6")
+        shutil.move(f"{run}/result.json", "result.json")
+        assert "Resuming from step 4" in command("train", flagfile=f"{run}.flags")
+        for name, array in final_arrays(run).items():
             np.testing.assert_allclose(array, expected[name], atol=1e-5)
 
     def test_a_fit_is_recognised_as_finished(self, stored, command):

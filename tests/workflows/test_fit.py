@@ -16,7 +16,7 @@ from robust_clip._errors import InputError, Stopped
 from robust_clip.cli.main import dispatch
 from robust_clip.data.dataset import Split
 from robust_clip.estimator import RobustClassifier
-from robust_clip.workflows.fit import blend, candidates
+from robust_clip.workflows.fit import blend, candidates, pieces
 from robust_clip.workflows.fit.preprocessing import Preprocessing
 from robust_clip.workflows.fit.selection import CrossValidation
 
@@ -83,7 +83,7 @@ def test_a_stopped_fit_keeps_its_finished_candidates(fitted, command, tmp_path, 
     real, trained = candidates.train, []
 
     def train(candidate, *rest):
-        if candidate == candidates.CANDIDATES[2] and "stop" not in trained:
+        if candidate == candidates.TIGHT[0] and "stop" not in trained:
             raise Stopped("", 15)
         trained.append(candidate)
         return real(candidate, *rest)
@@ -94,7 +94,7 @@ def test_a_stopped_fit_keeps_its_finished_candidates(fitted, command, tmp_path, 
         command("fit", **flags)
     trained[:] = ["stop"]
     command("fit", **flags)
-    assert set(trained[1:]) == set(candidates.CANDIDATES[2:])
+    assert set(candidates.TIGHT) < set(trained) and not set(candidates.LOOSE) & set(trained)
     assert (tmp_path / "suspects.csv").read_text() == (fitted / "suspects.csv").read_text()
 
 
@@ -125,6 +125,12 @@ def test_the_blend_recovers_the_temperature_and_the_noise_and_ignores_junk():
     assert_allclose([*mix.weights, *mix.replaced], [0.5, 0, 0.1, 0.1, 0.1, 0.1], atol=0.06)
 
 
+def test_a_candidate_that_says_the_same_of_every_row_has_no_share():
+    scores = np.random.RandomState(0).randn(500, 1)
+    mix = blend.fit([scores, np.ones((500, 1))], (scores[:, 0] > -0.5).astype(int), False)
+    assert_allclose(mix.shares, [1, 0], atol=1e-6)
+
+
 def test_only_heavy_tails_are_ranked():
     x = np.stack([RANDOM.randn(1000), np.exp(3 * RANDOM.randn(1000))], 1)
     split = Split.whole(x, np.zeros(1000))
@@ -132,6 +138,25 @@ def test_only_heavy_tails_are_ranked():
     scaled = Preprocessing.from_json(stored).apply(split)[0].store
     assert_allclose(scaled[:, 0], (x[:, 0] - x[:, 0].mean()) / x[:, 0].std(), atol=1e-5)
     assert np.abs(scaled[:, 1]).max() < 2 and (np.diff(scaled[x[:, 1].argsort(), 1]) >= 0).all()
+
+
+def test_pieces_are_the_quartiles_of_continuous_features():
+    x = np.stack([np.arange(101) % 2, np.arange(101)], 1).astype(np.float32)
+    wide = pieces.append(x, pieces.find(x))
+    held = np.stack([np.clip(x[:, 1], low, low + 25) for low in (0, 25, 50, 75)], 1)
+    assert_allclose(wide, np.hstack([x, (held - held.mean(0)) / held.std(0)]), atol=1e-5)
+    assert pieces.find(RANDOM.randn(50, 384)) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("side", ["loose", "tight"])
+def test_the_second_round_goes_where_the_danger_is(side):
+    random = np.random.RandomState(0)
+    x = random.uniform(-1, 1, (1000, 2 if side == "loose" else 60))
+    checkers = (np.floor(2 * x[:, :2]).sum(1) % 2).astype(int)
+    y = checkers if side == "loose" else rc.noise.symmetric((x[:, 0] > 0).astype(int), 2, 0.3, 0)
+    tried = [trial.candidate for trial in CrossValidation(Split.whole(x, y), 2).run()]
+    assert tuple(tried[4:]) == (candidates.MORE_LOOSE if side == "loose" else candidates.MORE_TIGHT)
 
 
 def test_the_estimator_takes_a_data_frame_and_pickles():

@@ -26,7 +26,7 @@ class Blend:
 
     Attributes:
       weights: One per candidate, never negative.
-      shares: The weights as parts of the whole, with each candidate's logits at unit spread.
+      shares: The weights as parts of the whole, by how much each makes the logits vary.
       offset: Added to the score of the second of two classes.
       replaced: By class, the chance that a label is replaced by that class.
       loss: The mean negative log-likelihood of the given labels.
@@ -106,9 +106,10 @@ def fit(outputs: Sequence[np.ndarray], labels: np.ndarray, balanced: bool) -> Bl
     )
     weights, chance = best.x[:size], best.x[size + 1]
     weights = np.where(weights > 0.01 * weights.sum(), weights, 0)  # Not worth storing or running.
+    parts = weights * np.maximum(stack.std(1).mean(1), 1e-9)
     return Blend(
         weights=weights / spread,
-        shares=weights / weights.sum(),
+        shares=parts / parts.sum(),
         offset=float(best.x[size]),
         replaced=chance * special.softmax(best.x[size + 2 :]),
         loss=float(best.fun - penalty(best.x) / count),

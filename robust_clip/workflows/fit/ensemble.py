@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import io
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from robust_clip.training import checkpoints, devices, evaluation, step, storage
 from robust_clip.training.config import Config
 from robust_clip.training.program import Numbers
 from robust_clip.workflows.fit import blend, candidates
+from robust_clip.workflows.fit.pieces import Piece, append
 from robust_clip.workflows.fit.preprocessing import Preprocessing
 
 
@@ -43,7 +44,8 @@ class Ensemble:
 
     def logits(self, split: Split) -> np.ndarray:
         split, scaling = self.preprocessing.apply(split)
-        outputs = member_outputs(self.config, self.num_classes, scaling, self.members, split)
+        inputs = split, scaling, self.preprocessing.pieces
+        outputs = (member_outputs(self.config, self.num_classes, m, *inputs) for m in self.members)
         total = sum(
             w * out.astype(np.float64) for w, out in zip(self.weights, outputs, strict=True)
         )
@@ -81,16 +83,25 @@ class Ensemble:
 def member_outputs(
     config: Config,
     num_classes: int,
-    scaling: Scaling,
-    members: list[checkpoints.Arrays],
+    member: checkpoints.Arrays,
     split: Split,
-) -> Iterator[np.ndarray]:
-    program = candidates.program_of(config, split.example_shape, num_classes)
+    scaling: Scaling,
+    pieces: list[Piece],
+) -> np.ndarray:
+    """One network's outputs. Its first layer's size tells whether it takes the pieces."""
+    splits: Iterable[Split] = [split]
+    shape = split.example_shape
+    if pieces and len(member.get("hidden0.kernel", ())) > shape[0]:
+        shape = (shape[0] + len(pieces),)
+        scaling = Scaling(np.zeros(shape), np.ones(shape))
+        splits = (Split.whole(append(x, pieces), np.zeros(len(x))) for x in split.blocks())
+    program = candidates.program_of(config, shape, num_classes)
     numbers = devices.replicate(Numbers.of(config, scaling))
-    for member in members:
-        params = checkpoints.unflatten(_shapes(program, len(scaling.mean)), member)
-        state = devices.replicate({"params": params, "batch_stats": {}})
-        yield evaluation.logits(config, program, numbers, state, scaling, split)
+    params = checkpoints.unflatten(_shapes(program, len(scaling.mean)), member)
+    state = devices.replicate({"params": params, "batch_stats": {}})
+    return np.concatenate(
+        [evaluation.logits(config, program, numbers, state, scaling, part) for part in splits]
+    )
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import numpy as np
 
 from robust_clip.data.dataset import Split, check_decoded_size
 from robust_clip.data.scaling import Scaling
+from robust_clip.workflows.fit import pieces as quartiles
 
 _KNOTS = 64
 _HEAVY_KURTOSIS = 10.0
@@ -21,15 +22,17 @@ class Preprocessing:
     Attributes:
       ranks: By feature, increasing values and the share of training rows below each.
       scaling: Applied after the ranks.
+      pieces: Further inputs made from the scaled ones, for the networks that take them.
     """
 
     ranks: dict[int, tuple[list[float], list[float]]]
     scaling: Scaling
+    pieces: list[quartiles.Piece]
 
     @staticmethod
     def fit(split: Split) -> "Preprocessing":
         if len(split.example_shape) > 1:
-            return Preprocessing({}, Scaling.fit(split))
+            return Preprocessing({}, Scaling.fit(split), [])
         sample, ranks = split.spread(20_000).features(slice(None)), {}
         for index, column in enumerate(sample.T):
             values = np.sort(column[~np.isnan(column)].astype(np.float64))
@@ -40,7 +43,9 @@ class Preprocessing:
                     below = values.searchsorted(knots) + values.searchsorted(knots, "right")
                     ranks[index] = knots.tolist(), (below / (2 * len(values))).tolist()
         ranked = _to_ranks(split.features(slice(None)), ranks)
-        return Preprocessing(ranks, Scaling.fit(Split.whole(ranked, split.labels)))
+        scaling = Scaling.fit(Split.whole(ranked, split.labels))
+        pieces = quartiles.find(scaling.on_host(_to_ranks(sample, ranks)))
+        return Preprocessing(ranks, scaling, pieces)
 
     def apply(self, split: Split) -> tuple[Split, Scaling]:
         """The split with features in memory, and the scaling that is still to be done."""
@@ -52,12 +57,13 @@ class Preprocessing:
         return Split.whole(x, split.labels), Scaling(np.zeros(x.shape[1]), np.ones(x.shape[1]))
 
     def to_json(self) -> dict[str, Any]:
-        return {"ranks": self.ranks, "scaling": self.scaling.to_json()}
+        return {"ranks": self.ranks, "scaling": self.scaling.to_json(), "pieces": self.pieces}
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Preprocessing":
         ranks = {int(index): (xs, ys) for index, (xs, ys) in stored["ranks"].items()}
-        return Preprocessing(ranks, Scaling.from_json(stored["scaling"]))
+        pieces = [quartiles.Piece(*piece) for piece in stored.get("pieces", ())]
+        return Preprocessing(ranks, Scaling.from_json(stored["scaling"]), pieces)
 
 
 def _to_ranks(x: np.ndarray, ranks: dict[int, tuple[list[float], list[float]]]) -> np.ndarray:

@@ -17,10 +17,12 @@ from robust_clip.data.dataset import Split
 from robust_clip.training import checkpoints, devices, storage
 from robust_clip.training.progress_bar import ProgressBar
 from robust_clip.workflows.fit import blend, candidates, ensemble
-from robust_clip.workflows.fit.candidates import CANDIDATES, Candidate
+from robust_clip.workflows.fit.candidates import Candidate
 from robust_clip.workflows.fit.preprocessing import Preprocessing
 
 FOLDS = 5
+# In nats a row. A near tie goes to the tight recipes, since memorising noise is the costlier error.
+_CLEAR_LEAD = 0.01
 _log = logging.getLogger(__name__)
 
 
@@ -59,27 +61,40 @@ class CrossValidation:
         order = order[np.argsort(split.labels[firsts][order], kind="stable")]
         self.folds = (np.argsort(order) % FOLDS)[self.groups]
 
-    def run(
-        self, tried: Sequence[Candidate] = CANDIDATES, parts: storage.Folder | None = None
+    def run(self, parts: storage.Folder | None = None) -> list[Trial]:
+        """Both rounds of candidates. Those finished are kept in `parts`, and reused from there."""
+        trials = self.try_all(candidates.LOOSE + candidates.TIGHT, parts, "fit, round 1 of 2")
+        count = len(candidates.LOOSE)
+        lead = self.weigh(trials[count:]).loss - self.weigh(trials[:count]).loss
+        more = candidates.MORE_LOOSE if lead > _CLEAR_LEAD else candidates.MORE_TIGHT
+        return trials + self.try_all(more, parts, "fit, round 2 of 2")
+
+    def try_all(
+        self, tried: Sequence[Candidate], parts: storage.Folder | None = None, title: str = "fit"
     ) -> list[Trial]:
-        """Trains each candidate. Those finished are kept in `parts`, and reused from there."""
-        count, trials = int(self.folds.max()) + 1, []
-        # These networks are too small for XLA to spread over cores, so folds run side by side.
-        workers = min(devices.cpu_cores(), count) if jax.device_count() == 1 else 1
+        tried = [candidate.suited_to(self.config, self.preprocessing.pieces) for candidate in tried]
+        paths = [parts and parts / f"{c.name.replace(' ', '_')}.npz" for c in tried]
+        saved, trials = [_saved_members(path) for path in paths], []
+        # These networks are too small for XLA to spread over cores, so several train side by side.
+        workers = min(devices.cpu_cores(), 2 * FOLDS) if jax.device_count() == 1 else 1
         pool = concurrent.futures.ThreadPoolExecutor(workers)
+
+        def start(candidate: Candidate, fold: int) -> concurrent.futures.Future[checkpoints.Arrays]:
+            job = pool.submit(self._train, candidate, fold)
+            if candidate == Candidate() and fold == 0:
+                job.result()  # The very first goes alone, or each thread would compile the program.
+            return job
+
         try:
-            with ProgressBar("fit", 0, len(tried), "candidate") as bar:
-                for index, candidate in enumerate(tried):
-                    path = parts and parts / f"{candidate.name.replace(' ', '_')}.npz"
-                    members = _saved_members(path)
-                    if members is None:
-                        seeds = stream(self.config.seed, candidate.name).randint(2**31, size=count)
-                        jobs = [(candidate, fold, int(seed)) for fold, seed in enumerate(seeds)]
-                        # The very first goes alone, or each thread would compile the program.
-                        members = [self._train(jobs.pop(0))] if index == 0 else []
-                        members += pool.map(self._train, jobs)
-                        if path:
-                            storage.write(path, ensemble.pack(members))
+            with ProgressBar(title, 0, len(tried), "candidate") as bar:
+                jobs = [
+                    [] if members else [start(c, fold) for fold in range(self.folds.max() + 1)]
+                    for c, members in zip(tried, saved, strict=True)
+                ]
+                for candidate, path, members, own in zip(tried, paths, saved, jobs, strict=True):
+                    members = members or [job.result() for job in own]
+                    if path and own:
+                        storage.write(path, ensemble.pack(members))
                     trials.append(Trial(candidate, members, self._out_of_fold(members)))
                     bar.advance(1)
         finally:
@@ -129,13 +144,11 @@ class CrossValidation:
             return metrics.balanced_accuracy(logits.argmax(1), self.split.labels)
         return float(np.mean(logits.argmax(1) == self.split.labels))
 
-    def _train(self, job: tuple[Candidate, int, int]) -> checkpoints.Arrays:
-        candidate, fold, seed = job
-        config, split = (
-            dataclasses.replace(self.config, seed=seed),
-            self.split.take(self.folds != fold),
-        )
-        params = candidates.train(candidate, config, split, self.scaling, self.num_classes)
+    def _train(self, candidate: Candidate, fold: int) -> checkpoints.Arrays:
+        seed = stream(self.config.seed, candidate.name).randint(2**31, size=FOLDS)[fold]
+        config = dataclasses.replace(self.config, seed=int(seed))
+        split, pieces = self.split.take(self.folds != fold), self.preprocessing.pieces
+        params = candidates.train(candidate, config, split, self.scaling, pieces, self.num_classes)
         member = checkpoints.flatten(params)
         if config.objective == "auc":
             # AUC leaves the offset free, and the folds' scores must be comparable.
@@ -144,8 +157,8 @@ class CrossValidation:
         return member
 
     def _outputs(self, member: checkpoints.Arrays, split: Split) -> np.ndarray:
-        arguments = self.config, self.num_classes, self.scaling, [member], split
-        return next(ensemble.member_outputs(*arguments))
+        inputs = split, self.scaling, self.preprocessing.pieces
+        return ensemble.member_outputs(self.config, self.num_classes, member, *inputs)
 
     def _out_of_fold(self, members: list[checkpoints.Arrays]) -> np.ndarray:
         parts = [self._outputs(m, self.split.take(self.folds == f)) for f, m in enumerate(members)]
