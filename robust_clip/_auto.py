@@ -125,8 +125,9 @@ def _observe(
     descent = jnp.clip(state.descent + _SPEED * shortfall / (step + _FIRST_STEPS), 0, 1)
 
     lowered = jnp.exp((1 - descent) * math.log(highest))
-    # E[p^2] / E[p] is the model's confidence. An unsure model would stall under a small tau.
-    unstalled = 0.7 / jnp.maximum(recent_square / jnp.maximum(recent, 1e-30), chance)
+    # Under a small tau, an unsure model stalls, and one that believes few labels loses classes.
+    confidence = recent_square / jnp.maximum(recent, 1e-30)
+    unstalled = 0.7 / jnp.minimum(jnp.maximum(confidence, chance), 2 * jnp.maximum(recent, chance))
     released = jnp.minimum((_CLEAN_DOUBT / doubt(recent)) ** 3, 1e6)
     tau = jnp.maximum(jnp.maximum(lowered, unstalled), released)
     return AutoClipState(state.step, state.clipped, tau, descent, recent, earlier, recent_square)

@@ -54,6 +54,10 @@ def test_a_model_that_has_learnt_nothing_is_not_stalled():
     assert taus(np.full((4000, 10), special.logit(0.1))).min() > 6.9
 
 
+def test_tau_stays_above_one_when_few_labels_are_believed():
+    assert taus(learning(10, 8))[-1] == pytest.approx(0.35 / 0.2, rel=0.01)
+
+
 @given(st.integers(0, 2**32 - 1), st.sampled_from([0.1, 3.0, 1e4]), st.floats(-50, 50))
 def test_tau_is_always_a_usable_number(seed, spread, centre):
     found = taus(centre + spread * np.random.RandomState(seed).randn(4000, 10))
