@@ -104,7 +104,7 @@ def measure(experiment: Experiment, name: str, data: Settings, noises: Settings)
     runs: list[Run] = experiment.sweep(f"noise_benchmark/{name}", configs)
     return [
         {"dataset": name, "noise": key, "method": method}
-        | {"settings": " ".join(f"--{k}={as_text(v)}" for k, v in option.items())}
+        | {"settings": " ".join(f"{k}={as_text(v)}" for k, v in option.items())}
         | percent(matching(runs, **noise | option), "test_accuracy")
         for key, noise in noises.items()
         for method, option in chosen.items()
