@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from robust_clip._errors import InputError
 from robust_clip.training import storage
@@ -124,8 +124,7 @@ def _figures(runs: Sequence[Run]) -> Iterator[tuple[str, str, Figure]]:
     curves = {metric: learning, f"ema_{metric}": averaged, **_CURVES}
     for key, (heading, caption, label) in curves.items():
         if any(record.get(key) for run in runs for record in run.history):
-            having = [group for group in groups if _has_curve(group, key)]
-            figure, note = _draw(having, _over_epochs, key, label)
+            figure, note = _draw(groups, _over_epochs, key, label)
             yield heading, f"{caption} Bands are one standard error over seeds.{note}", figure
 
 
@@ -138,6 +137,7 @@ def _draw(
 ) -> tuple[Figure, str]:
     """A panel for each problem, and in it a line for each method."""
     cells: dict[str, dict[str, list[Group]]] = collections.defaultdict(dict)
+    methods: list[str] = []
     for group in groups:
         shown = {k: v for k, v in group.settings.items() if k != along and v is not None}
         panel, method = (
@@ -146,8 +146,10 @@ def _draw(
             )
             for p in (True, False)
         )
-        cells[panel].setdefault(method, []).append(group)
-    methods = list(dict.fromkeys(method for panel in cells.values() for method in panel))
+        # A method with nothing to draw keeps its place, so that colours agree between figures.
+        methods += [method] * (method not in methods)
+        if along or _has_curve(group, key):
+            cells[panel].setdefault(method, []).append(group)
     cut = len(cells) > _MOST_PANELS or len(methods) > _MOST_LINES
     panels, methods = list(cells)[:_MOST_PANELS], methods[:_MOST_LINES]
     columns = 2 if len(panels) > 1 else 1
@@ -189,6 +191,8 @@ def _over_epochs(axes: Axes, groups: list[Group], key: str, look: dict[str, Any]
     if key == "tau":  # It spans decades, so seeds are averaged in its logarithm.
         low, mean, high = np.exp([low, mean, high])
         axes.set_yscale("log")
+        # The default labels are written as maths, which the pages' style does not parse.
+        axes.yaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter())
     axes.fill_between(epochs, low, high, color=look["color"], alpha=0.2, lw=0)
     axes.set_xlabel("Epoch")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

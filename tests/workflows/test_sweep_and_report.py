@@ -1,5 +1,7 @@
+import base64
 import csv
 import json
+import re
 import shutil
 import statistics
 
@@ -72,6 +74,14 @@ def test_a_failed_run_does_not_stop_a_sweep_and_the_report_shows_it(command, blo
     assert "| 0 | 1e+30 | - | 0 (1 failed) |" in (folder / "report.md").read_text()
     with pytest.raises(InputError, match="holds no run"):
         command("report", workdir=tmp_path / "absent")
+
+
+def test_the_plot_of_tau_has_plain_numbers_and_its_methods_colour(command, blobs, tmp_path):
+    command("sweep", dataset=blobs(), workdir=tmp_path, model="linear", epochs=2, clip="none,cl")
+    command("report", workdir=tmp_path)
+    page = (tmp_path / "report.html").read_text().split("The tau in force", 1)[1]
+    plot = base64.b64decode(re.search("base64,([^\"]+)", page)[1]).decode()
+    assert "mathdefault" not in plot and "#d55e00" in plot and "#0072b2" not in plot
 
 
 def test_users_text_stays_text():
