@@ -82,7 +82,11 @@ class CrossValidation:
         def start(candidate: Candidate, fold: int) -> concurrent.futures.Future[checkpoints.Arrays]:
             job = pool.submit(self._train, candidate, fold)
             if candidate == Candidate() and fold == 0:
-                job.result()  # The very first goes alone, or each thread would compile the program.
+                # The very first goes alone, or each thread would compile the program. Meanwhile
+                # a spare core compiles the second round's.
+                if workers > 1 and self.preprocessing.pieces:
+                    pool.submit(self._compile_for_pieces)
+                job.result()
             return job
 
         try:
@@ -155,6 +159,11 @@ class CrossValidation:
             (bias,) = (name for name in member if name.endswith("output.bias"))
             member[bias] = member[bias] - self._outputs(member, split.spread(4096)).mean()
         return member
+
+    def _compile_for_pieces(self) -> None:
+        config = dataclasses.replace(self.config, max_steps=1)
+        inputs = self.split.take(self.folds != 0), self.scaling, self.preprocessing.pieces
+        candidates.train(Candidate(pieces=True), config, *inputs, self.num_classes)
 
     def _outputs(self, member: checkpoints.Arrays, split: Split) -> np.ndarray:
         inputs = split, self.scaling, self.preprocessing.pieces
