@@ -1,4 +1,4 @@
-"""Extra inputs that let a small network bend where a tree would split (Gorishniy et al., 2022)."""
+"""Extra inputs that let a small network bend where a tree would split."""
 
 import itertools
 from typing import NamedTuple
