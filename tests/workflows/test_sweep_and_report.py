@@ -80,7 +80,7 @@ def test_the_plot_of_tau_has_plain_numbers_and_its_methods_colour(command, blobs
     command("sweep", dataset=blobs(), workdir=tmp_path, model="linear", epochs=2, clip="none,cl")
     command("report", workdir=tmp_path)
     page = (tmp_path / "report.html").read_text().split("The tau in force", 1)[1]
-    plot = base64.b64decode(re.search("base64,([^\"]+)", page)[1]).decode()
+    plot = base64.b64decode(re.search('base64,([^"]+)', page)[1]).decode()
     assert "mathdefault" not in plot and "#d55e00" in plot and "#0072b2" not in plot
 
 
