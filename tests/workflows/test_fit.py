@@ -16,7 +16,7 @@ from robust_clip._errors import InputError, Stopped
 from robust_clip.cli.main import dispatch
 from robust_clip.data.dataset import Split
 from robust_clip.estimator import RobustClassifier
-from robust_clip.workflows.fit import blend, candidates, pieces
+from robust_clip.workflows.fit import blend, candidates, pieces, suspects
 from robust_clip.workflows.fit.preprocessing import Preprocessing
 from robust_clip.workflows.fit.selection import CrossValidation
 
@@ -129,6 +129,25 @@ def test_a_candidate_that_says_the_same_of_every_row_has_no_share():
     scores = np.random.RandomState(0).randn(500, 1)
     mix = blend.fit([scores, np.ones((500, 1))], (scores[:, 0] > -0.5).astype(int), False)
     assert_allclose(mix.shares, [1, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize("rate", [0, 0.15, 0.3])
+def test_a_regular_confusion_is_found_though_the_networks_have_learnt_it(rate):
+    random, truth = np.random.RandomState(0), np.arange(3000) % 6
+    given = np.where(random.rand(3000) < rate, (truth + 1) % 6, truth)
+    learnt = (1 - rate) * np.eye(6)[truth] + rate * np.eye(6)[(truth + 1) % 6]
+    outputs = np.log(learnt + 1e-3) + 0.1 * random.randn(3000, 6)
+    verdict, wrong = suspects.judge([outputs], given, np.ones(3000, bool)), given != truth
+    assert verdict.patterned == (rate > 0) and abs(verdict.noise_rate - wrong.mean()) < 0.03
+    assert np.mean(verdict.flagged == wrong) > 0.97
+
+
+def test_classes_that_overlap_are_not_taken_for_wrong_labels():
+    random, truth = np.random.RandomState(0), np.arange(4000) % 2
+    log_odds = 2.4 * (random.randn(4000, 1) + 1.2 * (2 * truth[:, None] - 1))
+    verdict = suspects.judge([log_odds], truth, np.ones(4000, bool))
+    assert np.mean((log_odds[:, 0] > 0) != truth) > 0.1
+    assert not verdict.patterned and verdict.noise_rate < 0.02
 
 
 def test_only_heavy_tails_are_ranked():

@@ -142,6 +142,12 @@ def _notes(dataset: Dataset, folds: CrossValidation, suspects: judging.Suspects)
         notes.append(f"Rows that repeat the features of another, and share its fold: {repeats:,}.")
     if count := len(folds.preprocessing.ranks):
         notes.append(f"Heavy-tailed features replaced by their ranks: {count:,}.")
+    if suspects.patterned:
+        notes.append(
+            "Even the clearest rows have more wrong labels than random slips explain. The "
+            "estimates allow for regular confusions, and may still run low. The model's "
+            "probabilities include those confusions."
+        )
     if small := [dataset.classes[c] for c in np.unique(dataset.train.labels[~suspects.judged])]:
         notes.append(
             f"Classes with under {FOLDS} distinct examples are learnt, but are too small to judge: "
