@@ -1,7 +1,7 @@
 """`fit` beside cleanlab's CleanLearning, on tables with drawn noise and on CIFAR-10N's human noise.
 
-The peer is the best of up to four models for each measure in each cell, picked in hindsight. Tables are
-split 75/25, and clean labels are used only for scoring. It needs the `benchmark` extra.
+The peer is the best of up to four models for each measure in each cell, picked in hindsight.
+Tables are split 75/25, and clean labels are used only for scoring. It needs the `benchmark` extra.
 """
 
 import dataclasses
