@@ -77,9 +77,7 @@ def auto_cl_clip(num_classes: int) -> optax.GradientTransformationExtraArgs:
             f"num_classes must be a whole number of 2 or more, got {num_classes!r}. Under "
             "optax.inject_hyperparams, name it in static_args."
         )
-    chance = 1 / int(num_classes)
-    # About 2K, where a label at chance is not clipped. Few classes do not stall, so start lower.
-    highest = max(1.0, 2.0 * int(num_classes) - 4)
+    chance, highest = 1 / int(num_classes), starting_tau(int(num_classes))
 
     def init(params: Any) -> AutoClipState:
         start = (0, highest, 0, chance, chance, chance**2)
@@ -100,6 +98,11 @@ def auto_cl_clip(num_classes: int) -> optax.GradientTransformationExtraArgs:
         return updates, state._replace(step=step, clipped=clipped.astype(jnp.float32))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def starting_tau(num_classes: int) -> float:
+    """About 2K, where a label at chance is not clipped. Few classes do not stall, so it is less."""
+    return max(1.0, 2.0 * num_classes - 4)
 
 
 def _observe(

@@ -18,6 +18,10 @@ class Scaling:
     scale: np.ndarray
 
     @staticmethod
+    def identity(size: int) -> "Scaling":
+        return Scaling(np.zeros(size), np.ones(size))
+
+    @staticmethod
     def fit(split: Split) -> "Scaling":
         """Measures every row of vectors that are in memory, and otherwise an even sample."""
         shape = split.example_shape

@@ -147,7 +147,8 @@ def _draw(
             for p in (True, False)
         )
         # A method with nothing to draw keeps its place, so that colours agree between figures.
-        methods += [method] * (method not in methods)
+        if method not in methods:
+            methods.append(method)
         if along or _has_curve(group, key):
             cells[panel].setdefault(method, []).append(group)
     cut = len(cells) > _MOST_PANELS or len(methods) > _MOST_LINES

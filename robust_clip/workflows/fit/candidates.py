@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from robust_clip._auto import starting_tau
 from robust_clip._errors import DivergenceError
 from robust_clip._random import stream
 from robust_clip.data.dataset import Dataset, Split
@@ -162,5 +163,5 @@ def _falling_tau(progress: np.ndarray, num_classes: int, last: float | None) -> 
     """
     if last is None:
         return np.full(progress.shape, np.inf, np.float32)
-    first = max(last, 2.0 * num_classes - 4)
+    first = max(last, starting_tau(num_classes))
     return (first * (last / first) ** np.minimum(progress / 0.3, 1)).astype(np.float32)

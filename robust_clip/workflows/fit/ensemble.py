@@ -93,7 +93,7 @@ def member_outputs(
     shape = split.example_shape
     if pieces and len(member.get("hidden0.kernel", ())) > shape[0]:
         shape = (shape[0] + len(pieces),)
-        scaling = Scaling(np.zeros(shape), np.ones(shape))
+        scaling = Scaling.identity(shape[0])
         splits = (Split.whole(append(x, pieces), np.zeros(len(x))) for x in split.blocks())
     program = candidates.program_of(config, shape, num_classes)
     numbers = devices.replicate(Numbers.of(config, scaling))
@@ -106,7 +106,7 @@ def member_outputs(
 
 @functools.cache
 def _shapes(program: Any, channels: int) -> Any:
-    numbers = Numbers.of(Config(), Scaling(np.zeros(channels), np.ones(channels)))
+    numbers = Numbers.of(Config(), Scaling.identity(channels))
     return jax.eval_shape(functools.partial(step.initial_state, program), numbers)["params"]
 
 

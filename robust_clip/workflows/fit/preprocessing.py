@@ -10,6 +10,7 @@ from robust_clip.data.scaling import Scaling
 from robust_clip.workflows.fit import pieces as quartiles
 
 _KNOTS = 64
+_SAMPLE_ROWS = 20_000
 _HEAVY_KURTOSIS = 10.0
 
 
@@ -33,7 +34,7 @@ class Preprocessing:
     def fit(split: Split) -> "Preprocessing":
         if len(split.example_shape) > 1:
             return Preprocessing({}, Scaling.fit(split), [])
-        sample, ranks = split.spread(20_000).features(slice(None)), {}
+        sample, ranks = split.spread(_SAMPLE_ROWS).features(slice(None)), {}
         for index, column in enumerate(sample.T):
             values = np.sort(column[~np.isnan(column)].astype(np.float64))
             if len(np.unique(values)) > 10:
@@ -42,9 +43,9 @@ class Preprocessing:
                     knots = np.unique(values[np.linspace(0, len(values) - 1, _KNOTS).astype(int)])
                     below = values.searchsorted(knots) + values.searchsorted(knots, "right")
                     ranks[index] = knots.tolist(), (below / (2 * len(values))).tolist()
-        ranked = _to_ranks(split.features(slice(None)), ranks)
-        scaling = Scaling.fit(Split.whole(ranked, split.labels))
-        pieces = quartiles.find(scaling.on_host(_to_ranks(sample, ranks)))
+        ranked = Split.whole(_to_ranks(split.features(slice(None)), ranks), split.labels)
+        scaling = Scaling.fit(ranked)
+        pieces = quartiles.find(scaling.on_host(ranked.spread(_SAMPLE_ROWS).features(slice(None))))
         return Preprocessing(ranks, scaling, pieces)
 
     def apply(self, split: Split) -> tuple[Split, Scaling]:
@@ -54,7 +55,7 @@ class Preprocessing:
             return split, self.scaling
         blocks = (_to_ranks(block, self.ranks) for block in split.blocks())
         x = np.concatenate([self.scaling.on_host(block) for block in blocks])
-        return Split.whole(x, split.labels), Scaling(np.zeros(x.shape[1]), np.ones(x.shape[1]))
+        return Split.whole(x, split.labels), Scaling.identity(x.shape[1])
 
     def to_json(self) -> dict[str, Any]:
         return {"ranks": self.ranks, "scaling": self.scaling.to_json(), "pieces": self.pieces}
