@@ -1,18 +1,23 @@
 """What the scripts in experiments/ and benchmarks/ share: their flags, and writing results."""
 
 import csv
+import io
 import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from matplotlib.figure import Figure
 
+from robust_clip._errors import InputError
 from robust_clip.cli import runtime
 from robust_clip.cli.flags import Flags
 from robust_clip.cli.sweep import SHARD
 from robust_clip.training import storage
 from robust_clip.training.config import BOOLEAN, KINDS, TEXT, Config
 from robust_clip.workflows import exports, summary, sweep
+
+# The chunk of a PNG that gives our unusual 110 dots an inch, as 4,331 a metre.
+_RESOLUTION = b"pHYs" + 2 * (4331).to_bytes(4, "big")
 
 
 class Experiment:
@@ -64,16 +69,24 @@ class Experiment:
             return "" if value is None else str(value)
 
         table = [list(rows[0]), *([text(value) for value in row.values()] for row in rows)]
-        storage.write(self.output / f"{name}.csv", exports.as_csv(table).replace("\r\n", "\n"))
+        content = exports.as_csv(table).replace("\r\n", "\n").encode()
+        self._save(f"{name}.csv", content, ours=",".join(table[0][:3]).encode())
         if len(table) < 100:
             print(summary.as_columns(table))
         print(f"Wrote {self.output / name}.csv")
 
     def save_figure(self, name: str, figure: Figure) -> None:
-        self.output.mkdir(parents=True, exist_ok=True)
-        with (self.output / f"{name}.png").open("wb") as file:
-            figure.savefig(file, format="png", dpi=110)
+        buffer = io.BytesIO()
+        figure.savefig(buffer, format="png", dpi=110)
+        self._save(f"{name}.png", buffer.getvalue(), ours=_RESOLUTION)
         print(f"Wrote {self.output / name}.png")
+
+    def _save(self, name: str, content: bytes, ours: bytes) -> None:
+        """Results are kept in git, where a ledger would go stale, so they are known by a mark."""
+        path = self.output / name
+        if path.exists() and ours not in path.read_bytes()[:256]:
+            raise InputError(f"{path} was not written by this script. Use another --output.")
+        storage.write(path, content)
 
     def published(self, name: str) -> list[dict[str, str]]:
         text = (self.script.parent / "published" / f"{name}.csv").read_text()

@@ -1,5 +1,6 @@
 """Writes a CSV with a prediction and a score per class for each new example, in input order."""
 
+import csv
 import sys
 
 from robust_clip._errors import InputError
@@ -37,6 +38,9 @@ def _is_replaceable(path: storage.Folder) -> bool:
     """Earlier predictions may go. Anything else, such as the input itself, would be lost."""
     if not path.is_file():
         return not path.is_dir()
-    with path.open("rb") as file:
-        start = file.read(16)
-    return not start or start.startswith((b"prediction,p_", b'prediction,"p_'))
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        header = next(csv.reader([file.readline(2**17)]), [])
+    # A further column is someone's work on the predictions.
+    scores = header[1 : -1 if header[-1:] == ["file"] else None]
+    ours = header[:1] == ["prediction"] and scores and all(s.startswith("p_") for s in scores)
+    return bool(ours) or not path.stat().st_size

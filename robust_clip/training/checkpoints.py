@@ -63,9 +63,7 @@ def save(folder: storage.Folder, step: int, arrays: Arrays, progress: dict[str, 
         # Any later step was found damaged on resuming, and must not push out a sound one.
         keep = [str(saved) for saved in _steps(folder) if saved <= step][:_KEPT]
         for path in list(folder.iterdir()):
-            if path.name not in keep and (
-                path.name.isdecimal() or path.name.startswith(".partial")
-            ):
+            if path.name not in keep and re.fullmatch(r"\d+|\.partial\w{8}", path.name):
                 _remove(path)
 
 
@@ -140,5 +138,6 @@ def _copy(source: storage.Folder, target: storage.Folder) -> None:
 
 
 def _remove(path: Any) -> None:
-    if path.exists():
+    """Deletes a checkpoint, or what a kill left of one, unless the user has put something there."""
+    if path.is_dir() and {entry.name for entry in path.iterdir()} <= {"step", "state", _MANIFEST}:
         path.fs.rm(path.path, recursive=True) if storage.is_remote(path) else shutil.rmtree(path)

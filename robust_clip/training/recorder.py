@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from robust_clip.training import checkpoints, devices, storage, tensorboard
-from robust_clip.training.run_directory import Record, RunDirectory
+from robust_clip.training.run_directory import EVENTS, Record, RunDirectory
 from robust_clip.training.step import TALLIES, State
 
 # An epoch of a small data set is far shorter than a save, so not every one ends in a checkpoint.
@@ -68,4 +68,4 @@ class Recorder:
 def _write(folder: storage.Folder, arrays: checkpoints.Arrays, progress: dict[str, Any]) -> None:
     checkpoints.save(folder / "checkpoints", progress["step"], arrays, progress)
     events = tensorboard.events(progress["history"], time.time())
-    storage.write(folder / "events.out.tfevents.robust_clip", events)
+    storage.write(folder / EVENTS, events)

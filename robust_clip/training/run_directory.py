@@ -6,10 +6,18 @@ from typing import Any
 
 import robust_clip
 from robust_clip._errors import InputError
-from robust_clip.training import storage
+from robust_clip.training import ownership, storage
 from robust_clip.training.config import Config, as_text
 
-_OUR_FILES = ("result.json", "metrics.jsonl", "checkpoints", "model.npz", "suspects.csv")
+EVENTS = "events.out.tfevents.robust_clip"
+PARTS = ".robust_clip_parts"
+FIT_FILES = ("model.json", "model.npz", "suspects.csv", "report.html")
+# What each command writes. It starts only in a folder that has none of these.
+_WRITES = {
+    "train": ("result.json", "metrics.jsonl", "failure.json", "checkpoints", EVENTS),
+    "sweep": ("result.json", "metrics.jsonl"),
+    "fit": ("result.json", "metrics.jsonl", PARTS, *FIT_FILES),
+}
 # Data may move between machines; its fingerprint says whether it is the same.
 LOCATIONS = ("dataset", "data_dir", "label", "clean_label", "noisy_labels")
 _DEFAULTS = Config().to_json()
@@ -44,12 +52,7 @@ class RunDirectory:
         """The stored description, if the folder is this command's; None if it is free."""
         stored = self.description()
         if stored is None:
-            for name in _OUR_FILES:
-                if (self.path / name).exists():
-                    raise InputError(
-                        f"{self.path} has {name} but no config.json, so it is not a run that "
-                        "can be continued. Use another --workdir."
-                    )
+            ownership.refuse(self.path, [n for n in _WRITES[command] if (self.path / n).exists()])
         elif stored.get("command") != command:
             raise InputError(
                 f"{self.path} was written by `{stored.get('command')}`, not `{command}`. Use "
@@ -88,9 +91,11 @@ class RunDirectory:
         storage.write_json(self.path / "failure.json", {"reason": reason})
 
     def clear_failure(self) -> None:
-        (self.path / "failure.json").unlink(missing_ok=True)
+        if self.failure() is not None:  # Reading it refuses a file that is not ours.
+            (self.path / "failure.json").unlink()
 
     def finish(self, result: Record) -> Record:
+        self.result()  # Reading it refuses a file that is not ours.
         storage.write_json(self.path / "result.json", result)
         return self.result() or {}
 

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import pathlib
+import re
 import threading
 import time
 import uuid
@@ -83,8 +84,12 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(plain(value), indent=indent) + "\n"
 
 
+def versioned(content: dict[str, Any]) -> str:
+    return to_json({"format_version": FORMAT_VERSION, **content}, indent=2)
+
+
 def write_json(path: Folder, content: dict[str, Any]) -> None:
-    write(path, to_json({"format_version": FORMAT_VERSION, **content}, indent=2))
+    write(path, versioned(content))
 
 
 def read_json(path: Folder) -> dict[str, Any] | None:
@@ -109,6 +114,9 @@ def locked(folder: Folder, name: str = ".lock", wait: float = 0) -> Iterator[Non
     """Creates the folder and holds it against other commands. A killed holder releases it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # Taking a lock empties its file.
+            if not re.fullmatch(b"([0-9a-f]{32})?", (folder / name).read_bytes()):
+                raise InputError(f"{folder / name} is not robust-clip's. Use another --workdir.")
         lock = (
             _lease(folder / name, wait)
             if is_remote(folder)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from robust_clip._errors import InputError
-from robust_clip.training import storage
+from robust_clip.training import ownership, storage
 from robust_clip.training.config import as_text
 from robust_clip.training.evaluation import METRIC_OF
 from robust_clip.training.run_directory import RunDirectory
@@ -85,8 +85,7 @@ def report(workdir: str | os.PathLike[str]) -> list[storage.Folder]:
         "report.csv": exports.as_csv(_numbers(runs)),
         "report.tex": exports.as_latex(table),
     }
-    for name, content in files.items():
-        storage.write(folder / name, content)
+    ownership.write(folder, files)
     return [folder / name for name in files]
 
 

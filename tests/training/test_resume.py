@@ -117,7 +117,7 @@ def test_changed_flags_or_data_are_refused_by_name_but_data_may_move(train, blob
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("metrics.jsonl", "mine", "no config.json"),
+        ("metrics.jsonl", "mine", "did not write"),
         ("config.json", '{"mine": 1}', "not written by robust-clip"),
         ("config.json", '{"format_version": 99}', "Upgrade"),
         ("config.json", '{"format_version": 1, "command": "fit"}', "written by `fit`"),
@@ -140,7 +140,7 @@ def bucket(monkeypatch):
 
 def test_a_run_in_a_bucket_resumes_after_its_holder_has_died(train, assert_unbroken, bucket):
     train(bucket, stop_after=8)
-    storage.write(storage.as_folder(bucket) / ".lock", "left by a dead process")
+    storage.write(storage.as_folder(bucket) / ".lock", "dead" * 8)
     assert "Resuming from step 12" in train(bucket)
     assert_unbroken(bucket)
     assert sorted(p.name for p in (storage.as_folder(bucket) / "checkpoints").iterdir()) == [

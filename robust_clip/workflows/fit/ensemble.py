@@ -54,8 +54,7 @@ class Ensemble:
     def probabilities(self, split: Split) -> np.ndarray:
         return special.softmax(self.logits(split), axis=1)
 
-    def save(self, folder: storage.Folder) -> None:
-        storage.write(folder / "model.npz", pack(self.members))
+    def files(self) -> dict[str, str | bytes]:
         description = {
             "config": self.config.to_json(),
             "num_classes": self.num_classes,
@@ -63,7 +62,7 @@ class Ensemble:
             "weights": self.weights,
             "offset": self.offset,
         }
-        storage.write_json(folder / "model.json", description)
+        return {"model.npz": pack(self.members), "model.json": storage.versioned(description)}
 
     @staticmethod
     def load(folder: storage.Folder) -> "Ensemble":

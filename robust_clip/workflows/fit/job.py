@@ -13,10 +13,10 @@ from robust_clip import metrics
 from robust_clip._errors import listing
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.load import load
-from robust_clip.training import storage
+from robust_clip.training import ownership, storage
 from robust_clip.training.config import Config
 from robust_clip.training.evaluation import METRIC_OF
-from robust_clip.training.run_directory import Record, RunDirectory
+from robust_clip.training.run_directory import FIT_FILES, PARTS, Record, RunDirectory
 from robust_clip.workflows import exports, pages
 from robust_clip.workflows.fit import suspects as judging
 from robust_clip.workflows.fit.ensemble import Ensemble
@@ -42,7 +42,8 @@ def fit(config: Config, workdir: str | os.PathLike[str]) -> Record:
         if result := directory.result():
             _log.info("%s is already finished.", workdir)
             return result
-        trials = folds.run(parts=directory.path / "parts")
+        ownership.check(directory.path, FIT_FILES)
+        trials = folds.run(parts=directory.path / PARTS)
         mix = folds.weigh(trials)
         model, suspects = folds.assemble(trials, mix), judging.find(folds, trials)
         ranking = list(_ranking(dataset, suspects))
@@ -54,13 +55,15 @@ def fit(config: Config, workdir: str | os.PathLike[str]) -> Record:
             "notes": _notes(dataset, folds, suspects),
             "fit_seconds": time.monotonic() - started,
         }
-        model.save(directory.path)
-        storage.write(directory.path / "suspects.csv", _suspects_csv(dataset, ranking))
-        storage.write(directory.path / "report.html", _page(dataset, settings, data, result))
+        files = model.files() | {
+            "suspects.csv": _suspects_csv(dataset, ranking),
+            "report.html": _page(dataset, settings, data, result),
+        }
+        ownership.write(directory.path, files)
         directory.write_history(result["candidates"])
         result = directory.finish(result)
         if not storage.is_remote(directory.path):
-            shutil.rmtree(directory.path / "parts")
+            shutil.rmtree(directory.path / PARTS)
         return result
 
 

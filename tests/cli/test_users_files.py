@@ -1,0 +1,90 @@
+"""No command deletes or replaces what it did not write."""
+
+import runpy
+import shutil
+
+import pytest
+
+from robust_clip._errors import InputError
+
+TRAIN = {"model": "linear", "epochs": 1}
+
+
+@pytest.fixture
+def stored(root, tmp_path):
+    return shutil.copytree(root / "tests/fixtures/v1", tmp_path / "v1")
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        *(("fit", file) for file in ("model.json", "model.npz", "report.html", "suspects.csv")),
+        *(("train", file) for file in ("failure.json", "checkpoints/7/weights", ".lock")),
+        ("train", "events.out.tfevents.robust_clip"),
+        ("sweep", "result.json"),
+    ],
+)
+def test_a_file_in_the_way_is_named_and_kept(command, blobs, tmp_path, name, file):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("mine")
+    with pytest.raises(InputError, match=file.split("/")[0]):
+        command(name, dataset=blobs(), workdir=tmp_path)
+    assert (tmp_path / file).read_text() == "mine" and not (tmp_path / "config.json").exists()
+
+
+def test_fit_leaves_a_folder_called_parts(command, stored, tmp_path):
+    (tmp_path / "parts").mkdir()
+    data = shutil.copy(stored / "data.csv", tmp_path / "parts")
+    command("fit", dataset=data, workdir=tmp_path, epochs=1)
+    assert [path.name for path in (tmp_path / "parts").iterdir()] == ["data.csv"]
+
+
+@pytest.mark.parametrize("file", ["report.html", "report.md", "report.csv", "report.tex"])
+def test_report_replaces_only_its_own_unedited_files(command, stored, file):
+    path = stored / "run" / file
+    path.write_text("mine")
+    with pytest.raises(InputError, match=file):
+        command("report", workdir=stored / "run")
+    assert list(path.parent.glob("report.*")) == [path]
+    path.unlink()
+    for _ in range(2):
+        command("report", workdir=stored / "run")
+    path.write_bytes(edited := path.read_bytes().replace(b"ur", b"UR"))
+    with pytest.raises(InputError, match="edited"):
+        command("report", workdir=stored / "run")
+    assert path.read_bytes() == edited
+
+
+def test_predictions_that_someone_has_added_to_are_kept(command, stored):
+    (stored / "out.csv").write_text("prediction,p_ant,p_bee,checked\nant,1,0,yes\n")
+    with pytest.raises(InputError, match="does not hold predictions"):
+        command(
+            "predict",
+            workdir=stored / "run",
+            dataset=stored / "data.csv",
+            output=stored / "out.csv",
+        )
+
+
+def test_old_checkpoints_go_but_not_a_file_put_among_them(command, stored, monkeypatch):
+    monkeypatch.chdir(stored)
+    (stored / "run/result.json").unlink()
+    shutil.rmtree("run/checkpoints/6")
+    shutil.copytree("run/checkpoints/4", "run/checkpoints/2")
+    shutil.copytree("run/checkpoints/4", "run/checkpoints/1")
+    (stored / "run/checkpoints/1/notes.txt").write_text("mine")
+    command("train", flagfile="run.flags")
+    assert sorted(path.name for path in stored.glob("run/checkpoints/*")) == ["1", "4", "6"]
+
+
+def test_a_script_replaces_its_own_results_and_no_others(root, tmp_path):
+    from matplotlib.figure import Figure
+
+    experiment = runpy.run_path(str(root / "experiments/loss_figures.py"))["Experiment"]
+    script = experiment(__file__, "", trains=False)
+    script.parse([f"--output={tmp_path}"])
+    shutil.copy(root / "experiments/results/figure1.png", tmp_path)
+    script.save_figure("figure1", Figure())
+    Figure().savefig(tmp_path / "figure1.png")
+    with pytest.raises(InputError, match="not written by this script"):
+        script.save_figure("figure1", Figure())
