@@ -22,16 +22,16 @@ from sklearn.neural_network import MLPClassifier
 import robust_clip as rc
 from robust_clip._errors import InputError
 from robust_clip._random import stream
+from robust_clip.audit import suspects
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment
 from robust_clip.data import splits
 from robust_clip.data.dataset import Split
 from robust_clip.data.load import load
-from robust_clip.data.scaling import Scaling
-from robust_clip.training import storage
-from robust_clip.training.config import BOOLEAN, COUNT, TEXT
-from robust_clip.workflows.fit import suspects
-from robust_clip.workflows.fit.selection import CrossValidation, Trial
+from robust_clip.features.scaling import Scaling
+from robust_clip.fitting.cross_validation import CrossValidation, Trial
+from robust_clip.runs import storage
+from robust_clip.workflows.config import BOOLEAN, COUNT, TEXT
 
 TABLES = ("spambase", "dna", "satellite", "letter")
 CELLS = [

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment, matching, percent
-from robust_clip.training.config import TEXT, Config, as_text, one_of
 from robust_clip.workflows import pages
+from robust_clip.workflows.config import TEXT, Config, as_text, one_of
 from robust_clip.workflows.summary import Run
 
 Settings = dict[str, Any]

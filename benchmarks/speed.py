@@ -28,9 +28,10 @@ import robust_clip as rc
 from robust_clip._errors import InputError
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment
-from robust_clip.training import loop, task
-from robust_clip.training.config import COUNT, TEXT, Config
+from robust_clip.training import loop
 from robust_clip.training.program import Program
+from robust_clip.workflows import task
+from robust_clip.workflows.config import COUNT, TEXT, Config
 
 Row = dict[str, Any]
 # Multiply-adds in one example's forward pass by direct convolution. A step takes three times that.

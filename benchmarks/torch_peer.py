@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from robust_clip.data.dataset import Split
-from robust_clip.training.task import Task
+from robust_clip.workflows.task import Task
 
 
 def lenet() -> nn.Module:

@@ -16,7 +16,7 @@ from scipy import optimize
 import robust_clip as rc
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment
-from robust_clip.training import storage
+from robust_clip.runs import storage
 from robust_clip.workflows import pages
 
 Loss = Callable[[jax.Array], jax.Array]

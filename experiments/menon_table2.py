@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from robust_clip._errors import InputError
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment, matching, percent
-from robust_clip.training.config import TEXT, one_of
 from robust_clip.workflows import pages
+from robust_clip.workflows.config import TEXT, one_of
 from robust_clip.workflows.summary import Run
 
 METHODS = {

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment, matching, percent
-from robust_clip.training.config import COUNT, TEXT
 from robust_clip.training.evaluation import METRIC_OF
 from robust_clip.workflows import pages, summary
+from robust_clip.workflows.config import COUNT, TEXT
 
 LOSSES = ("barrier_hinge", "unhinged", "sigmoid", "ce", "hinge", "squared", "savage")
 

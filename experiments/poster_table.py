@@ -16,7 +16,7 @@ from robust_clip._errors import InputError
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment, matching, percent
 from robust_clip.data.download import Remote, cache_folder, download
-from robust_clip.training import storage
+from robust_clip.runs import storage
 from robust_clip.training.evaluation import METRIC_OF
 from robust_clip.workflows import pages
 from robust_clip.workflows.summary import Group

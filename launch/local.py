@@ -16,9 +16,10 @@ import time
 from robust_clip._errors import InputError
 from robust_clip.cli import runtime
 from robust_clip.cli.launcher import Launcher
-from robust_clip.training import signals, storage
-from robust_clip.training.config import COUNT, TEXT
+from robust_clip.runs import storage
+from robust_clip.training import signals
 from robust_clip.workflows import summary
+from robust_clip.workflows.config import COUNT, TEXT
 
 
 def main(arguments: list[str]) -> int:

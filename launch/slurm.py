@@ -11,8 +11,8 @@ import sys
 from robust_clip._errors import InputError
 from robust_clip.cli import runtime
 from robust_clip.cli.launcher import Launcher
-from robust_clip.training import storage
-from robust_clip.training.config import COUNT, TEXT
+from robust_clip.runs import storage
+from robust_clip.workflows.config import COUNT, TEXT
 
 # Slurm's default MaxArraySize is 1001. A longer sweep puts several runs in each element.
 MOST_ELEMENTS = 1000

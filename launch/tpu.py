@@ -13,7 +13,7 @@ import robust_clip
 from robust_clip._errors import InputError
 from robust_clip.cli import runtime
 from robust_clip.cli.launcher import Launcher
-from robust_clip.training.config import BOOLEAN, TEXT
+from robust_clip.workflows.config import BOOLEAN, TEXT
 
 CHECKOUT = pathlib.Path(__file__).resolve().parents[1]
 WHEEL = f"robust_clip-{robust_clip.__version__}-py3-none-any.whl"

@@ -10,12 +10,13 @@ from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from robust_clip.data import arrays, columns, table
+from robust_clip.audit import suspects
+from robust_clip.data import arrays, table
 from robust_clip.data.dataset import Split
 from robust_clip.data.labels import MAX_CLASSES
-from robust_clip.training.config import Config
-from robust_clip.workflows.fit import suspects
-from robust_clip.workflows.fit.selection import CrossValidation
+from robust_clip.features import columns
+from robust_clip.fitting.cross_validation import CrossValidation
+from robust_clip.workflows.config import Config
 
 __all__ = ["RobustClassifier"]
 

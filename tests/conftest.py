@@ -113,7 +113,7 @@ def blobs(tmp_path_factory):
 @pytest.fixture
 def final_arrays():
     """The arrays of a workdir's newest checkpoint."""
-    from robust_clip.training import checkpoints, storage
+    from robust_clip.runs import checkpoints, storage
 
     return lambda workdir: checkpoints.restore(storage.as_folder(workdir) / "checkpoints")[0]
 

@@ -12,9 +12,9 @@ from robust_clip._errors import InputError
 from robust_clip.cli import runtime
 from robust_clip.cli.flags import Flags
 from robust_clip.cli.sweep import SHARD
-from robust_clip.training import storage
-from robust_clip.training.config import BOOLEAN, KINDS, TEXT, Config
+from robust_clip.runs import storage
 from robust_clip.workflows import exports, summary, sweep
+from robust_clip.workflows.config import BOOLEAN, KINDS, TEXT, Config
 
 # The chunk of a PNG that gives our unusual 110 dots an inch, as 4,331 a metre.
 _RESOLUTION = b"pHYs" + 2 * (4331).to_bytes(4, "big")

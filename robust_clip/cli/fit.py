@@ -6,8 +6,8 @@ There is nothing to tune. It writes a model for `predict`, suspects.csv and repo
 from robust_clip.cli import runtime
 from robust_clip.cli.flags import Flags
 from robust_clip.training import signals
-from robust_clip.training.config import TEXT
-from robust_clip.workflows.fit import job
+from robust_clip.workflows import fit as job
+from robust_clip.workflows.config import TEXT
 
 
 def main(arguments: list[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from absl import flags
 
 from robust_clip._errors import InputError
-from robust_clip.training.config import BOOLEAN, KINDS, Config, Kind, as_text
+from robust_clip.workflows.config import BOOLEAN, KINDS, Config, Kind, as_text
 
 
 class Flags:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from robust_clip._errors import InputError, RunError
 from robust_clip.cli.flags import Flags
-from robust_clip.training.config import BOOLEAN, KINDS, NON_NEGATIVE, TEXT
 from robust_clip.workflows import sweep
+from robust_clip.workflows.config import BOOLEAN, KINDS, NON_NEGATIVE, TEXT
 
 _PASSED_ON = (*KINDS, "checkpoint_seconds", "workdir")
 

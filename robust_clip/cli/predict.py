@@ -6,8 +6,8 @@ import sys
 from robust_clip._errors import InputError
 from robust_clip.cli import runtime
 from robust_clip.cli.flags import Flags
-from robust_clip.training import storage
-from robust_clip.training.config import TEXT, one_of
+from robust_clip.runs import storage
+from robust_clip.workflows.config import TEXT, one_of
 from robust_clip.workflows.predict import WEIGHTS, predict
 
 

@@ -15,7 +15,7 @@ from robust_clip._errors import InputError, RunError, Stopped
 from robust_clip.cli.flags import Flags
 from robust_clip.data.download import cache_folder
 from robust_clip.training import cluster, devices, loop
-from robust_clip.training.config import BOOLEAN, COUNT, NON_NEGATIVE, SEED, TEXT, Config
+from robust_clip.workflows.config import BOOLEAN, COUNT, NON_NEGATIVE, SEED, TEXT, Config
 
 _MOST_CPU_DEVICES = 4
 

@@ -9,8 +9,8 @@ import sys
 from robust_clip.cli import runtime
 from robust_clip.cli.flags import Flags
 from robust_clip.training import cluster
-from robust_clip.training.config import Kind
 from robust_clip.workflows import summary, sweep
+from robust_clip.workflows.config import Kind
 
 SHARD = Kind(
     lambda text: tuple(int(part) for part in text.split("/")),

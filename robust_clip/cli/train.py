@@ -9,9 +9,11 @@ import jax
 
 from robust_clip.cli import runtime
 from robust_clip.cli.flags import Flags
-from robust_clip.training import cluster, loop, storage, task
-from robust_clip.training.config import as_text
-from robust_clip.workflows import labels, summary
+from robust_clip.runs import storage
+from robust_clip.training import cluster, loop
+from robust_clip.workflows import label_export as labels
+from robust_clip.workflows import summary, task
+from robust_clip.workflows.config import as_text
 
 _log = logging.getLogger(__name__)
 

@@ -47,7 +47,8 @@ def load(
         if clean_label:
             raise only_one
         return images.read_folder(path)
-    from robust_clip.data import columns, table_files
+    from robust_clip.data import table_files
+    from robust_clip.features import columns
 
     label = label or "label"
     return columns.to_dataset(table_files.open_table(path, [label]), label, clean_label)
@@ -68,7 +69,8 @@ def load_features(
         dataset = load(source, data_dir)
         x = (dataset.test or dataset.train).store
     elif is_table:
-        from robust_clip.data import columns, table_files
+        from robust_clip.data import table_files
+        from robust_clip.features import columns
 
         table = table_files.open_table(path, [column["name"] for column in encoding["columns"]])
         x, notes = columns.apply(table, encoding), table.notes

@@ -12,7 +12,7 @@ from robust_clip.data import arrays, table_files
 from robust_clip.data.dataset import Split
 from robust_clip.data.labels import MAX_CLASSES, UNLABELLED
 from robust_clip.data.names import fold, tidy
-from robust_clip.data.numbers import Numerals
+from robust_clip.data.numerals import Numerals
 from robust_clip.data.table import as_texts, text_series
 
 _LABEL_COLUMNS = ("given_label", "noisy_label", "label")

@@ -8,12 +8,12 @@ import numpy as np
 from robust_clip import metrics
 from robust_clip._errors import DivergenceError
 from robust_clip.data.dataset import Split
-from robust_clip.data.scaling import Scaling
+from robust_clip.features.scaling import Scaling
 from robust_clip.training import devices, feed, objectives
-from robust_clip.training.config import Config
 from robust_clip.training.program import Numbers, Program
 from robust_clip.training.step import MODEL, State
-from robust_clip.training.task import Task
+from robust_clip.workflows.config import Config
+from robust_clip.workflows.task import Task
 
 METRIC_OF = {"accuracy": "accuracy", "ber": "balanced_accuracy", "auc": "auc"}
 

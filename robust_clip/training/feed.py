@@ -16,11 +16,11 @@ import numpy as np
 from robust_clip._errors import InputError
 from robust_clip._random import stream
 from robust_clip.data.dataset import Split
-from robust_clip.data.scaling import Scaling
+from robust_clip.features.scaling import Scaling
 from robust_clip.training import devices
-from robust_clip.training.config import Config
 from robust_clip.training.step import Batch
-from robust_clip.training.task import Task
+from robust_clip.workflows.config import Config
+from robust_clip.workflows.task import Task
 
 _T = TypeVar("_T")
 _STACK_BYTES = 2**24

@@ -11,22 +11,15 @@ import jax
 import numpy as np
 
 from robust_clip._errors import DivergenceError, InputError, RunError, Stopped
-from robust_clip.training import (
-    checkpoints,
-    cluster,
-    devices,
-    evaluation,
-    feed,
-    selection,
-    signals,
-    storage,
-)
+from robust_clip.runs import checkpoints, storage
+from robust_clip.runs.recorder import Progress, Recorder
+from robust_clip.runs.run_directory import LOCATIONS, Record, RunDirectory
+from robust_clip.training import best_epoch as selection
+from robust_clip.training import cluster, devices, evaluation, feed, signals
 from robust_clip.training import step as steps
 from robust_clip.training.program import Numbers, Program
 from robust_clip.training.progress_bar import ProgressBar
-from robust_clip.training.recorder import Progress, Recorder
-from robust_clip.training.run_directory import LOCATIONS, Record, RunDirectory
-from robust_clip.training.task import Task
+from robust_clip.workflows.task import Task
 
 CHECKPOINT_SECONDS = 600.0
 _log = logging.getLogger(__name__)

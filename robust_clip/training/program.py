@@ -11,10 +11,10 @@ import jax
 import numpy as np
 
 from robust_clip._numerics import Elementwise
-from robust_clip.data.scaling import Scaling
+from robust_clip.features.scaling import Scaling
 from robust_clip.models.networks import MLP, ConvNet, ResNet
 from robust_clip.training import objectives
-from robust_clip.training.config import Config
+from robust_clip.workflows.config import Config
 
 
 @dataclasses.dataclass(frozen=True)

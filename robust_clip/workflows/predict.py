@@ -9,16 +9,17 @@ import numpy as np
 from scipy import special
 
 from robust_clip._errors import InputError
+from robust_clip.audit.blend import per_class
 from robust_clip.data.dataset import Split
 from robust_clip.data.load import load_features
-from robust_clip.data.scaling import Scaling
-from robust_clip.training import checkpoints, devices, evaluation, step, storage
-from robust_clip.training.config import Config
+from robust_clip.features.scaling import Scaling
+from robust_clip.fitting.ensemble import Ensemble
+from robust_clip.runs import checkpoints, storage
+from robust_clip.runs.run_directory import Record, RunDirectory
+from robust_clip.training import devices, evaluation, step
 from robust_clip.training.program import Numbers, Program
-from robust_clip.training.run_directory import Record, RunDirectory
 from robust_clip.workflows import exports
-from robust_clip.workflows.fit.blend import per_class
-from robust_clip.workflows.fit.ensemble import Ensemble
+from robust_clip.workflows.config import Config
 
 # Which weights a run can be asked for, and the flags that made it keep them.
 WEIGHTS = {

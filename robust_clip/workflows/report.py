@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from robust_clip._errors import InputError
-from robust_clip.training import ownership, storage
-from robust_clip.training.config import as_text
+from robust_clip.runs import ownership, storage
+from robust_clip.runs.run_directory import RunDirectory
 from robust_clip.training.evaluation import METRIC_OF
-from robust_clip.training.run_directory import RunDirectory
 from robust_clip.workflows import exports, pages, summary
+from robust_clip.workflows.config import as_text
 from robust_clip.workflows.summary import Group, Run
 
 _MOST_LINES = 24

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from robust_clip._errors import InputError
-from robust_clip.training import storage
-from robust_clip.training.config import KINDS, as_text
-from robust_clip.training.run_directory import Record, RunDirectory
+from robust_clip.runs import storage
+from robust_clip.runs.run_directory import Record, RunDirectory
+from robust_clip.workflows.config import KINDS, as_text
 
 _MEASURES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
 _WEIGHTS = {

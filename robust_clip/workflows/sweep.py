@@ -14,10 +14,12 @@ from collections.abc import Sequence
 import jax
 
 from robust_clip._errors import DivergenceError, InputError
-from robust_clip.training import cluster, feed, loop, storage, task
-from robust_clip.training.config import KINDS, Config, as_text
-from robust_clip.training.run_directory import Record, RunDirectory, identity, sources
-from robust_clip.workflows import labels, summary
+from robust_clip.runs import storage
+from robust_clip.runs.run_directory import Record, RunDirectory, identity, sources
+from robust_clip.training import cluster, feed, loop
+from robust_clip.workflows import label_export as labels
+from robust_clip.workflows import summary, task
+from robust_clip.workflows.config import KINDS, Config, as_text
 
 MAX_RUNS = 10_000
 _PATHS = ("dataset", "noise", "noisy_labels")

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from robust_clip._errors import InputError
 from robust_clip.data.load import load, load_features
-from robust_clip.data.numbers import Numerals
+from robust_clip.data.numerals import Numerals
 
 FRAME = pd.DataFrame(
     {

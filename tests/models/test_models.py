@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 from robust_clip.models.augmentation import crop_and_flip
 from robust_clip.models.layers import Conv, ConvPool, dropout
 from robust_clip.models.networks import ResNet
-from robust_clip.training.config import Config
 from robust_clip.training.program import Program
+from robust_clip.workflows.config import Config
 
 
 def random_variables(model, *inputs):

@@ -12,8 +12,8 @@ import robust_clip as rc
 from robust_clip._errors import InputError
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.noise_files import read_labels, read_matrix
-from robust_clip.training import task
-from robust_clip.training.config import Config
+from robust_clip.workflows import task
+from robust_clip.workflows.config import Config
 
 CLASSES = ("bird", "cat", "dog")
 MATRIX = np.array([[0.8, 0.2, 0], [0.1, 0.6, 0.3], [0, 0, 1]])

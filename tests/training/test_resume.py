@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from robust_clip._errors import InputError, RunError, Stopped
-from robust_clip.training import checkpoints, recorder, storage
-from robust_clip.training.run_directory import RunDirectory
+from robust_clip.runs import checkpoints, recorder, storage
+from robust_clip.runs.run_directory import RunDirectory
 
 FLAGS = {
     "hidden": 8,

@@ -10,9 +10,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 import robust_clip as rc
 from robust_clip._errors import DivergenceError, InputError
 from robust_clip.data.dataset import Dataset, Split
-from robust_clip.training import devices, feed, loop, recipes, selection, step, task
-from robust_clip.training.config import Config
+from robust_clip.training import best_epoch as selection
+from robust_clip.training import devices, feed, loop, step
 from robust_clip.training.program import Numbers, Program
+from robust_clip.workflows import recipes, task
+from robust_clip.workflows.config import Config
 
 CE = rc.losses.cross_entropy()
 

@@ -13,12 +13,14 @@ from sklearn.utils.estimator_checks import check_estimator
 
 import robust_clip as rc
 from robust_clip._errors import InputError, Stopped
+from robust_clip.audit import blend, suspects
 from robust_clip.cli.main import dispatch
 from robust_clip.data.dataset import Split
 from robust_clip.estimator import RobustClassifier
-from robust_clip.workflows.fit import blend, candidates, pieces, suspects
-from robust_clip.workflows.fit.preprocessing import Preprocessing
-from robust_clip.workflows.fit.selection import CrossValidation
+from robust_clip.features import pieces
+from robust_clip.features.preprocessing import Preprocessing
+from robust_clip.fitting import candidates
+from robust_clip.fitting.cross_validation import CrossValidation
 
 NAMES = np.array(["<b>ant</b>", "=bee", "cow"])
 TRUTH = np.arange(300) % 3

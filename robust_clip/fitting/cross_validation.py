@@ -13,12 +13,14 @@ import numpy as np
 from robust_clip import metrics
 from robust_clip._errors import InputError
 from robust_clip._random import stream
+from robust_clip.audit import blend
 from robust_clip.data.dataset import Split
-from robust_clip.training import checkpoints, devices, storage
+from robust_clip.features.preprocessing import Preprocessing
+from robust_clip.fitting import candidates, ensemble
+from robust_clip.fitting.candidates import Candidate
+from robust_clip.runs import checkpoints, storage
+from robust_clip.training import devices
 from robust_clip.training.progress_bar import ProgressBar
-from robust_clip.workflows.fit import blend, candidates, ensemble
-from robust_clip.workflows.fit.candidates import Candidate
-from robust_clip.workflows.fit.preprocessing import Preprocessing
 
 FOLDS = 5
 # In nats a row. A near tie goes to the tight recipes, since memorising noise is the costlier error.

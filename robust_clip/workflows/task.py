@@ -13,9 +13,9 @@ from robust_clip._random import stream
 from robust_clip.data import splits
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.load import load
-from robust_clip.data.scaling import Scaling
-from robust_clip.training import corruption, recipes
-from robust_clip.training.config import Config
+from robust_clip.features.scaling import Scaling
+from robust_clip.workflows import corruption, recipes
+from robust_clip.workflows.config import Config
 
 Loader = Callable[[str, str | None, str | None, str | None], tuple[Dataset, str]]
 

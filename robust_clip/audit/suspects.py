@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-from robust_clip.workflows.fit import blend
-from robust_clip.workflows.fit.selection import FOLDS, CrossValidation, Trial
+from robust_clip.audit import blend
+from robust_clip.fitting.cross_validation import FOLDS, CrossValidation, Trial
 
 # Beyond sampling error, the share of clear rows that must be unexplained to show a pattern.
 _LEAST_EXCESS = 0.01

@@ -11,16 +11,16 @@ import numpy as np
 
 from robust_clip import metrics
 from robust_clip._errors import listing
+from robust_clip.audit import suspects as judging
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.load import load
-from robust_clip.training import ownership, storage
-from robust_clip.training.config import Config
+from robust_clip.fitting.cross_validation import FOLDS, CrossValidation
+from robust_clip.fitting.ensemble import Ensemble
+from robust_clip.runs import ownership, storage
+from robust_clip.runs.run_directory import FIT_FILES, PARTS, Record, RunDirectory
 from robust_clip.training.evaluation import METRIC_OF
-from robust_clip.training.run_directory import FIT_FILES, PARTS, Record, RunDirectory
 from robust_clip.workflows import exports, pages
-from robust_clip.workflows.fit import suspects as judging
-from robust_clip.workflows.fit.ensemble import Ensemble
-from robust_clip.workflows.fit.selection import FOLDS, CrossValidation
+from robust_clip.workflows.config import Config
 
 SETTINGS = ("dataset", "data_dir", "label", "objective", "epochs", "seed")
 _log = logging.getLogger(__name__)

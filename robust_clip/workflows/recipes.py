@@ -10,8 +10,8 @@ from typing import Any
 from robust_clip import Composite
 from robust_clip._errors import InputError, listing
 from robust_clip.data.dataset import Dataset
-from robust_clip.training.config import Config, as_text
 from robust_clip.training.objectives import ALIASES, BASELINES, LOSSES
+from robust_clip.workflows.config import Config, as_text
 
 MAX_AUC_BATCH = 8192
 _SMALLEST_IMAGE = {"lenet": 12, "cnn": 16, "resnet18": 1, "resnet50": 1}

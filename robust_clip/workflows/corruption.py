@@ -9,8 +9,8 @@ from robust_clip._errors import InputError
 from robust_clip._random import stream
 from robust_clip.data import splits
 from robust_clip.data.dataset import Dataset, Split
-from robust_clip.data.scaling import Scaling
-from robust_clip.training.config import Config
+from robust_clip.features.scaling import Scaling
+from robust_clip.workflows.config import Config
 
 _USUAL_PAIRS = {"mnist": noise.MNIST_PAIRS, "cifar10": noise.CIFAR10_PAIRS}
 

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from robust_clip._errors import InputError
-from robust_clip.training import storage
+from robust_clip.runs import storage
 
 _KEPT = 2
 _MANIFEST = "progress.json"

@@ -12,14 +12,16 @@ import numpy as np
 from scipy import special
 
 from robust_clip._errors import InputError
+from robust_clip.audit import blend
 from robust_clip.data.dataset import Split
-from robust_clip.data.scaling import Scaling
-from robust_clip.training import checkpoints, devices, evaluation, step, storage
-from robust_clip.training.config import Config
+from robust_clip.features.pieces import Piece, append
+from robust_clip.features.preprocessing import Preprocessing
+from robust_clip.features.scaling import Scaling
+from robust_clip.fitting import candidates
+from robust_clip.runs import checkpoints, storage
+from robust_clip.training import devices, evaluation, step
 from robust_clip.training.program import Numbers
-from robust_clip.workflows.fit import blend, candidates
-from robust_clip.workflows.fit.pieces import Piece, append
-from robust_clip.workflows.fit.preprocessing import Preprocessing
+from robust_clip.workflows.config import Config
 
 
 @dataclasses.dataclass(frozen=True)

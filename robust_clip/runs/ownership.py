@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from robust_clip._errors import InputError, listing
-from robust_clip.training import storage
+from robust_clip.runs import storage
 
 _LEDGER = ".robust_clip_files.json"
 # Format version 1 kept no ledger, so its files are known by their contents.

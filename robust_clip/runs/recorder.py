@@ -6,8 +6,11 @@ import dataclasses
 import time
 from typing import Any
 
-from robust_clip.training import checkpoints, devices, storage, tensorboard
-from robust_clip.training.run_directory import EVENTS, Record, RunDirectory
+from robust_clip.runs import checkpoints
+from robust_clip.training import devices
+from robust_clip.runs import storage
+from robust_clip.runs import tensorboard
+from robust_clip.runs.run_directory import EVENTS, Record, RunDirectory
 from robust_clip.training.step import TALLIES, State
 
 # An epoch of a small data set is far shorter than a save, so not every one ends in a checkpoint.

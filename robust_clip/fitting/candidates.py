@@ -10,12 +10,12 @@ from robust_clip._auto import starting_tau
 from robust_clip._errors import DivergenceError
 from robust_clip._random import stream
 from robust_clip.data.dataset import Dataset, Split
-from robust_clip.data.scaling import Scaling
+from robust_clip.features.pieces import Piece, append
+from robust_clip.features.scaling import Scaling
 from robust_clip.training import devices, feed
-from robust_clip.training.config import Config
 from robust_clip.training.program import Numbers, Program
-from robust_clip.training.task import Task
-from robust_clip.workflows.fit.pieces import Piece, append
+from robust_clip.workflows.config import Config
+from robust_clip.workflows.task import Task
 
 # A smaller set is repeated up to this size, so that every call to the device is a full one.
 _ROWS_PER_PASS = 16384

@@ -12,7 +12,7 @@ from robust_clip._errors import InputError, listing
 from robust_clip.data import labels as label_texts
 from robust_clip.data.dataset import Dataset, check_decoded_size
 from robust_clip.data.names import MISSING, fold, strays, tidy
-from robust_clip.data.numbers import Numerals
+from robust_clip.data.numerals import Numerals
 from robust_clip.data.table import Table, as_texts
 
 MAX_CATEGORIES = 200

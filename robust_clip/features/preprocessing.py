@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from robust_clip.data.dataset import Split, check_decoded_size
-from robust_clip.data.scaling import Scaling
-from robust_clip.workflows.fit import pieces as quartiles
+from robust_clip.features import pieces as quartiles
+from robust_clip.features.scaling import Scaling
 
 _KNOTS = 64
 _SAMPLE_ROWS = 20_000

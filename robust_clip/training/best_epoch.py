@@ -2,8 +2,9 @@
 
 import math
 
-from robust_clip.training import checkpoints, devices
-from robust_clip.training.run_directory import Record
+from robust_clip.runs import checkpoints
+from robust_clip.runs.run_directory import Record
+from robust_clip.training import devices
 from robust_clip.training.step import MODEL, State
 
 _PREFIXES = ("", "ema_")

@@ -3,9 +3,9 @@
 import numpy as np
 
 from robust_clip._errors import InputError
-from robust_clip.training import storage
-from robust_clip.training.task import Task
+from robust_clip.runs import storage
 from robust_clip.workflows import exports
+from robust_clip.workflows.task import Task
 
 
 def export(task: Task, folder: storage.Folder) -> None:

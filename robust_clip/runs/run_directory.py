@@ -6,8 +6,9 @@ from typing import Any
 
 import robust_clip
 from robust_clip._errors import InputError
-from robust_clip.training import ownership, storage
-from robust_clip.training.config import Config, as_text
+from robust_clip.runs import ownership
+from robust_clip.runs import storage
+from robust_clip.workflows.config import Config, as_text
 
 EVENTS = "events.out.tfevents.robust_clip"
 PARTS = ".robust_clip_parts"

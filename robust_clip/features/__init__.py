@@ -1,0 +1,1 @@
+"""From what a file holds to the arrays that a model takes. Internal."""

@@ -1,0 +1,1 @@
+"""Folds, recipes and their blend, which `fit` and the estimator share. Internal."""
