@@ -27,7 +27,7 @@ from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment
 from robust_clip.data import splits
 from robust_clip.data.dataset import Split
-from robust_clip.data.load import load
+from robust_clip.features.pipeline import load
 from robust_clip.features.scaling import Scaling
 from robust_clip.fitting.cross_validation import CrossValidation, Trial
 from robust_clip.runs import storage

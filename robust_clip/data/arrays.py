@@ -46,8 +46,9 @@ class Arrays:
     """The named arrays of an npz file or a folder."""
 
     def __init__(self, path: pathlib.Path) -> None:
-        self.path = path
+        self.path: Any = path
         self.notes: list[str] = []
+        self.encoding: dict[str, Any] = {"kind": "array"}
         try:
             files = [p.name for p in path.iterdir()] if path.is_dir() else self._members()
         except _DAMAGED as error:
@@ -68,12 +69,14 @@ class Arrays:
         found = listing(self.names) or "none"
         raise InputError(f"{self.path} has no array {' or '.join(wanted)}; it has {found}.")
 
-    def features(self, name: str) -> Rows:
+    def features(self, name: str) -> Any:
         source = f"{name} in {self.path}"
-        array = self._read(name, mapped=self.path.is_dir())
+        array = self._read(name, mapped=True)
+        if array.ndim == 3:
+            self.encoding["channel_added"] = True
         x = as_examples(array, source, self.notes)
-        if isinstance(array, np.memmap):
-            return MappedRows(np.asarray(x), array.base, source)  # type: ignore[arg-type]
+        if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
+            return MappedRows(np.asarray(x), array.base, source)
         return np.ascontiguousarray(check_values(x, source, self.notes))
 
     def labels(self, name: str, count: int) -> list[str]:
@@ -102,9 +105,9 @@ class Arrays:
             return np.lib.format.read_array(file)
 
 
-def read_arrays(path: pathlib.Path, label: str | None, clean_label: str | None = None) -> Dataset:
+def read_arrays(arrays: Arrays, label: str | None, clean_label: str | None = None) -> Dataset:
     """Reads x_train and y_train, with x_test and y_test if both are there; or x and y."""
-    arrays = Arrays(path)
+    path = arrays.path
     x = arrays.features(arrays.require("x_train", "x"))
     label = arrays.require(label) if label else arrays.require("y_train", "y")
     texts, count = arrays.labels(label, x.shape[0]), x.shape[0]
@@ -127,7 +130,7 @@ def read_arrays(path: pathlib.Path, label: str | None, clean_label: str | None =
     if test_split is not None and not np.isin(test_split.labels, labels[:count]).any():
         raise InputError(f"{label} and {y_test} in {path} have no class in common.")
     notes = list(dict.fromkeys(arrays.notes + notes))
-    dataset = Dataset.of(x, labels[:count], classes, notes, {"kind": "array"}, test=test_split)
+    dataset = Dataset.of(x, labels[:count], classes, notes, arrays.encoding, test=test_split)
     return dataset.with_truth(truth, f"{clean_label} in {path}") if clean_label else dataset
 
 

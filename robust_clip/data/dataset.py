@@ -31,16 +31,16 @@ class Rows(Protocol):
 class Split:
     """Some rows of a feature store, with their classes. Taking a part copies no features."""
 
-    store: Rows
+    store: Any
     rows: np.ndarray
     labels: np.ndarray
 
     @staticmethod
-    def whole(store: Rows, labels: np.ndarray) -> "Split":
+    def whole(store: Any, labels: np.ndarray) -> "Split":
         return Split(store, np.arange(len(labels)), labels.astype(np.int32))
 
     @staticmethod
-    def labelled(store: Rows, labels: np.ndarray) -> "Split":
+    def labelled(store: Any, labels: np.ndarray) -> "Split":
         """The rows that have a class; a negative label means none."""
         return Split.whole(store, labels).take(labels >= 0)
 
@@ -77,7 +77,10 @@ class Split:
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Labelled examples: vectors [N, D], in which NaN is a missing value, or images [N, H, W, C].
+    """Examples and their labels. Each split's store holds every row, labelled or not.
+
+    From a reader, a store is what the file holds: arrays, a `Table` or `Pictures`. After
+    `features.pipeline`, it is vectors [N, D], in which NaN is missing, or images [N, H, W, C].
 
     Attributes:
       train: The training examples, labelled by index into `classes`.
@@ -100,7 +103,7 @@ class Dataset:
 
     @staticmethod
     def of(
-        store: Rows,
+        store: Any,
         labels: np.ndarray,
         classes: tuple[str, ...],
         notes: Sequence[str],
@@ -108,8 +111,12 @@ class Dataset:
         ids: tuple[str, list[str]] | None = None,
         test: Split | None = None,
     ) -> "Dataset":
-        encoding = encoding | {"dtype": store.dtype.name}
         return Dataset(Split.labelled(store, labels), test, classes, tuple(notes), encoding, ids)
+
+    @property
+    def unlabelled(self) -> np.ndarray:
+        """The rows of the training store that have no class."""
+        return np.setdiff1d(np.arange(self.train.store.shape[0]), self.train.rows)
 
     def with_truth(self, truth: np.ndarray, source: str) -> "Dataset":
         """Takes the present labels as noisy, given the true class of each row of the store."""

@@ -1,19 +1,30 @@
 """Folders of images, with one subfolder per class."""
 
+import dataclasses
 import pathlib
 import re
-import warnings
-from typing import Any
-
-import numpy as np
-from PIL import Image, ImageOps
 
 from robust_clip._errors import InputError, listing
 from robust_clip.data import labels as label_texts
-from robust_clip.data.dataset import Dataset, Split, check_decoded_size
+from robust_clip.data.dataset import Dataset, Split
 
-LONGEST_SIDE = 64
 _IMAGE_NAME = re.compile(r".*\.(png|jpe?g|jfif|bmp|gif|tiff?|webp|p[pgb]m|avif)", re.I | re.S)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pictures:
+    """Image files, not yet opened."""
+
+    root: pathlib.Path
+    files: list[pathlib.Path]
+
+    @property
+    def shape(self) -> tuple[int]:
+        return (len(self.files),)
+
+    @property
+    def ids(self) -> tuple[str, list[str]]:
+        return "file", [file.relative_to(self.root).as_posix() for file in self.files]
 
 
 def read_folder(root: pathlib.Path) -> Dataset:
@@ -45,16 +56,12 @@ def read_folder(root: pathlib.Path) -> Dataset:
     labels, classes, label_notes = label_texts.encode(
         texts, str(root), lambda rows: listing(files[row] for row in rows)
     )
-    count = len(groups[0])
-    size = _common_size(groups[0], notes)
-    x = read_images(files, (*size, 3))
-    if (x == x[..., :1]).all():
-        x = np.ascontiguousarray(x[..., :1])
-    test = Split.labelled(x[count:], labels[count:]) if len(files) > count else None
-    ids = "file", [file.relative_to(root).as_posix() for file in groups[0]]
-    return Dataset.of(
-        x[:count], labels[:count], classes, notes + label_notes, {"kind": "images"}, ids, test
-    )
+    count, test = len(groups[0]), None
+    if len(files) > count:
+        test = Split.labelled(Pictures(root, files[count:]), labels[count:])
+    train = Pictures(root, groups[0])
+    notes += label_notes
+    return Dataset.of(train, labels[:count], classes, notes, {"kind": "images"}, train.ids, test)
 
 
 def list_images(folder: pathlib.Path, notes: list[str]) -> list[pathlib.Path]:
@@ -68,58 +75,6 @@ def list_images(folder: pathlib.Path, notes: list[str]) -> list[pathlib.Path]:
     if others := [p.relative_to(folder) for p in files if not _IMAGE_NAME.fullmatch(p.name)]:
         notes.append(f"Left out for not being images: {listing(others)}.")
     return [path for path in files if _IMAGE_NAME.fullmatch(path.name)]
-
-
-def read_images(files: list[pathlib.Path], shape: tuple[int, ...]) -> np.ndarray:
-    check_decoded_size(files[0].parent, len(files) * int(np.prod(shape)))
-    x = np.empty((len(files), *shape), np.uint8)
-    for row, file in enumerate(files):
-        x[row] = _with_image(file, lambda image: to_pixels(image, shape))
-    return x
-
-
-def to_pixels(image: Image.Image, shape: tuple[int, ...]) -> np.ndarray:
-    """Any image as [height, width, 1 or 3] bytes: upright, on white, and stretched to fit."""
-    height, width, channels = shape
-    image.draft(None, (2 * max(shape), 2 * max(shape)))  # JPEG can skip detail while decoding.
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        # Pillow would clip deep samples to 255 instead of scaling them.
-        deep = np.nan_to_num(np.asarray(image, np.float64))
-        top = 65535 if image.mode.startswith("I;16") or deep.max() > 255 else 255
-        top = 1 if image.mode == "F" and deep.max() <= 1 else top
-        image = Image.fromarray(np.clip(deep * 255 / top, 0, 255).round().astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB")
-    return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR)).reshape(shape)
-
-
-def _common_size(files: list[pathlib.Path], notes: list[str]) -> tuple[int, int]:
-    def upright_size(image: Image.Image) -> tuple[int, int]:
-        turned = image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
-        return image.size if turned else image.size[::-1]
-
-    sizes = np.array([_with_image(file, upright_size) for file in files])
-    typical = np.median(sizes, axis=0)
-    height, width = (max(1, round(side * min(1, LONGEST_SIDE / typical.max()))) for side in typical)
-    if changed := int((sizes != (height, width)).any(1).sum()):
-        notes.append(
-            f"{changed:,} of {len(files):,} images are resized to {width}x{height} pixels."
-        )
-    return height, width
-
-
-def _with_image(file: pathlib.Path, use: Any) -> Any:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow still refuses above 179 million pixels.
-            with Image.open(file) as image:
-                return use(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(
-            f"{file} is not a readable image ({error}). Replace or remove it."
-        ) from error
 
 
 def _is_hidden(name: str) -> bool:

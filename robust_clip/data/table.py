@@ -14,6 +14,8 @@ import pandas as pd
 import pyarrow as pa
 
 from robust_clip._errors import InputError, listing, suggestion
+from robust_clip.data import labels as label_texts
+from robust_clip.data.dataset import Dataset
 from robust_clip.data.names import fold
 
 MAX_COLUMNS = 20_000
@@ -45,6 +47,10 @@ class Table:
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), len(self.columns)
 
     def take(self, rows: np.ndarray) -> "Table":
         """Some rows, as a table that adds to the same notes."""
@@ -80,6 +86,28 @@ class Table:
             f"{self.source} has no column {name!r}; its columns are {listing(self.columns)}."
             f"{suggestion(name, self.columns)} {advice}"
         )
+
+
+def to_dataset(table: Table, label: str, clean_label: str | None = None) -> Dataset:
+    """Reads the labels from one column, and keeps all the others as they are."""
+    header = table.find(label)
+    if header is None:
+        raise table.lacks(label, "Name the label column with --label.")
+    clean = clean_label and table.find(clean_label, reserved=[header])
+    if clean_label and not clean:
+        raise table.lacks(clean_label, "--clean_label names the column of true labels.")
+    labels, truth, classes, notes = label_texts.encode_with_truth(
+        as_texts(table.columns[header]).tolist(),
+        as_texts(table.columns[clean]).tolist() if clean else [],
+        f"Column {header!r} of {table.source}",
+        table.place,
+    )
+    rest = {name: column for name, column in table.columns.items() if name not in (header, clean)}
+    if not rest:
+        raise InputError(f"{table.source} has no column to learn from.")
+    store = dataclasses.replace(table, columns=rest, notes=[])
+    dataset = Dataset.of(store, labels, classes, table.notes + notes, {"kind": "table"})
+    return dataset.with_truth(truth, f"Column {clean!r} of {table.source}") if clean else dataset
 
 
 def check_size(source: str, rows: int, columns: int) -> None:

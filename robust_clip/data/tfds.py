@@ -12,7 +12,7 @@ import tensorflow_datasets as tfds
 from PIL import Image
 
 from robust_clip._errors import InputError, listing
-from robust_clip.data import arrays, images
+from robust_clip.data import arrays, pixels
 from robust_clip.data import labels as label_texts
 from robust_clip.data.dataset import Dataset, Rows, Split
 
@@ -35,7 +35,7 @@ class DecodedRows:
         values = [example[self._feature] for example in examples]
         if self._resize_to:
             pictures = (Image.fromarray(v[..., 0] if v.shape[-1] == 1 else v) for v in values)
-            values = [images.to_pixels(picture, self._resize_to) for picture in pictures]
+            values = [pixels.to_pixels(picture, self._resize_to) for picture in pictures]
         return arrays.as_examples(np.stack(values), f"The feature {self._feature!r}", [])
 
 
@@ -139,7 +139,7 @@ def _read(builder: Any, label: str | None) -> Dataset:
         isinstance(info.features[feature], tfds.features.Image)
         and None in info.features[feature].shape
     ):
-        resize_to = (images.LONGEST_SIDE, images.LONGEST_SIDE, 3)
+        resize_to = (pixels.LONGEST_SIDE, pixels.LONGEST_SIDE, 3)
         notes.append(f"The images vary in size, and are resized to {resize_to[0]} pixels a side.")
     x, y = _read_split(builder, "train", feature, label, resize_to)
     named = isinstance(info.features[label], tfds.features.ClassLabel)

@@ -2,15 +2,13 @@
 
 import collections
 import re
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from robust_clip._errors import InputError, listing
-from robust_clip.data import labels as label_texts
-from robust_clip.data.dataset import Dataset, check_decoded_size
+from robust_clip.data.dataset import check_decoded_size
 from robust_clip.data.names import MISSING, fold, strays, tidy
 from robust_clip.data.numerals import Numerals
 from robust_clip.data.table import Table, as_texts
@@ -28,40 +26,9 @@ _DATE = re.compile(
 )
 
 
-def to_dataset(table: Table, label: str, clean_label: str | None = None) -> Dataset:
-    """Reads the labels from one column, and learns an encoding for the others."""
-    header = table.find(label)
-    if header is None:
-        raise table.lacks(label, "Name the label column with --label.")
-    texts = as_texts(table.columns[header]).tolist()
-    source = f"Column {header!r} of {table.source}"
-    clean = clean_label and table.find(clean_label, reserved=[header])
-    if clean_label and not clean:
-        raise table.lacks(clean_label, "--clean_label names the column of true labels.")
-    truths, skip = as_texts(table.columns[clean]).tolist() if clean else [], (header, clean)
-    labels, truth, classes, notes = label_texts.encode_with_truth(
-        texts, truths, source, table.place
-    )
-    table.notes += notes
-    if (labelled := np.flatnonzero(labels >= 0)).size == len(table):
-        features, encoding = learn(table, skip)
-    else:
-        # A row of totals or units has no label, and must not decide what a column is.
-        known, encoding = learn(table.take(labelled), skip)
-        features = np.zeros((len(table), known.shape[1]))
-        features[labelled] = known
-    ids = None
-    if name := encoding["id"]:
-        ids = name, as_texts(table.columns[name]).tolist()
-    dataset = Dataset.of(features, labels, classes, table.notes, encoding, ids)
-    return dataset.with_truth(truth, f"Column {clean!r} of {table.source}") if clean else dataset
-
-
-def learn(table: Table, skip: Collection[str | None] = ()) -> tuple[np.ndarray, Encoding]:
+def learn(table: Table) -> tuple[np.ndarray, Encoding]:
     """The features of a table, and the encoding that makes the same ones of new rows."""
-    numerals = {
-        name: Numerals(column) for name, column in table.columns.items() if name not in skip
-    }
+    numerals = {name: Numerals(column) for name, column in table.columns.items()}
     mark = _decimal_mark(table, numerals, "," if table.delimiter == ";" else ".")
     kept: list[Encoding] = []
     left_out = collections.defaultdict(list)
@@ -99,8 +66,11 @@ def learn(table: Table, skip: Collection[str | None] = ()) -> tuple[np.ndarray, 
     return _encode(table, encoding, {c["name"]: c["name"] for c in kept}, numerals, mark), encoding
 
 
-def apply(table: Table, encoding: Encoding) -> np.ndarray:
-    """The features of new rows. Columns are found by name, in any order, among any others."""
+def apply(table: Table, encoding: Encoding, strict: bool = True) -> np.ndarray:
+    """The features of new rows. Columns are found by name, in any order, among any others.
+
+    If `strict`, a numeric column that is mostly text is refused.
+    """
     names = [column["name"] for column in encoding["columns"]]
     headers: dict[str, str] = {}
     for name in names:
@@ -117,7 +87,7 @@ def apply(table: Table, encoding: Encoding) -> np.ndarray:
     }
     usual = {",": ".", ";": ","}.get(table.delimiter or ",") or encoding["decimal_mark"]
     mark = _decimal_mark(table, numerals, usual)
-    return _encode(table, encoding, headers, numerals, mark, new_rows=True)
+    return _encode(table, encoding, headers, numerals, mark, new_rows=strict)
 
 
 def _encode(

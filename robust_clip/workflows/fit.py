@@ -13,7 +13,7 @@ from robust_clip import metrics
 from robust_clip._errors import listing
 from robust_clip.audit import suspects as judging
 from robust_clip.data.dataset import Dataset
-from robust_clip.data.load import load
+from robust_clip.features.pipeline import load
 from robust_clip.fitting.cross_validation import FOLDS, CrossValidation
 from robust_clip.fitting.ensemble import Ensemble
 from robust_clip.runs import ownership, storage
@@ -86,7 +86,7 @@ def _ranking(dataset: Dataset, suspects: judging.Suspects) -> Iterator[Record]:
         labels = names[train.labels[i]], names[suspects.suggested[i]]
         note = "" if suspects.judged[i] else "class too small to judge"
         yield entry(int(train.rows[i]), *labels, float(suspects.scores[i]), note)
-    for row in np.setdiff1d(np.arange(train.store.shape[0]), train.rows):
+    for row in dataset.unlabelled:
         yield entry(int(row), "", "", 0.0, "no label")
 
 

@@ -11,7 +11,7 @@ from scipy import special
 from robust_clip._errors import InputError
 from robust_clip.audit.blend import per_class
 from robust_clip.data.dataset import Split
-from robust_clip.data.load import load_features
+from robust_clip.features.pipeline import load_features
 from robust_clip.features.scaling import Scaling
 from robust_clip.fitting.ensemble import Ensemble
 from robust_clip.runs import checkpoints, storage

@@ -12,7 +12,7 @@ from robust_clip._errors import InputError
 from robust_clip._random import stream
 from robust_clip.data import splits
 from robust_clip.data.dataset import Dataset, Split
-from robust_clip.data.load import load
+from robust_clip.features.pipeline import load
 from robust_clip.features.scaling import Scaling
 from robust_clip.workflows import corruption, recipes
 from robust_clip.workflows.config import Config

@@ -10,7 +10,7 @@ from robust_clip._errors import InputError
 from robust_clip._random import stream
 from robust_clip.data import splits
 from robust_clip.data.dataset import Split
-from robust_clip.data.load import load
+from robust_clip.features.pipeline import load
 from robust_clip.features.scaling import Scaling
 
 X, Y = np.arange(12.0).reshape(4, 3), np.array([0, 1, 1, 0])

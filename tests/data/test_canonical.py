@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from robust_clip._errors import InputError
 from robust_clip.data import canonical
 from robust_clip.data.download import Remote
-from robust_clip.data.load import load
+from robust_clip.features.pipeline import load
 
 IMAGES = np.random.RandomState(0).randint(256, size=(12, 28, 28), dtype=np.uint8)
 LABELS = np.array([5, 0, 4, 1, 9, 2, 1, 3, 6, 7, 8, 0], np.uint8)

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from robust_clip._errors import InputError
-from robust_clip.data.load import load, load_features
+from robust_clip.data import sources
 from robust_clip.data.numerals import Numerals
+from robust_clip.features.pipeline import encode, load, load_features
 
 FRAME = pd.DataFrame(
     {
@@ -171,3 +172,11 @@ def test_new_rows_may_have_reordered_extra_and_recased_columns_and_new_categorie
     path.write_text("town,extra\nOslo,1\n")
     with pytest.raises(InputError, match="no column 'size'"):
         load_features(str(path), None, encoding, (5,))
+
+
+def test_a_reader_keeps_text_and_unlabelled_rows_for_the_features_to_use(tmp_path):
+    rows = [f"a note about {i},{i * i},{'xy'[i % 2] if i != 3 else ''}" for i in range(30)]
+    (tmp_path / "t.csv").write_text("\n".join(["note,size,label", *rows]))
+    raw = sources.read(str(tmp_path / "t.csv"))
+    assert raw.train.store.columns["note"][3] == "a note about 3" and list(raw.unlabelled) == [3]
+    assert_array_equal(encode(raw).train.store[:, 0], np.arange(30) ** 2)

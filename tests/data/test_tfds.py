@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from robust_clip._errors import InputError
-from robust_clip.data.load import load
+from robust_clip.features.pipeline import load
 
 
 @pytest.fixture(scope="module")

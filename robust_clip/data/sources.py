@@ -1,0 +1,94 @@
+"""Chooses the reader for a value of --dataset."""
+
+# Readers are imported on demand: pandas and TFDS would add seconds to every start.
+# ruff: noqa: PLC0415
+
+import pathlib
+from typing import Any
+
+from robust_clip._errors import InputError, suggestion
+from robust_clip.data import arrays, canonical, memory
+from robust_clip.data.dataset import Dataset
+
+NAMES = ("digits", *canonical.SOURCES)
+
+
+def read(
+    source: Any,
+    data_dir: str | None = None,
+    label: str | None = None,
+    clean_label: str | None = None,
+) -> Dataset:
+    """Reads a named data set, `tfds:NAME`, a path, or arrays and DataFrames in memory."""
+    if not isinstance(source, str):
+        return memory.read(source, label, clean_label)
+    if source.startswith("tfds:"):
+        from robust_clip.data import tfds
+
+        return tfds.read_tfds(source.removeprefix("tfds:"), data_dir, label, clean_label)
+    only_one = InputError(
+        f"--clean_label={clean_label}: {source} has one set of labels, which is taken as the clean "
+        "one. Give your own with --noisy_labels=FILE."
+    )
+    if source in NAMES:
+        if clean_label:
+            raise only_one
+        if label not in (None, "label"):
+            raise InputError(f"--label={label}: {source} has only its own labels.")
+        if source == "digits":
+            return canonical.read_digits()
+        return canonical.read_canonical(source, data_dir)
+    path = _existing(source)
+    if _holds_arrays(path):
+        return arrays.read_arrays(arrays.Arrays(path), label, clean_label)
+    if path.is_dir():
+        from robust_clip.data import images
+
+        if clean_label:
+            raise only_one
+        return images.read_folder(path)
+    from robust_clip.data import table, table_files
+
+    label = label or "label"
+    return table.to_dataset(table_files.open_table(path, [label]), label, clean_label)
+
+
+def read_examples(source: Any, data_dir: str | None, columns: list[str], notes: list[str]) -> Any:
+    """New examples, which need no labels. `columns` are those expected of a table."""
+    if not isinstance(source, str):
+        return memory.read_examples(source, columns, notes)
+    if source in NAMES or source.startswith("tfds:"):
+        dataset = read(source, data_dir)
+        return (dataset.test or dataset.train).store
+    path = _existing(source)
+    if _holds_arrays(path):
+        stored = arrays.Arrays(path)
+        name = stored.require("x_test", "x", "x_train")
+        x = stored.features(name)
+        notes += [*stored.notes, f"Predicting for {name}."]
+        return x
+    if path.is_dir():
+        from robust_clip.data import images
+
+        return images.Pictures(path, images.list_images(path, notes))
+    from robust_clip.data import table_files
+
+    return table_files.open_table(path, columns)
+
+
+def _existing(source: str) -> pathlib.Path:
+    path = pathlib.Path(source).expanduser()
+    if not path.exists():
+        raise InputError(
+            f"--dataset={source}: there is no such file or folder, and it is not one of "
+            f"{', '.join(NAMES)} or tfds:NAME.{suggestion(source.lower(), NAMES)}"
+        )
+    if path.suffix.lower() == ".npy":
+        raise InputError(f"{path} is one array. Name a folder with x_train.npy and y_train.npy.")
+    return path
+
+
+def _holds_arrays(path: pathlib.Path) -> bool:
+    if path.is_dir():
+        return any(file.stem.lower() in ("x", "x_train", "x_test") for file in path.glob("*.npy"))
+    return path.suffix.lower() == ".npz"
