@@ -22,7 +22,7 @@ from sklearn.neural_network import MLPClassifier
 import robust_clip as rc
 from robust_clip._errors import InputError
 from robust_clip._random import stream
-from robust_clip.audit import suspects
+from robust_clip._settings import BOOLEAN, COUNT, TEXT
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment
 from robust_clip.data import splits
@@ -31,7 +31,6 @@ from robust_clip.features.pipeline import load
 from robust_clip.features.scaling import Scaling
 from robust_clip.fitting.cross_validation import CrossValidation, Trial
 from robust_clip.runs import storage
-from robust_clip.workflows.config import BOOLEAN, COUNT, TEXT
 
 TABLES = ("spambase", "dna", "satellite", "letter")
 CELLS = [
@@ -79,7 +78,7 @@ def ours(case: Problem) -> dict[str, Any]:
     folds = CrossValidation(case.train, case.classes, seed=case.seed)
 
     def measure(chosen: list[Trial]) -> dict[str, Any]:
-        model, judged = folds.assemble(chosen, folds.weigh(chosen)), suspects.find(folds, chosen)
+        model, judged = folds.assemble(chosen, folds.weigh(chosen)), folds.judge(chosen)
         seconds, error = time.perf_counter() - started, judged.noise_rate - case.wrong.mean()
         scores = case.score(model.logits(case.test).argmax(1), judged.scores)
         return scores | {"seconds": seconds, "noise_error": 100 * error}

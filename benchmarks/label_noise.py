@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from robust_clip._settings import TEXT, as_text, one_of
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment, matching, percent
 from robust_clip.workflows import pages
-from robust_clip.workflows.config import TEXT, Config, as_text, one_of
-from robust_clip.workflows.summary import Run
+from robust_clip.workflows.config import Config
+from robust_clip.workflows.summary import Entry
 
 Settings = dict[str, Any]
 
@@ -101,7 +102,7 @@ def measure(experiment: Experiment, name: str, data: Settings, noises: Settings)
         for noise in noises.values()
         for option in chosen.values()
     ]
-    runs: list[Run] = experiment.sweep(f"noise_benchmark/{name}", configs)
+    runs: list[Entry] = experiment.sweep(f"noise_benchmark/{name}", configs)
     return [
         {"dataset": name, "noise": key, "method": method}
         | {"settings": " ".join(f"{k}={as_text(v)}" for k, v in option.items())}

@@ -26,12 +26,13 @@ from flax.training.train_state import TrainState
 
 import robust_clip as rc
 from robust_clip._errors import InputError
+from robust_clip._settings import COUNT, TEXT
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment
-from robust_clip.training import loop
-from robust_clip.training.program import Program
-from robust_clip.workflows import task
-from robust_clip.workflows.config import COUNT, TEXT, Config
+from robust_clip.models import MODELS
+from robust_clip.models.model import Problem
+from robust_clip.workflows import task, train
+from robust_clip.workflows.config import Config
 
 Row = dict[str, Any]
 # Multiply-adds in one example's forward pass by direct convolution. A step takes three times that.
@@ -77,7 +78,7 @@ def throughput(config: Config, rounds: int, scratch: pathlib.Path) -> list[Row]:
     peer.epoch(scratch, steps=3)
 
     def ours() -> float:
-        return seconds(lambda: loop.train(ready, tempfile.mkdtemp(dir=scratch))) / epochs
+        return seconds(lambda: train.train(ready, tempfile.mkdtemp(dir=scratch)).result) / epochs
 
     first = ours()
     mine, theirs = np.array([(ours(), peer.epoch(scratch)) for _ in range(rounds)]).T
@@ -95,7 +96,7 @@ def throughput(config: Config, rounds: int, scratch: pathlib.Path) -> list[Row]:
 
 def clipping(rounds: int) -> list[Row]:
     """A stock TrainState step on LeNet: optax's cross-entropy against each slope clip."""
-    model = Program.of(Config(model="lenet"), (28, 28, 1), 10, None).model
+    model = MODELS["lenet"].build(Problem((28, 28, 1), 10)).module
     x = jax.random.normal(jax.random.key(0), (20, 32, 28, 28, 1))
     y = jax.random.randint(jax.random.key(1), x.shape[:2], 0, 10)
     params = model.init(jax.random.key(2), x[0])
@@ -169,7 +170,7 @@ def one_size(path: pathlib.Path, scratch: pathlib.Path) -> tuple[float, float]:
     runtime.use_cpu_cores([Config(model="lenet")])
     for steps in (1, None):
         ready = task.prepare(Config(dataset=str(path), model="lenet", epochs=1, max_steps=steps))
-        result = loop.train(ready, tempfile.mkdtemp(dir=scratch))
+        result = train.train(ready, tempfile.mkdtemp(dir=scratch)).result
         del ready
     status = pathlib.Path("/proc/self/status")
     if status.exists():  # Linux's ru_maxrss includes the parent's peak.

@@ -56,7 +56,7 @@ class Peer:
             x = task.scaling.on_host(split.features(slice(None)).astype(np.float32))
             return torch.from_numpy(x), torch.from_numpy(split.labels).long()
 
-        self.config, self.train, self.test = task.config, tensors(task.train), tensors(task.test)
+        self.config, self.train, self.test = task.settings, tensors(task.train), tensors(task.test)
         self.model = lenet() if self.config.model == "lenet" else resnet18()
         self.model.to(memory_format=torch.channels_last)
         options = {"lr": self.config.learning_rate, "weight_decay": self.config.weight_decay}

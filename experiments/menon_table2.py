@@ -5,7 +5,6 @@ validation split at the highest noise rate. The cells use the tau that the paper
 --tau=validated.
 """
 
-import dataclasses
 import math
 from typing import Any
 
@@ -13,11 +12,11 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from robust_clip._errors import InputError
+from robust_clip._settings import TEXT, one_of
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment, matching, percent
 from robust_clip.workflows import pages
-from robust_clip.workflows.config import TEXT, one_of
-from robust_clip.workflows.summary import Run
+from robust_clip.workflows.summary import Entry
 
 METHODS = {
     "CE": {"loss": "ce", "clip": "none"},
@@ -54,9 +53,7 @@ def main(arguments: list[str]) -> None:
             chosen = {row["loss"]: row["tau"] for row in choices if row["chosen"]}
             if len(chosen) < 2:
                 raise InputError("--tau=validated needs the four validation runs to have finished.")
-            cells = [
-                dataclasses.replace(c, tau=chosen[c.loss]) if c.clip == "cl" else c for c in cells
-            ]
+            cells = [c.replace(tau=chosen[c.loss]) if c.clip == "cl" else c for c in cells]
 
     runs = experiment.sweep(name, cells)
     published = {
@@ -80,7 +77,7 @@ def main(arguments: list[str]) -> None:
         )
 
 
-def choose_tau(runs: list[Run]) -> list[dict[str, Any]]:
+def choose_tau(runs: list[Entry]) -> list[dict[str, Any]]:
     rows = []
     for loss in ("ce", "gce"):
         pair = matching(runs, loss=loss)

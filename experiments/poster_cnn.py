@@ -9,11 +9,11 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from robust_clip._settings import COUNT, TEXT
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment, matching, percent
-from robust_clip.training.evaluation import METRIC_OF
+from robust_clip.training.objectives import OBJECTIVES
 from robust_clip.workflows import pages, summary
-from robust_clip.workflows.config import COUNT, TEXT
 
 LOSSES = ("barrier_hinge", "unhinged", "sigmoid", "ce", "hinge", "squared", "savage")
 
@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> None:
         problem = {"pi": float(pi), "pi_prime": float(pi_prime), "objective": objective}
         mine, metric = (
             matching(runs, dataset=task["dataset"], **problem),
-            f"test_{METRIC_OF[objective]}",
+            f"test_{OBJECTIVES[objective].metric}",
         )
         panels[f"{name}, ({pi}, {pi_prime})", metric] = mine
         for loss in common["loss"].split(","):
@@ -62,7 +62,7 @@ def main(arguments: list[str]) -> None:
         experiment.save_figure("poster_cnn", draw(panels))
 
 
-def draw(panels: dict[tuple[str, str], list[summary.Run]]) -> Figure:
+def draw(panels: dict[tuple[str, str], list[summary.Entry]]) -> Figure:
     figure = Figure(figsize=(10, 0.7 + 1.7 * len(panels)))
     lines: dict[str, Any] = {}
     grid = figure.subplots(len(panels) // 2, 2, squeeze=False).T.flat

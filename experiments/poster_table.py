@@ -17,7 +17,7 @@ from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment, matching, percent
 from robust_clip.data.download import Remote, cache_folder, download
 from robust_clip.runs import storage
-from robust_clip.training.evaluation import METRIC_OF
+from robust_clip.training.objectives import OBJECTIVES
 from robust_clip.workflows import pages
 from robust_clip.workflows.summary import Group
 
@@ -58,7 +58,7 @@ def main(arguments: list[str]) -> None:
     runs, rows = experiment.sweep("poster_table", configs), []
     for name, file in files.items():
         for objective in ("ber", "auc"):
-            metric, trials, line = f"test_{METRIC_OF[objective]}", [], []
+            metric, trials, line = f"test_{OBJECTIVES[objective].metric}", [], []
             for theirs in experiment.published("poster_table"):
                 cell = matching(runs, dataset=file, objective=objective, loss=theirs["loss"])
                 if cell and (theirs["dataset"], theirs["objective"]) == (name, objective):

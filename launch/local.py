@@ -14,12 +14,12 @@ import sys
 import time
 
 from robust_clip._errors import InputError
+from robust_clip._settings import COUNT, TEXT
 from robust_clip.cli import runtime
 from robust_clip.cli.launcher import Launcher
 from robust_clip.runs import storage
 from robust_clip.training import signals
 from robust_clip.workflows import summary
-from robust_clip.workflows.config import COUNT, TEXT
 
 
 def main(arguments: list[str]) -> int:
@@ -28,6 +28,7 @@ def main(arguments: list[str]) -> int:
     flags.define("gpus", TEXT, "GPU ids, as in 0,1,3; repeat one to share it. Default: all.")
     flags.define("cpu_jobs", COUNT, "Use no GPU, and this many processes with cores of their own.")
     launcher.parse(arguments)
+    launcher.own_code()
     prefixes = cpu_prefixes(flags["cpu_jobs"]) if flags["cpu_jobs"] else gpu_prefixes(flags["gpus"])
     prefixes = prefixes[: launcher.runs]
     workdir = storage.as_folder(flags["workdir"])
@@ -48,7 +49,7 @@ def main(arguments: list[str]) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     print(f"Running {len(jobs)} processes; their logs are in {folder}", flush=True)
     codes = run_together(jobs)
-    if runs := summary.read_runs(workdir):
+    if runs := summary.read(workdir):
         print(summary.as_columns(summary.table(runs)))
     for log, code in zip(jobs, codes, strict=True):
         if code:

@@ -9,10 +9,10 @@ import shlex
 import sys
 
 from robust_clip._errors import InputError
+from robust_clip._settings import COUNT, TEXT
 from robust_clip.cli import runtime
 from robust_clip.cli.launcher import Launcher
 from robust_clip.runs import storage
-from robust_clip.workflows.config import COUNT, TEXT
 
 # Slurm's default MaxArraySize is 1001. A longer sweep puts several runs in each element.
 MOST_ELEMENTS = 1000
@@ -45,6 +45,8 @@ def main(arguments: list[str]) -> None:
     flags.define("sbatch", TEXT, "More options for sbatch, as in '--mem=32G --qos=long'.")
     flags.define("python", TEXT, "The Python on the nodes; by default, this one.")
     launcher.parse(arguments)
+    if not flags["python"]:  # Another Python may have modules that this one lacks.
+        launcher.own_code()
     if flags["gpus_per_node"] and flags["tasks_per_node"]:
         raise InputError("JAX gives each Slurm task one GPU, so leave out --tasks_per_node.")
     tasks = flags["gpus_per_node"] or flags["tasks_per_node"] or 1

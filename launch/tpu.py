@@ -11,9 +11,9 @@ import sys
 
 import robust_clip
 from robust_clip._errors import InputError
+from robust_clip._settings import BOOLEAN, TEXT
 from robust_clip.cli import runtime
 from robust_clip.cli.launcher import Launcher
-from robust_clip.workflows.config import BOOLEAN, TEXT
 
 CHECKOUT = pathlib.Path(__file__).resolve().parents[1]
 WHEEL = f"robust_clip-{robust_clip.__version__}-py3-none-any.whl"
@@ -51,6 +51,8 @@ def main(arguments: list[str]) -> None:
     def ssh(command: str, worker: str = "all") -> list[str]:
         return gcloud("ssh", flags["tpu"], f"--command={command}", worker=worker)
 
+    if code := launcher.own_code():
+        launcher.execute(gcloud("scp", "--recurse", *map(str, code), f"{flags['tpu']}:"))
     if flags["install"]:
         dist = CHECKOUT / "dist"
         build = ["-m", "pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={dist}", str(CHECKOUT)]

@@ -1,6 +1,9 @@
 """Training classifiers on wrong labels, in JAX."""
 
-from robust_clip import baselines, links, losses, metrics, noise, theory
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from robust_clip import baselines, links, losses, methods, metrics, noise, theory
 from robust_clip._auto import AutoClipState, auto_cl_clip
 from robust_clip._clipping import ClipState, cl_clip, global_clip, l_clip, per_example_clip
 from robust_clip._composite import Composite
@@ -9,6 +12,10 @@ from robust_clip._huberize import huberize, partially_huberize, phuber_cross_ent
 from robust_clip._margins import binary_margin, margin
 from robust_clip._risks import auc_risk, ber_risk
 
+if TYPE_CHECKING:
+    from robust_clip._api import Run, Sweep, load, sweep, train
+    from robust_clip.estimator import RobustClassifier
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -16,6 +23,9 @@ __all__ = [
     "ClipState",
     "Composite",
     "FactoredGrad",
+    "RobustClassifier",
+    "Run",
+    "Sweep",
     "auc_risk",
     "auto_cl_clip",
     "baselines",
@@ -26,13 +36,29 @@ __all__ = [
     "huberize",
     "l_clip",
     "links",
+    "load",
     "losses",
     "margin",
+    "methods",
     "metrics",
     "noise",
     "partially_huberize",
     "per_example_clip",
     "phuber_cross_entropy",
+    "sweep",
     "theory",
+    "train",
     "value_and_factored_grad",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The trainer and the estimator need flax, absl's flags and more, so they load on first use."""
+    if name not in __all__:
+        raise AttributeError(f"module 'robust_clip' has no attribute {name!r}")
+    module = "estimator" if name == "RobustClassifier" else "_api"
+    return getattr(importlib.import_module(f"robust_clip.{module}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -189,7 +189,8 @@ def _clip_slopes(grads: FactoredGrad, bound: jax.Array) -> tuple[Any, jax.Array]
     slopes = grads._slopes
     capped = jnp.where(jnp.abs(slopes) <= bound, slopes, jnp.sign(slopes) * bound)
     # A slope that equals its bound but for rounding, as 1 - p does at tau = 1, is not clipped.
-    return grads._pullback(capped), grads._mean(jnp.abs(slopes) > bound * (1 + 1e-5))
+    grads._clipped = jnp.abs(slopes) > bound * (1 + 1e-5)
+    return grads._pullback(capped), grads._mean(grads._clipped)
 
 
 def _clip_norm(grads: Any, tau: ArrayLike) -> tuple[Any, jax.Array]:

@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A flag, file or request is wrong."""
 
 
+class Incompatible(InputError):
+    """Settings that are each valid cannot go together. A sweep skips such a combination."""
+
+
 class RunError(RuntimeError):
     """A run cannot go on, for instance because its disk is full."""
 

@@ -52,6 +52,7 @@ class FactoredGrad(metaclass=_NamesTheRemedy):
         self._slopes = slopes
         self._mean = mean
         self._pullback = pullback
+        self._clipped: jax.Array | None = None  # A slope clip notes here which it changed.
 
     def __contains__(self, key: object) -> bool:
         return False  # flax's TrainState looks for a special key in the gradients.

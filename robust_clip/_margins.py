@@ -1,7 +1,10 @@
 """Reduces each example to one number, its margin. Every loss here is a function of that."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from robust_clip._numerics import widen
@@ -77,3 +80,18 @@ def binary_margin(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
         )
     negative = (labels == 0) | (labels == -1)
     return jnp.where(labels == 1, scores, jnp.where(negative, -scores, jnp.nan))
+
+
+def class_margins(logits: ArrayLike) -> jax.Array:
+    """The margin that each class would have as the label, in the shape of the logits."""
+    logits = widen(logits)
+    top = logits.argmax(-1)
+    is_top = jnp.arange(logits.shape[-1]) == top[..., None]
+    # Every class but the likeliest has p <= 1/2, so log(1 - p) loses no digits.
+    log_p = jnp.where(is_top, -1.0, jax.nn.log_softmax(logits))
+    return jnp.where(is_top, margin(logits, top)[..., None], log_p - jnp.log1p(-jnp.exp(log_p)))
+
+
+def per_class(outputs: Any) -> Any:
+    """NumPy or JAX logits with a column for each class: a lone score s becomes -s/2 and s/2."""
+    return outputs * np.array([-0.5, 0.5], np.float32) if outputs.shape[-1] == 1 else outputs

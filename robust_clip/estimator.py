@@ -10,15 +10,18 @@ from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from robust_clip.audit import suspects
 from robust_clip.data import arrays, table
 from robust_clip.data.dataset import Split
 from robust_clip.data.labels import MAX_CLASSES
 from robust_clip.features import columns
 from robust_clip.fitting.cross_validation import CrossValidation
+from robust_clip.fitting.ensemble import Ensemble
+from robust_clip.runs import storage, version1
 from robust_clip.workflows.config import Config
 
 __all__ = ["RobustClassifier"]
+
+version1.accept_pickles()
 
 _ARRAY_RULES = {"ensure_all_finite": "allow-nan", "allow_nd": True}
 
@@ -42,11 +45,10 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
       candidates_: Each recipe's name, out-of-fold score, log loss and share of the blend.
       notes_: How the columns of a DataFrame were read.
 
-    >>> from robust_clip.estimator import RobustClassifier
     >>> x = np.linspace(-1, 1, 100)[:, None]
     >>> y = np.where(x[:, 0] > 0, "high", "low")
     >>> y[7] = "high"
-    >>> model = RobustClassifier().fit(x, y)
+    >>> model = rc.RobustClassifier().fit(x, y)
     >>> int(model.label_scores_.argmax()), model.predict([[-0.9]]).tolist()
     (7, ['low'])
     """
@@ -85,7 +87,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
             Split.whole(x, labels), len(classes), config.objective, config.seed, config.epochs
         )
         trials = folds.run()
-        mix, judged = folds.weigh(trials), suspects.find(folds, trials)
+        mix, judged = folds.weigh(trials), folds.judge(trials)
         self._model, self._example_shape = folds.assemble(trials, mix), x.shape[1:]
         self._columns = list(X.columns) if isinstance(X, pd.DataFrame) else None
         self.classes_, self.notes_ = classes, notes
@@ -111,6 +113,21 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
         """The likeliest class of each row."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The model goes as the files of a `fit` workdir, so a pickle names no internal class."""
+        state = dict(super().__getstate__(), _format_version=storage.FORMAT_VERSION)
+        return state | ({"_model": self._model.files()} if "_model" in state else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        version = state.pop("_format_version", 1)
+        storage.check_version("This pickled RobustClassifier", version)
+        if "_model" in state and version == 1:
+            state["_model"] = Ensemble.of(*version1.pickled_model(state["_model"]))
+        elif "_model" in state:
+            state["_model"] = Ensemble.from_files(state["_model"])
+        super().__setstate__(state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 import robust_clip as rc
-from robust_clip.training.objectives import LOSSES
+from robust_clip._loss_choices import LOSSES
 
 CE, GCE = rc.losses.cross_entropy(), rc.losses.generalized_cross_entropy()
 EVERY_LOSS = {name: getattr(rc.losses, name)() for name in rc.losses.__all__} | {
@@ -76,7 +76,8 @@ def test_reference_values(loss, values, slopes):
 )
 def test_each_name_gives_its_formula(x64, name, formula):
     z = np.array([-60, -50.2, -3, -0.5, 0, 0.5, 3, 50.1, 60])
-    assert_allclose(LOSSES[name]()(z), formula(z), rtol=1e-12)
+    loss = LOSSES[name].make({key: s.default for key, s in LOSSES[name].settings.items()})
+    assert_allclose(loss.of_margin(z), formula(z), rtol=1e-12)
 
 
 @pytest.mark.parametrize(

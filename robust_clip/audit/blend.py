@@ -42,7 +42,7 @@ class Blend:
         return combine(outputs, self.weights, self.offset)
 
 
-def per_class(outputs: np.ndarray) -> np.ndarray:
+def centred(outputs: np.ndarray) -> np.ndarray:
     """Centred logits with one column per class; a lone score becomes two."""
     if outputs.shape[-1] == 1:
         return np.concatenate([-outputs, outputs], -1) / 2
@@ -53,14 +53,14 @@ def combine(outputs: Sequence[np.ndarray], weights: np.ndarray, offset: float) -
     total = np.zeros(outputs[0].shape)
     for weight, output in zip(weights, outputs, strict=True):
         total += weight * output.astype(np.float64)
-    return per_class(total + offset)
+    return centred(total + offset)
 
 
 def fit(outputs: Sequence[np.ndarray], labels: np.ndarray, balanced: bool) -> Blend:
     """The most likely blend. If `balanced`, every class counts the same, as in BER and AUC."""
     count = min(len(labels), max(4096, _MOST_VALUES // outputs[0].shape[1]))
     rows = np.linspace(0, len(labels) - 1, count).astype(int)
-    stack, labels = np.stack([per_class(output[rows]) for output in outputs]), labels[rows]
+    stack, labels = np.stack([centred(output[rows]) for output in outputs]), labels[rows]
     spread = np.maximum(stack.std((1, 2)), 1e-6)
     stack, classes = (stack / spread[:, None, None]).astype(np.float64), stack.shape[-1]
     sizes = np.bincount(labels)

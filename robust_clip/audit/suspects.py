@@ -7,7 +7,6 @@ import numpy as np
 from scipy import special
 
 from robust_clip.audit import blend
-from robust_clip.fitting.cross_validation import FOLDS, CrossValidation, Trial
 
 # Beyond sampling error, the share of clear rows that must be unexplained to show a pattern.
 _LEAST_EXCESS = 0.01
@@ -39,14 +38,6 @@ class Suspects:
     @property
     def noise_rate(self) -> float:
         return float(self.scores.mean())
-
-
-def find(folds: CrossValidation, trials: Sequence[Trial]) -> Suspects:
-    """Judges the labels of a cross-validation by its out-of-fold outputs."""
-    labels = folds.split.labels
-    distinct = np.unique(np.stack([labels, folds.groups]), axis=1)[0]
-    judged = np.bincount(distinct, minlength=folds.num_classes)[labels] >= FOLDS
-    return judge([trial.outputs for trial in trials], labels, judged)
 
 
 def judge(outputs: Sequence[np.ndarray], labels: np.ndarray, judged: np.ndarray) -> Suspects:

@@ -9,12 +9,12 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from robust_clip._errors import InputError
+from robust_clip._settings import BOOLEAN, TEXT
 from robust_clip.cli import runtime
 from robust_clip.cli.flags import Flags
-from robust_clip.cli.sweep import SHARD
 from robust_clip.runs import storage
 from robust_clip.workflows import exports, summary, sweep
-from robust_clip.workflows.config import BOOLEAN, KINDS, TEXT, Config
+from robust_clip.workflows.config import SETTINGS, Config
 
 # The chunk of a PNG that gives our unusual 110 dots an inch, as 4,331 a metre.
 _RESOLUTION = b"pHYs" + 2 * (4331).to_bytes(4, "big")
@@ -31,7 +31,9 @@ class Experiment:
         self.flags.define("quick", BOOLEAN, "A tiny version, which only shows that it runs.")
         if trains:
             self.flags.define("data_dir", TEXT, "Folder that holds, or will receive, the data.")
-            self.flags.define("shard", SHARD, "I/N: train every Nth run from the Ith.", (0, 1))
+            self.flags.define(
+                "shard", runtime.SHARD, "I/N: train every Nth run from the Ith.", (0, 1)
+            )
             self.flags.define(
                 "train", BOOLEAN, "With --notrain, only report what has finished.", True
             )
@@ -49,16 +51,16 @@ class Experiment:
         flags.define_settings()
         flags.parse([f"--flagfile={self.script.parent / 'flags' / name}" for name in flag_files])
         texts = flags.texts() | {"data_dir": self.flags["data_dir"]} | overrides
-        return sweep.cross({k: v for k, v in texts.items() if v is not None and k in KINDS})
+        return sweep.cross({k: v for k, v in texts.items() if v is not None and k in SETTINGS})
 
-    def sweep(self, name: str, configs: Sequence[Config]) -> list[summary.Run]:
+    def sweep(self, name: str, configs: Sequence[Config]) -> list[summary.Entry]:
         """Trains what is unfinished, one seed of everything first."""
         configs = sorted(configs, key=lambda config: config.seed)
         if self.flags["train"]:
             runtime.use_cpu_cores(configs)
         return sweep.sweep(
-            configs, self.workdir / name, self.flags["shard"], train=self.flags["train"]
-        )
+            configs, self.workdir / name, self.flags["shard"], only_plan=not self.flags["train"]
+        ).entries
 
     def save_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Writes NAME.csv and prints it. NaN and None become empty cells."""
@@ -93,12 +95,12 @@ class Experiment:
         return list(csv.DictReader(text.splitlines()))
 
 
-def percent(runs: Sequence[summary.Run], metric: str) -> dict[str, Any]:
+def percent(runs: Sequence[summary.Entry], metric: str) -> dict[str, Any]:
     """The columns that say how the finished runs of one cell did."""
     values = summary.Group({}, list(runs)).values(metric)
     mean, error = summary.mean_and_error(values)
     return {"ours": round(100 * mean, 2), "ours_stderr": round(100 * error, 2), "runs": len(values)}
 
 
-def matching(runs: Sequence[summary.Run], **settings: Any) -> list[summary.Run]:
-    return [run for run in runs if all(run.config[k] == value for k, value in settings.items())]
+def matching(runs: Sequence[summary.Entry], **settings: Any) -> list[summary.Entry]:
+    return [run for run in runs if all(run.config.get(k) == value for k, value in settings.items())]

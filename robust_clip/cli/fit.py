@@ -3,11 +3,11 @@
 There is nothing to tune. It writes a model for `predict`, suspects.csv and report.html.
 """
 
+from robust_clip._settings import TEXT
 from robust_clip.cli import runtime
 from robust_clip.cli.flags import Flags
 from robust_clip.training import signals
 from robust_clip.workflows import fit as job
-from robust_clip.workflows.config import TEXT
 
 
 def main(arguments: list[str]) -> None:
@@ -29,4 +29,6 @@ def main(arguments: list[str]) -> None:
     )
     if "test_accuracy" in result:
         print(f"test_accuracy: {result['test_accuracy']:.4f}")
+    for warning in result.get("warnings", ()):
+        print(f"Warning: {warning}")
     print(f"See report.html and suspects.csv in {flags['workdir']}")

@@ -1,6 +1,5 @@
 """absl flags, kept in one FlagValues per command so that each has a --help of its own."""
 
-import dataclasses
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 from absl import flags
 
 from robust_clip._errors import InputError
-from robust_clip.workflows.config import BOOLEAN, KINDS, Config, Kind, as_text
+from robust_clip._settings import BOOLEAN, Kind, as_text
+from robust_clip.workflows.config import SETTINGS, Config
 
 
 class Flags:
@@ -23,8 +23,8 @@ class Flags:
 
     def define(self, name: str, kind: Kind, text: str, default: Any = None) -> None:
         if kind.choices:
-            text += f" One of {', '.join(kind.choices)}."
-        if default is not None and kind is not BOOLEAN:
+            text += f" {kind.description[0].upper()}{kind.description[1:]}."
+        if default is not None and kind is not BOOLEAN and not isinstance(default, tuple):
             text += f" Default: {as_text(default)}."
         parser: Any = flags.ArgumentParser()
         flag = flags.Flag(
@@ -33,11 +33,13 @@ class Flags:
         flags.DEFINE_flag(flag, self._values)
         self._kinds[name], self._defaults[name] = kind, default
 
-    def define_settings(self, names: Sequence[str] = tuple(KINDS)) -> None:
-        """One flag for each of these fields of Config."""
-        for field in dataclasses.fields(Config):
-            if field.name in names:
-                self.define(field.name, KINDS[field.name], field.metadata["help"], field.default)
+    def define_settings(self, names: Sequence[str] = tuple(SETTINGS)) -> None:
+        for name in names:
+            self.define(name, SETTINGS[name].kind, SETTINGS[name].help, SETTINGS[name].default)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._kinds)
 
     def parse(self, arguments: Sequence[str]) -> None:
         """Reads the command line. With --help, prints that and exits."""
@@ -62,7 +64,7 @@ class Flags:
         text = self._values[name].value
         return self._defaults[name] if text is None else self._kinds[name].read(name, text)
 
-    def texts(self, names: Sequence[str] = tuple(KINDS)) -> dict[str, str]:
+    def texts(self, names: Sequence[str] = tuple(SETTINGS)) -> dict[str, str]:
         """Those of these flags that were given, as they were written."""
         given = {name: self._values[name].value for name in names if name in self._kinds}
         return {name: text for name, text in given.items() if text is not None}

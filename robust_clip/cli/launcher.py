@@ -1,16 +1,20 @@
 """What the scripts in launch/ share: checking a command's flags here, before it runs elsewhere."""
 
+import importlib.util
+import pathlib
 import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
 
 from robust_clip._errors import InputError, RunError
+from robust_clip._settings import BOOLEAN, NON_NEGATIVE, TEXT
 from robust_clip.cli.flags import Flags
 from robust_clip.workflows import sweep
-from robust_clip.workflows.config import BOOLEAN, KINDS, NON_NEGATIVE, TEXT
+from robust_clip.workflows.config import SETTINGS
+from robust_clip.workflows.own import Own
 
-_PASSED_ON = (*KINDS, "checkpoint_seconds", "workdir")
+_PASSED_ON = (*SETTINGS, "checkpoint_seconds", "workdir")
 
 
 class Launcher:
@@ -20,6 +24,7 @@ class Launcher:
       command: train or sweep.
       arguments: What follows `python`, with every flag file already read.
       runs: How many configurations the flags cross into.
+      own: Each `module:name` among the flags.
     """
 
     def __init__(self, name: str, text: str, commands: Sequence[str] = ("train", "sweep")) -> None:
@@ -39,9 +44,24 @@ class Launcher:
         flags.require("workdir", *required)
         flags["checkpoint_seconds"]  # Reading a flag checks it.
         self.command = arguments[0]
-        self.runs = len(sweep.cross(flags.texts()) if self.command == "sweep" else [flags.config()])
+        configs = sweep.cross(flags.texts()) if self.command == "sweep" else [flags.config()]
+        own = {value for config in configs for value in config.values() if isinstance(value, Own)}
+        self.runs, self.own = len(configs), sorted(own)
         passed = [f"--{name}={text}" for name, text in flags.texts(_PASSED_ON).items()]
         self.arguments = ["-m", "robust_clip", self.command, *passed]
+
+    def own_code(self) -> list[pathlib.Path]:
+        """The files and packages in the working directory that `own` names. None is imported."""
+        found = []
+        for own in self.own:
+            top = own.partition(":")[0].partition(".")[0]
+            here = [
+                path for path in (pathlib.Path(f"{top}.py"), pathlib.Path(top)) if path.exists()
+            ]
+            if not here and importlib.util.find_spec(top) is None:
+                raise own.mistake(f"there is no module {top} here or on Python's path.")
+            found += here[:1]
+        return sorted(set(found))
 
     def execute(self, command: Sequence[str], script: str | None = None) -> None:
         """Runs a program with `script` as its input, or in a dry run prints that as shell code."""

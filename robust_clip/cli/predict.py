@@ -4,11 +4,11 @@ import csv
 import sys
 
 from robust_clip._errors import InputError
+from robust_clip._settings import TEXT, one_of
 from robust_clip.cli import runtime
 from robust_clip.cli.flags import Flags
 from robust_clip.runs import storage
-from robust_clip.workflows.config import TEXT, one_of
-from robust_clip.workflows.predict import WEIGHTS, predict
+from robust_clip.workflows.trained import WEIGHTS, load, predictions_csv
 
 
 def main(arguments: list[str]) -> None:
@@ -16,6 +16,7 @@ def main(arguments: list[str]) -> None:
     flags.define("workdir", TEXT, "The folder of a finished fit or train command.")
     flags.define("dataset", TEXT, "The new examples, of the same kind as the training data.")
     flags.define_settings(["data_dir"])
+    flags.define("model", TEXT, "module:name, if the run was trained with a model of your own.")
     flags.define("output", TEXT, "The CSV to write; by default, standard output.")
     flags.define("weights", one_of(*WEIGHTS), "Which weights of a train run to use.", "last")
     flags.parse(arguments)
@@ -24,7 +25,8 @@ def main(arguments: list[str]) -> None:
     if output is not None and output.exists() and not _is_replaceable(output):
         raise InputError(f"--output={output} exists and does not hold predictions. Name another.")
     runtime.use_compilation_cache()
-    text = predict(flags["workdir"], flags["dataset"], flags["data_dir"], flags["weights"])
+    run = load(flags["workdir"], flags.texts().get("model"))
+    text = predictions_csv(run, flags["dataset"], flags["data_dir"], flags["weights"])
     if output is None:
         sys.stdout.buffer.write(text.encode())
     elif output.exists() and not output.is_file():

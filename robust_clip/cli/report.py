@@ -1,7 +1,7 @@
 """Writes report.html, report.md, report.csv and report.tex into a run or sweep folder."""
 
+from robust_clip._settings import TEXT
 from robust_clip.cli.flags import Flags
-from robust_clip.workflows.config import TEXT
 from robust_clip.workflows.report import report
 
 

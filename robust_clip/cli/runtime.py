@@ -12,22 +12,30 @@ import absl.logging
 import jax
 
 from robust_clip._errors import InputError, RunError, Stopped
+from robust_clip._settings import BOOLEAN, COUNT, NON_NEGATIVE, SEED, TEXT, Kind
 from robust_clip.cli.flags import Flags
 from robust_clip.data.download import cache_folder
-from robust_clip.training import cluster, devices, loop
-from robust_clip.workflows.config import BOOLEAN, COUNT, NON_NEGATIVE, SEED, TEXT, Config
+from robust_clip.models import MODELS
+from robust_clip.runs.recorder import CHECKPOINT_SECONDS
+from robust_clip.training import cluster, devices
+from robust_clip.workflows.config import Config
 
 _MOST_CPU_DEVICES = 4
+SHARD = Kind(
+    lambda text: tuple(int(part) for part in text.split("/")),
+    lambda parts: len(parts) == 2 and 0 <= parts[0] < parts[1],
+    "I/N, with I from 0 to N - 1",
+)
 
 
-def define_flags(flags: Flags) -> None:
+def define_flags(flags: Flags, sharded: bool = False) -> None:
     """The flags that say where and how a run is carried out. They never change its result."""
     flags.define("workdir", TEXT, "The folder, or gs:// URL, that receives the results.")
     flags.define(
         "checkpoint_seconds",
         NON_NEGATIVE,
         "Longest time between checkpoints within an epoch.",
-        loop.CHECKPOINT_SECONDS,
+        CHECKPOINT_SECONDS,
     )
     flags.define("export_labels", BOOLEAN, "Also write labels.csv: true and given labels.", False)
     flags.define("quiet", BOOLEAN, "Print no notes and no progress.", False)
@@ -35,18 +43,30 @@ def define_flags(flags: Flags) -> None:
     flags.define("coordinator_address", TEXT, "HOST:PORT of process 0, to join them by hand.")
     flags.define("num_processes", COUNT, "How many processes join there.")
     flags.define("process_id", SEED, "Which of them this is, from 0.")
+    if sharded:
+        flags.define("shard", SHARD, "I/N: train every Nth run from the Ith.", (0, 1))
 
 
 def start(flags: Flags, configs: Sequence[Config]) -> None:
     """Acts on `define_flags`. It must come before JAX first touches a device."""
-    place = [flags[name] for name in ("coordinator_address", "num_processes", "process_id")]
-    if flags["distributed"] or any(value is not None for value in place):
-        cluster.join(*place)
-    else:
+    if not join(flags):
         use_cpu_cores(configs)
         use_compilation_cache()
-    if flags["quiet"] or not cluster.is_writer():
+    if is_quiet(flags):
         logging.getLogger("robust_clip").setLevel(logging.WARNING)
+
+
+def join(flags: Flags) -> bool:
+    """Joins the other processes of a run, if the flags say that there are any."""
+    place = [flags[name] for name in ("coordinator_address", "num_processes", "process_id")]
+    several = bool(flags["distributed"]) or any(value is not None for value in place)
+    if several and not jax.distributed.is_initialized():
+        cluster.join(*place)
+    return several
+
+
+def is_quiet(flags: Flags) -> bool:
+    return flags["quiet"] or not cluster.is_writer()
 
 
 def use_cpu_cores(configs: Sequence[Config]) -> None:
@@ -54,7 +74,8 @@ def use_cpu_cores(configs: Sequence[Config]) -> None:
     chosen = jax.config.values["jax_num_cpu_devices"] != -1
     chosen |= "device_count" in os.environ.get("XLA_FLAGS", "")
     small = all(
-        c.model in ("lenet", "cnn") or (c.model is None and c.dataset.endswith("mnist"))
+        (c.model in MODELS and MODELS[c.model].narrow)
+        or (c.model is None and c.dataset.endswith("mnist"))
         for c in configs
     )
     if small and not chosen:

@@ -41,6 +41,20 @@ def balanced_sample(split: Split, size: int, random: np.random.RandomState) -> S
     return split.take(np.sort(chosen))
 
 
+def long_tail(split: Split, ratio: float, random: np.random.RandomState) -> Split:
+    """As many rows as allow class sizes to fall geometrically, by `ratio` from first to last.
+
+    The largest class comes first, and of equals the first by name. Each keeps at least one row.
+    """
+    counts = np.bincount(split.labels)
+    ranked = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    shares, kept = ratio ** -np.linspace(0, 1, len(ranked)), np.zeros(len(counts))
+    kept[ranked] = np.maximum(1, np.round(shares * (counts[ranked] / shares).min()))
+    order = random.permutation(len(split))
+    labels = split.labels[order]
+    return split.take(np.sort(order[_rank_in_class(labels) < kept[labels]]))
+
+
 def make_binary(dataset: Dataset, positive: tuple[str, ...], negative: tuple[str, ...]) -> Dataset:
     """Groups classes into two, leaving out those in neither. The default negative is the rest."""
     ones = _find_classes(dataset.classes, positive, "positive")

@@ -13,13 +13,15 @@ import numpy as np
 from robust_clip import metrics
 from robust_clip._errors import InputError
 from robust_clip._random import stream
-from robust_clip.audit import blend
+from robust_clip.audit import blend, suspects
 from robust_clip.data.dataset import Split
 from robust_clip.features.preprocessing import Preprocessing
-from robust_clip.fitting import candidates, ensemble
+from robust_clip.fitting import candidate_training, candidates, ensemble
 from robust_clip.fitting.candidates import Candidate
-from robust_clip.runs import checkpoints, storage
-from robust_clip.training import devices
+from robust_clip.runs import storage
+from robust_clip.training import devices, evaluation
+from robust_clip.training.objectives import OBJECTIVES
+from robust_clip.training.progress import Arrays
 from robust_clip.training.progress_bar import ProgressBar
 
 FOLDS = 5
@@ -33,7 +35,7 @@ class Trial:
     """One candidate's network for each fold, and each row's output from the one that lacked it."""
 
     candidate: Candidate
-    members: list[checkpoints.Arrays]
+    members: list[Arrays]
     outputs: np.ndarray
 
 
@@ -48,10 +50,11 @@ class CrossValidation:
         seed: int = 0,
         epochs: int | None = None,
     ) -> None:
-        if objective == "auc" and num_classes != 2:
+        if OBJECTIVES[objective].pairs and num_classes != 2:
             raise InputError(f"The auc objective needs two classes, not {num_classes}. Use ber.")
         self.raw, self.num_classes = split, num_classes
-        self.config = candidates.base_config(split, objective, seed, epochs)
+        self.basis = candidate_training.Basis.of(split, objective, seed, epochs)
+        self.objective = OBJECTIVES[objective]
         self.preprocessing = Preprocessing.fit(split)
         self.split, self.scaling = self.preprocessing.apply(split)
         self.groups = _group_identical(self.split)
@@ -74,14 +77,15 @@ class CrossValidation:
     def try_all(
         self, tried: Sequence[Candidate], parts: storage.Folder | None = None, title: str = "fit"
     ) -> list[Trial]:
-        tried = [candidate.suited_to(self.config, self.preprocessing.pieces) for candidate in tried]
-        paths = [parts and parts / f"{c.name.replace(' ', '_')}.npz" for c in tried]
+        case = self.objective.balanced, self.basis.pictures, bool(self.preprocessing.pieces)
+        tried = [candidate.suited_to(*case) for candidate in tried]
+        paths = [parts and parts / f"{c.key}.npz" for c in tried]
         saved, trials = [_saved_members(path) for path in paths], []
         # These networks are too small for XLA to spread over cores, so several train side by side.
         workers = min(devices.cpu_cores(), 2 * FOLDS) if jax.device_count() == 1 else 1
         pool = concurrent.futures.ThreadPoolExecutor(workers)
 
-        def start(candidate: Candidate, fold: int) -> concurrent.futures.Future[checkpoints.Arrays]:
+        def start(candidate: Candidate, fold: int) -> concurrent.futures.Future[Arrays]:
             job = pool.submit(self._train, candidate, fold)
             if candidate == Candidate() and fold == 0:
                 # The very first goes alone, or each thread would compile the program. Meanwhile
@@ -107,15 +111,23 @@ class CrossValidation:
             pool.shutdown(cancel_futures=True)
         return trials
 
+    def judge(self, trials: Sequence[Trial]) -> suspects.Suspects:
+        """The verdict on each label, from the outputs of networks that never saw it."""
+        labels = self.split.labels
+        distinct = np.unique(np.stack([labels, self.groups]), axis=1)[0]
+        judged = np.bincount(distinct, minlength=self.num_classes)[labels] >= FOLDS
+        return suspects.judge([trial.outputs for trial in trials], labels, judged)
+
     def weigh(self, trials: Sequence[Trial]) -> blend.Blend:
-        balanced = self.config.objective != "accuracy"
-        return blend.fit([trial.outputs for trial in trials], self.split.labels, balanced)
+        return blend.fit(
+            [trial.outputs for trial in trials], self.split.labels, self.objective.balanced
+        )
 
     def compare(self, trials: Sequence[Trial], mix: blend.Blend) -> dict[str, Any]:
         """Out-of-fold scores on the given labels. The first trial is the one to beat."""
         rows: list[dict[str, Any]] = []
         for trial, share in zip(trials, mix.shares.tolist(), strict=True):
-            score, loss = self._score(blend.per_class(trial.outputs)), self.weigh([trial]).loss
+            score, loss = self._score(blend.centred(trial.outputs)), self.weigh([trial]).loss
             rows.append(
                 {"name": trial.candidate.name, "score": score, "log_loss": loss, "share": share}
             )
@@ -131,52 +143,51 @@ class CrossValidation:
     def assemble(self, trials: Sequence[Trial], mix: blend.Blend) -> ensemble.Ensemble:
         used = [(t, w) for t, w in zip(trials, mix.weights, strict=True) if w]
         model = ensemble.Ensemble(
-            self.config,
+            self.basis.architecture,
             self.num_classes,
             self.preprocessing,
             members=[member for trial, _ in used for member in trial.members],
             weights=[float(w) / len(t.members) for t, w in used for _ in t.members],
             offset=mix.offset,
         )
-        if self.config.objective != "auc":
+        if not self.objective.pairs:
             return model
         threshold = metrics.best_threshold(np.diff(model.logits(self.raw))[:, 0], self.raw.labels)
         return dataclasses.replace(model, offset=model.offset - threshold)
 
     def _score(self, logits: np.ndarray) -> float:
-        if self.config.objective == "auc":
-            return metrics.auc(logits[:, 1], self.split.labels)
-        if self.config.objective == "ber":
-            return metrics.balanced_accuracy(logits.argmax(1), self.split.labels)
-        return float(np.mean(logits.argmax(1) == self.split.labels))
+        return evaluation.scores(logits, self.split.labels, "fold")[f"fold_{self.objective.metric}"]
 
-    def _train(self, candidate: Candidate, fold: int) -> checkpoints.Arrays:
-        seed = stream(self.config.seed, candidate.name).randint(2**31, size=FOLDS)[fold]
-        config = dataclasses.replace(self.config, seed=int(seed))
+    def _train(self, candidate: Candidate, fold: int) -> Arrays:
+        seed = stream(self.basis.seed, candidate.key).randint(2**31, size=FOLDS)[fold]
+        basis = dataclasses.replace(self.basis, seed=int(seed))
         split, pieces = self.split.take(self.folds != fold), self.preprocessing.pieces
-        params = candidates.train(candidate, config, split, self.scaling, pieces, self.num_classes)
-        member = checkpoints.flatten(params)
-        if config.objective == "auc":
+        member = candidate_training.train(
+            candidate, basis, split, self.scaling, pieces, self.num_classes
+        )
+        if self.objective.pairs:
             # AUC leaves the offset free, and the folds' scores must be comparable.
             (bias,) = (name for name in member if name.endswith("output.bias"))
             member[bias] = member[bias] - self._outputs(member, split.spread(4096)).mean()
         return member
 
     def _compile_for_pieces(self) -> None:
-        config = dataclasses.replace(self.config, max_steps=1)
+        basis = dataclasses.replace(self.basis, steps=1)
         inputs = self.split.take(self.folds != 0), self.scaling, self.preprocessing.pieces
-        candidates.train(Candidate(pieces=True), config, *inputs, self.num_classes)
+        candidate_training.train(Candidate(pieces=True), basis, *inputs, self.num_classes)
 
-    def _outputs(self, member: checkpoints.Arrays, split: Split) -> np.ndarray:
+    def _outputs(self, member: Arrays, split: Split) -> np.ndarray:
         inputs = split, self.scaling, self.preprocessing.pieces
-        return ensemble.member_outputs(self.config, self.num_classes, member, *inputs)
+        return ensemble.member_outputs(
+            candidate_training.network(self.basis.architecture, self.num_classes), member, *inputs
+        )
 
-    def _out_of_fold(self, members: list[checkpoints.Arrays]) -> np.ndarray:
+    def _out_of_fold(self, members: list[Arrays]) -> np.ndarray:
         parts = [self._outputs(m, self.split.take(self.folds == f)) for f, m in enumerate(members)]
         return np.concatenate(parts)[np.argsort(np.argsort(self.folds, kind="stable"))]
 
 
-def _saved_members(path: storage.Folder | None) -> list[checkpoints.Arrays] | None:
+def _saved_members(path: storage.Folder | None) -> list[Arrays] | None:
     try:
         return ensemble.unpack(path) if path and path.exists() else None
     except InputError as error:

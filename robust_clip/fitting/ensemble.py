@@ -1,13 +1,12 @@
 """The fitted model: a weighted sum of networks' logits, stored as JSON and npz."""
 
 import dataclasses
-import functools
 import io
+import json
 import zipfile
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import numpy as np
 from scipy import special
 
@@ -17,11 +16,11 @@ from robust_clip.data.dataset import Split
 from robust_clip.features.pieces import Piece, append
 from robust_clip.features.preprocessing import Preprocessing
 from robust_clip.features.scaling import Scaling
-from robust_clip.fitting import candidates
-from robust_clip.runs import checkpoints, storage
-from robust_clip.training import devices, evaluation, step
-from robust_clip.training.program import Numbers
-from robust_clip.workflows.config import Config
+from robust_clip.fitting import candidate_training
+from robust_clip.models.model import Model
+from robust_clip.runs import storage
+from robust_clip.training import classifier
+from robust_clip.training.progress import Arrays, unflatten
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Ensemble:
     """The networks of every fold of every candidate that has a weight.
 
     Attributes:
-      config: The architecture that all members have.
+      architecture: The `model` and `hidden` that all members have.
       num_classes: How many classes there are.
       preprocessing: From raw features to the members' input.
       members: Each network's parameters, by name.
@@ -37,28 +36,28 @@ class Ensemble:
       offset: Added to the score, for two classes.
     """
 
-    config: Config
+    architecture: dict[str, Any]
     num_classes: int
     preprocessing: Preprocessing
-    members: list[checkpoints.Arrays]
+    members: list[Arrays]
     weights: list[float]
     offset: float
 
     def logits(self, split: Split) -> np.ndarray:
-        split, scaling = self.preprocessing.apply(split)
-        inputs = split, scaling, self.preprocessing.pieces
-        outputs = (member_outputs(self.config, self.num_classes, m, *inputs) for m in self.members)
+        model = candidate_training.network(self.architecture, self.num_classes)
+        inputs = *self.preprocessing.apply(split), self.preprocessing.pieces
+        outputs = (member_outputs(model, member, *inputs) for member in self.members)
         total = sum(
             w * out.astype(np.float64) for w, out in zip(self.weights, outputs, strict=True)
         )
-        return blend.per_class(np.asarray(total) + self.offset)
+        return blend.centred(np.asarray(total) + self.offset)
 
     def probabilities(self, split: Split) -> np.ndarray:
         return special.softmax(self.logits(split), axis=1)
 
-    def files(self) -> dict[str, str | bytes]:
+    def files(self) -> dict[str, Any]:
         description = {
-            "config": self.config.to_json(),
+            "config": self.architecture,
             "num_classes": self.num_classes,
             "preprocessing": self.preprocessing.to_json(),
             "weights": self.weights,
@@ -67,27 +66,31 @@ class Ensemble:
         return {"model.npz": pack(self.members), "model.json": storage.versioned(description)}
 
     @staticmethod
-    def load(folder: storage.Folder) -> "Ensemble":
-        stored = storage.read_json(folder / "model.json")
-        if stored is None:
-            raise InputError(f"{folder} has no model.json.")
+    def of(stored: dict[str, Any], members: list[Arrays]) -> "Ensemble":
+        """From what model.json and model.npz hold."""
         return Ensemble(
-            Config(**stored["config"]),
+            {name: stored["config"][name] for name in ("model", "hidden")},
             stored["num_classes"],
             Preprocessing.from_json(stored["preprocessing"]),
-            unpack(folder / "model.npz"),
+            members,
             stored["weights"],
             stored["offset"],
         )
 
+    @staticmethod
+    def from_files(files: dict[str, Any]) -> "Ensemble":
+        return Ensemble.of(json.loads(files["model.json"]), _members(files["model.npz"]))
+
+    @staticmethod
+    def load(folder: storage.Folder) -> "Ensemble":
+        stored = storage.read_json(folder / "model.json")
+        if stored is None:
+            raise InputError(f"{folder} has no model.json.")
+        return Ensemble.of(stored, unpack(folder / "model.npz"))
+
 
 def member_outputs(
-    config: Config,
-    num_classes: int,
-    member: checkpoints.Arrays,
-    split: Split,
-    scaling: Scaling,
-    pieces: list[Piece],
+    model: Model, member: Arrays, split: Split, scaling: Scaling, pieces: list[Piece]
 ) -> np.ndarray:
     """One network's outputs. Its first layer's size tells whether it takes the pieces."""
     splits: Iterable[Split] = [split]
@@ -96,22 +99,12 @@ def member_outputs(
         shape = (shape[0] + len(pieces),)
         scaling = Scaling.identity(shape[0])
         splits = (Split.whole(append(x, pieces), np.zeros(len(x))) for x in split.blocks())
-    program = candidates.program_of(config, shape, num_classes)
-    numbers = devices.replicate(Numbers.of(config, scaling))
-    params = checkpoints.unflatten(_shapes(program, len(scaling.mean)), member)
-    state = devices.replicate({"params": params, "batch_stats": {}})
-    return np.concatenate(
-        [evaluation.logits(config, program, numbers, state, scaling, part) for part in splits]
-    )
+    params = unflatten(classifier.shapes(model, shape)["params"], member)
+    trained = classifier.Classifier(model, {"params": params, "batch_stats": {}}, scaling)
+    return np.concatenate([trained.outputs(part) for part in splits])
 
 
-@functools.cache
-def _shapes(program: Any, channels: int) -> Any:
-    numbers = Numbers.of(Config(), Scaling.identity(channels))
-    return jax.eval_shape(functools.partial(step.initial_state, program), numbers)["params"]
-
-
-def pack(members: list[checkpoints.Arrays]) -> bytes:
+def pack(members: list[Arrays]) -> bytes:
     """An npz whose arrays are named `MEMBER.path`."""
     named: dict[str, Any] = {f"{i}.{k}": v for i, m in enumerate(members) for k, v in m.items()}
     buffer = io.BytesIO()
@@ -119,13 +112,17 @@ def pack(members: list[checkpoints.Arrays]) -> bytes:
     return buffer.getvalue()
 
 
-def unpack(path: storage.Folder) -> list[checkpoints.Arrays]:
-    members: dict[int, checkpoints.Arrays] = {}
+def unpack(path: storage.Folder) -> list[Arrays]:
     try:
-        with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as arrays:
-            for key in arrays.files:
-                index, name = key.split(".", 1)
-                members.setdefault(int(index), {})[name] = arrays[key]
+        return _members(path.read_bytes())
     except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is missing or damaged ({type(error).__name__}).") from error
+
+
+def _members(npz: bytes) -> list[Arrays]:
+    members: dict[int, Arrays] = {}
+    with np.load(io.BytesIO(npz), allow_pickle=False) as arrays:
+        for key in arrays.files:
+            index, name = key.split(".", 1)
+            members.setdefault(int(index), {})[name] = arrays[key]
     return [members[index] for index in sorted(members)]

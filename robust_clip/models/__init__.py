@@ -1,1 +1,13 @@
-"""Flax modules. Internal: docs/library.md lists the public names."""
+"""The values of --model. Internal: docs/library.md lists the public names."""
+
+from robust_clip.models import convnet, mlp, resnet
+from robust_clip.models.model import Architecture
+
+MODELS: dict[str, Architecture] = {
+    "linear": mlp.LINEAR,
+    "mlp": mlp.PERCEPTRON,
+    "lenet": convnet.LENET,
+    "cnn": convnet.CNN,
+    "resnet18": resnet.RESNET18,
+    "resnet50": resnet.RESNET50,
+}

@@ -70,3 +70,11 @@ def _convolve_natively(x: jax.Array, kernel: jax.Array, stride: int, padding: in
     return jax.lax.conv_general_dilated(
         x, kernel, (stride, stride), [(padding, padding)] * 2, dimension_numbers=layout
     )
+
+
+def normalize(layer: nn.BatchNorm, x: jax.Array, native: bool) -> jax.Array:
+    if native:
+        return layer(x)
+    # The products leave pixels in HWN order, and XLA sums a matrix's columns fastest.
+    x = x.transpose(1, 2, 0, 3)
+    return layer(x.reshape(-1, x.shape[-1])).reshape(x.shape).transpose(2, 0, 1, 3)

@@ -16,27 +16,11 @@ import numpy as np
 
 from robust_clip._errors import InputError
 from robust_clip.runs import storage
+from robust_clip.training.progress import Arrays
 
 _KEPT = 2
 _MANIFEST = "progress.json"
 _log = logging.getLogger(__name__)
-
-Arrays = dict[str, np.ndarray]
-
-
-def flatten(tree: Any) -> Arrays:
-    """Names each array by its path, as in `params.output.kernel`, not by its position."""
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
-
-
-def unflatten(template: Any, arrays: Arrays) -> Any:
-    """Fills a tree of shapes from named arrays. Orbax does not check the shapes itself."""
-    expected = flatten(template)
-    for name, leaf in expected.items():
-        if name not in arrays or arrays[name].shape != leaf.shape:
-            raise InputError(f"The saved model has no array {name} of shape {leaf.shape}.")
-    return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in expected])
 
 
 def save(folder: storage.Folder, step: int, arrays: Arrays, progress: dict[str, Any]) -> None:

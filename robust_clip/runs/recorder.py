@@ -1,74 +1,78 @@
-"""Keeps a run's progress, and writes it down without holding up training."""
+"""Saves a run from outside the loop, without holding up training."""
 
 import concurrent.futures
+import contextlib
 import copy
-import dataclasses
 import time
-from typing import Any
+from typing import Any, Self
 
-from robust_clip.runs import checkpoints
-from robust_clip.training import devices
-from robust_clip.runs import storage
-from robust_clip.runs import tensorboard
-from robust_clip.runs.run_directory import EVENTS, Record, RunDirectory
-from robust_clip.training.step import TALLIES, State
+import jax
 
+from robust_clip.runs import checkpoints, storage, tensorboard
+from robust_clip.runs.run_directory import EVENTS, RunDirectory
+from robust_clip.training import devices, signals
+from robust_clip.training.progress import Arrays, Observer, Progress, flatten
+from robust_clip.training.step import State
+
+CHECKPOINT_SECONDS = 600.0
 # An epoch of a small data set is far shorter than a save, so not every one ends in a checkpoint.
 _SHORTEST_GAP_SECONDS = 2.0
 
 
-@dataclasses.dataclass
-class Progress:
-    """All that a run needs to go on, besides the arrays of its state."""
+class Recorder(Observer):
+    """Writes to a run directory, and while entered, defers signals until it has saved.
 
-    step: int = 0
-    seconds: float = 0.0
-    tallies: dict[str, float] = dataclasses.field(default_factory=lambda: dict.fromkeys(TALLIES, 0))
-    history: list[Record] = dataclasses.field(default_factory=list)
+    With None for the directory, as on all processes but one, it only listens for signals.
+    """
 
-
-class Recorder:
-    """Writes to a run directory. With None for that, as on all processes but one, it is idle."""
-
-    def __init__(self, directory: RunDirectory | None, checkpoint_seconds: float) -> None:
-        self._directory = directory
-        self._checkpoint_seconds = checkpoint_seconds
-        self._saved_at = time.monotonic()
-        self._pool = concurrent.futures.ThreadPoolExecutor(1)
-        self.selected: checkpoints.Arrays = {}  # Saved with every checkpoint.
+    def __init__(
+        self, directory: RunDirectory | None, checkpoint_seconds: float, start: Progress, then: Observer
+    ) -> None:
+        self._directory, self._checkpoint_seconds, self._then = directory, checkpoint_seconds, then
+        self._logged, self._step, self._saved_at = len(start.history), start.step, time.monotonic()
         self._pending: concurrent.futures.Future[None] | None = None
 
-    def log(self, progress: Progress, record: Record) -> None:
-        progress.history.append(record)
-        if self._directory:
-            self._directory.append(progress.history)
+    def __enter__(self) -> Self:
+        self._stack = contextlib.ExitStack()
+        self._request = self._stack.enter_context(signals.deferred())
+        self._pool = self._stack.enter_context(concurrent.futures.ThreadPoolExecutor(1))
+        return self
 
-    def is_due(self, end_of_epoch: bool) -> bool:
-        gap = self._checkpoint_seconds
-        if end_of_epoch:
-            gap = min(gap, _SHORTEST_GAP_SECONDS)
-        return time.monotonic() - self._saved_at >= gap
+    def __exit__(self, error: object, *_: object) -> None:
+        with self._stack:
+            self._wait()
+        # One that came during the last save must still end a sweep.
+        if error is None and self.signal() and jax.process_count() == 1:
+            raise signals.saved_and_stopped(self._step, self.signal())
 
-    def save(self, progress: Progress, state: State) -> None:
-        """Starts a checkpoint. If it fails, the next call here or to `wait` raises."""
+    def signal(self) -> int:
+        return self._request.number
+
+    def stepped(self, progress: Progress, state: State, selected: Arrays, final: bool) -> None:
+        gap, self._step = self._checkpoint_seconds, progress.step
+        if len(progress.history) > self._logged:
+            gap, self._logged = min(gap, _SHORTEST_GAP_SECONDS), len(progress.history)
+            if self._directory:
+                self._directory.append(progress.history)
+        if final or time.monotonic() - self._saved_at >= gap:
+            self.save(progress, state, selected)
+        self._then.stepped(progress, state, selected, final)
+
+    def save(self, progress: Progress, state: State, selected: Arrays) -> None:
+        """Starts a checkpoint. If it fails, the next one raises, or the end of the run."""
         if self._directory:
-            self.wait()
-            arrays = checkpoints.flatten(devices.fetch(state)) | self.selected
-            snapshot = vars(progress) | {"history": copy.copy(progress.history)}
-            snapshot["tallies"] = dict(progress.tallies)
+            self._wait()
+            arrays = flatten(devices.fetch(state)) | selected
+            snapshot = {name: copy.copy(value) for name, value in vars(progress).items()}
             self._pending = self._pool.submit(_write, self._directory.path, arrays, snapshot)
         self._saved_at = time.monotonic()
 
-    def wait(self) -> None:
+    def _wait(self) -> None:
         pending, self._pending = self._pending, None
         if pending:
             pending.result()
 
-    def close(self) -> None:
-        self._pool.shutdown()
 
-
-def _write(folder: storage.Folder, arrays: checkpoints.Arrays, progress: dict[str, Any]) -> None:
+def _write(folder: storage.Folder, arrays: Arrays, progress: dict[str, Any]) -> None:
     checkpoints.save(folder / "checkpoints", progress["step"], arrays, progress)
-    events = tensorboard.events(progress["history"], time.time())
-    storage.write(folder / EVENTS, events)
+    storage.write(folder / EVENTS, tensorboard.events(progress["history"], time.time()))

@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+import logging
 from typing import Any
 
 import robust_clip
 from robust_clip._errors import InputError
-from robust_clip.runs import ownership
+from robust_clip.runs import ownership, version1
 from robust_clip.runs import storage
-from robust_clip.workflows.config import Config, as_text
+from robust_clip._settings import as_text
 
 EVENTS = "events.out.tfevents.robust_clip"
 PARTS = ".robust_clip_parts"
@@ -20,8 +21,8 @@ _WRITES = {
     "fit": ("result.json", "metrics.jsonl", PARTS, *FIT_FILES),
 }
 # Data may move between machines; its fingerprint says whether it is the same.
-LOCATIONS = ("dataset", "data_dir", "label", "clean_label", "noisy_labels")
-_DEFAULTS = Config().to_json()
+LOCATIONS = ("dataset", "data_dir", "label", "clean_label", "noisy_labels", "init_from")
+_log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
@@ -31,7 +32,8 @@ class RunDirectory:
     path: storage.Folder
 
     def description(self) -> Record | None:
-        return storage.read_json(self.path / "config.json")
+        stored = storage.read_json(self.path / "config.json")
+        return stored and version1.description(stored)
 
     def result(self) -> Record | None:
         return storage.read_json(self.path / "result.json")
@@ -61,20 +63,31 @@ class RunDirectory:
             )
         return stored
 
-    def claim(self, command: str, settings: Record, data: Record) -> None:
+    def claim(self, description: Record, defaults: Record) -> None:
         """Starts a run here, or checks that the one here has the same settings and data."""
-        stored = self.existing(command)
+        stored = self.existing(description["command"])
         if stored is None:
-            self.describe(command, config=settings, data=data)
-        elif reason := difference(stored, settings, data["fingerprint"]):
+            self.describe(description)
+        elif reason := _difference(stored, description, defaults):
             raise InputError(
                 f"{self.path} holds a run with {reason}. Repeat its command to resume it, or use "
                 "another --workdir."
             )
+        self.check_code(description.get("code", {}))
 
-    def describe(self, command: str, **content: Any) -> None:
-        header = {"command": command, "robust_clip_version": robust_clip.__version__}
-        storage.write_json(self.path / "config.json", header | content)
+    def check_code(self, code: Record) -> None:
+        """Warns if the user's own code is not what this run began with."""
+        for flag, checksum in (self.description() or {}).get("code", {}).items():
+            if checksum and code.get(flag) not in (checksum, None):
+                _log.warning(
+                    "Warning: the code of --%s has changed since %s began. Its results so far are "
+                    "those of the old code; use another --workdir to start again.",
+                    *(flag, self.path),
+                )
+
+    def describe(self, description: Record) -> None:
+        version = {"robust_clip_version": robust_clip.__version__}
+        storage.write_json(self.path / "config.json", version | description)
 
     def write_history(self, history: list[Record]) -> None:
         storage.write(self.path / "metrics.jsonl", "".join(map(storage.to_json, history)))
@@ -103,19 +116,16 @@ class RunDirectory:
 
 def identity(description: Record) -> str:
     """Equal for two descriptions exactly when they are of the same run."""
-    settings = {k: v for k, v in _settings(description).items() if k not in LOCATIONS}
-    return json.dumps([settings, description["data"]["fingerprint"]], sort_keys=True)
+    settings = description["config"].items()
+    applying = {name: value for name, value in settings if name not in LOCATIONS and value is not None}
+    return json.dumps([applying, description["data"]["fingerprint"]], sort_keys=True)
 
 
-def _settings(description: Record) -> Record:
-    # A setting added since the run was stored had its default then.
-    return _DEFAULTS | description["config"]
-
-
-def difference(stored: Record, settings: Record, fingerprint: str) -> str | None:
+def _difference(stored: Record, description: Record, defaults: Record) -> str | None:
     """How a stored run differs from this one, by name, or None if it is the same run."""
-    before = _settings(stored)
-    same_data = stored["data"]["fingerprint"] == fingerprint
+    # A setting added since the run was stored had its default then.
+    before, settings = defaults | stored["config"], description["config"]
+    same_data = stored["data"]["fingerprint"] == description["data"]["fingerprint"]
     changed = [name for name, value in settings.items() if before.get(name) != value]
     names = [name for name in changed if name not in LOCATIONS]
     if not names and same_data:
@@ -132,6 +142,5 @@ def difference(stored: Record, settings: Record, fingerprint: str) -> str | None
 
 def sources(settings: Record) -> str:
     """The files that a fingerprint covers."""
-    config = Config(**settings)
-    files = config.dataset, config.noisy_labels, config.noise if config.noise_is_matrix else None
-    return " or ".join(filter(None, files))
+    files = [settings.get(name) for name in ("dataset", "noisy_labels", "init_from", "noise")]
+    return " or ".join(f for f in files if f and f not in ("symmetric", "pair", "instance"))

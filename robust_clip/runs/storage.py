@@ -16,7 +16,7 @@ import filelock
 
 from robust_clip._errors import InputError, RunError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LEASE_SECONDS = 60.0
 
 # A pathlib.Path, or for a URL a upath.UPath, which has the same methods.
@@ -96,17 +96,21 @@ def read_json(path: Folder) -> dict[str, Any] | None:
     """One of our JSON files, or None if it does not exist."""
     try:
         content = json.loads(path.read_bytes())
-        newer = content["format_version"] > FORMAT_VERSION
+        version = int(content["format_version"])
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} is damaged, or was not written by robust-clip.") from error
-    if newer:
-        raise InputError(
-            f"{path} has format version {content['format_version']}, and this release reads up "
-            f"to {FORMAT_VERSION}. Upgrade robust_clip."
-        )
+    check_version(path, version)
     return content
+
+
+def check_version(source: object, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{source} has format version {version}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade robust_clip."
+        )
 
 
 @contextlib.contextmanager

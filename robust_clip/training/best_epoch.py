@@ -2,10 +2,9 @@
 
 import math
 
-from robust_clip.runs import checkpoints
-from robust_clip.runs.run_directory import Record
 from robust_clip.training import devices
-from robust_clip.training.step import MODEL, State
+from robust_clip.training.progress import Arrays, Record, flatten
+from robust_clip.training.step import State, weights_of
 
 _PREFIXES = ("", "ema_")
 
@@ -21,14 +20,14 @@ def select(history: list[Record], metric: str) -> Record:
     return result
 
 
-def weights_to_keep(history: list[Record], metric: str, state: State) -> checkpoints.Arrays:
+def weights_to_keep(history: list[Record], metric: str, state: State) -> Arrays:
     """Whichever of the present weights the newest record shows to be the best so far."""
     kept = {
-        f"selected_{prefix}".rstrip("_"): {k: (state["ema"] if prefix else state)[k] for k in MODEL}
+        f"selected_{prefix}".rstrip("_"): weights_of(state["ema"] if prefix else state)
         for prefix in _PREFIXES
         if _best(history, prefix, metric) is history[-1]
     }
-    return checkpoints.flatten(devices.fetch(kept))
+    return flatten(devices.fetch(kept))
 
 
 def _best(history: list[Record], prefix: str, metric: str) -> Record | None:

@@ -1,67 +1,64 @@
 """Scores a model on every example of a split."""
 
-import math
+from collections.abc import Sequence
+from typing import Any
 
-import jax
 import numpy as np
 
 from robust_clip import metrics
-from robust_clip._errors import DivergenceError
+from robust_clip._errors import DivergenceError, listing
+from robust_clip._margins import per_class
 from robust_clip.data.dataset import Split
-from robust_clip.features.scaling import Scaling
-from robust_clip.training import devices, feed, objectives
-from robust_clip.training.program import Numbers, Program
-from robust_clip.training.step import MODEL, State
-from robust_clip.workflows.config import Config
-from robust_clip.workflows.task import Task
-
-METRIC_OF = {"accuracy": "accuracy", "ber": "balanced_accuracy", "auc": "auc"}
+from robust_clip.models.model import Weights
+from robust_clip.training import classifier
+from robust_clip.training.job import Job
 
 
-def logits(
-    config: Config, program: Program, numbers: Numbers, state: State, scaling: Scaling, split: Split
-) -> np.ndarray:
-    """The outputs for a whole split, in order, on every process."""
-    # Small batches keep a convolution's windows in a CPU's cache.
-    per_device = 32 if jax.default_backend() == "cpu" and len(split.example_shape) > 1 else 256
-    batch_size = per_device * jax.device_count()
-    needed = math.ceil(len(split) / batch_size)
-    calls = math.ceil(needed / max(1, feed.examples_per_call(config, split) // batch_size))
-    rows = np.resize(np.arange(len(split)), (calls, math.ceil(needed / calls), batch_size))
-    stacks = (feed.features(split, scaling, devices.local_share(part)) for part in rows)
-    run, state = devices.evaluator(program), {name: state[name] for name in MODEL}
-    outputs = np.stack([devices.fetch(run(state, numbers, x)) for x in stacks])
-    return outputs.reshape(rows.size, -1)[: len(split)]
+def scores(logits: np.ndarray, labels: np.ndarray, prefix: str) -> dict[str, float]:
+    """Accuracy, balanced accuracy and, for two classes, AUC."""
+    predicted = logits.argmax(1)
+    found = {
+        f"{prefix}_accuracy": float(np.mean(predicted == labels)),
+        f"{prefix}_balanced_accuracy": metrics.balanced_accuracy(predicted, labels),
+    }
+    return found | (
+        {f"{prefix}_auc": metrics.auc(logits[:, 1], labels)} if logits.shape[1] == 2 else {}
+    )
 
 
-def evaluate(task: Task, program: Program, numbers: Numbers, state: State) -> dict[str, float]:
-    """Test and validation metrics, and with `ema_` before their names those of the average."""
-    scores = _scores(task, program, numbers, state)
-    if program.ema:
-        scores |= {f"ema_{k}": v for k, v in _scores(task, program, numbers, state["ema"]).items()}
-    return scores
-
-
-def _scores(task: Task, program: Program, numbers: Numbers, state: State) -> dict[str, float]:
-    """AUC training fixes no threshold, so the training labels do."""
+def evaluate(
+    job: Job, network: classifier.Network, weights: Weights
+) -> tuple[dict[str, float], np.ndarray | None]:
+    """The test and validation metrics of replicated weights, and the test predictions."""
+    data, found, predicted = job.data, {}, None
 
     def outputs(split: Split) -> np.ndarray:
-        values = logits(task.config, program, numbers, state, task.scaling, split)
+        values = classifier.outputs(network, weights, data.scaling, split)
         if not np.isfinite(values).all():
             raise DivergenceError(
                 "The model's outputs are not finite. Try a lower --learning_rate."
             )
-        return values
+        return values.astype(np.float64)
 
-    scores = {}
-    if task.config.objective == "auc":
-        scores["threshold"] = metrics.best_threshold(outputs(task.train)[:, 0], task.train.labels)
-    for name, split in (("test", task.test), ("validation", task.validation)):
+    # AUC training fixes no threshold, so the training labels do.
+    if job.objective.pairs and (data.test or data.validation):
+        found["threshold"] = metrics.best_threshold(outputs(data.train)[:, 0], data.train.labels)
+    for name, split in (("test", data.test), ("validation", data.validation)):
         if split is not None:
-            values = outputs(split)
-            predicted = objectives.predictions(values, scores.get("threshold", 0.0))
-            scores[f"{name}_accuracy"] = float(np.mean(predicted == split.labels))
-            scores[f"{name}_balanced_accuracy"] = metrics.balanced_accuracy(predicted, split.labels)
-            if program.num_classes == 2:
-                scores[f"{name}_auc"] = metrics.auc(values[:, 0], split.labels)
-    return scores
+            logits = per_class(outputs(split) - found.get("threshold", 0.0))
+            found |= scores(logits, split.labels, name)
+            predicted = logits.argmax(1) if name == "test" else predicted
+    return found, predicted
+
+
+def by_class(predicted: Any, labels: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+    """Each class's recall on the test set, and a warning for any class that is lost."""
+    present = np.bincount(labels, minlength=len(classes)).tolist()
+    right = np.bincount(labels, predicted == labels, len(classes)).tolist()
+    recall = {name: right[i] / present[i] if present[i] else None for i, name in enumerate(classes)}
+    lost = [repr(classes[index]) for index in np.setdiff1d(labels, predicted)]
+    warning = (
+        f"{len(lost)} of the {len(classes)} classes {'is' if len(lost) == 1 else 'are'} never "
+        f"predicted on the test set: {listing(lost)}."
+    )
+    return {"test_recall": recall, "warnings": [warning] * bool(lost)}

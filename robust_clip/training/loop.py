@@ -1,141 +1,166 @@
-"""The training loop: resume, step, evaluate, save."""
+"""The one training loop: a job in, something that predicts out. It touches no file."""
 
-import contextlib
+import dataclasses
 import functools
-import logging
 import math
-import os
 import time
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from robust_clip._errors import DivergenceError, InputError, RunError, Stopped
-from robust_clip.runs import checkpoints, storage
-from robust_clip.runs.recorder import Progress, Recorder
-from robust_clip.runs.run_directory import LOCATIONS, Record, RunDirectory
-from robust_clip.training import best_epoch as selection
-from robust_clip.training import cluster, devices, evaluation, feed, signals
-from robust_clip.training import step as steps
-from robust_clip.training.program import Numbers, Program
-from robust_clip.training.progress_bar import ProgressBar
-from robust_clip.workflows.task import Task
+from robust_clip._errors import DivergenceError
+from robust_clip._numerics import total
+from robust_clip.training import best_epoch, cluster, devices, evaluation, feed, signals, step
+from robust_clip.training.classifier import Classifier
+from robust_clip.training.job import Job
+from robust_clip.training.progress import Arrays, Observer, Progress, Record, flatten, unflatten
 
-CHECKPOINT_SECONDS = 600.0
-_log = logging.getLogger(__name__)
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """The end of a run, on the host.
+
+    Attributes:
+      classifier: The model with the weights of the last step.
+      state: Those weights, their average if any, and the state of the optimiser and the method.
+      selected: The weights of the best epoch, if there is a validation split.
+      progress: The history of metrics, among other things.
+      test_predictions: The class that `classifier` gives each test example.
+    """
+
+    classifier: Classifier
+    state: step.State
+    selected: Arrays
+    progress: Progress
+    test_predictions: np.ndarray | None
 
 
 def train(
-    task: Task,
-    workdir: str | os.PathLike[str],
-    checkpoint_seconds: float = CHECKPOINT_SECONDS,
-    title: str = "train",
-) -> Record:
-    """Runs a task to its end, or on from its last checkpoint, and returns its result.json."""
-    plan = feed.Plan.of(task)
-    directory = RunDirectory(storage.as_folder(workdir)) if cluster.is_writer() else None
-    identity = [task.fingerprint, task.config.to_json() | dict.fromkeys(LOCATIONS)]
-    if cluster.share(identity) != identity:
-        raise InputError(f"Process {jax.process_index()} has other flags or data than process 0.")
-    with contextlib.ExitStack() as stack:
-        if directory:
-            stack.enter_context(storage.locked(directory.path))
-            directory.claim("train", task.config.to_json(), task.describe())
-        if result := cluster.share(directory and directory.result()):
-            _log.info("%s is already finished.", workdir)
-            return result
-        recorder = stack.enter_context(contextlib.closing(Recorder(directory, checkpoint_seconds)))
-        try:
-            result = _summarize(task, _run(task, plan, directory, recorder, title))
-        except Exception as error:
-            if directory:
-                with contextlib.suppress(RunError):
-                    directory.fail(str(error))
-            raise
-        return cluster.share(directory and directory.finish(result))
+    job: Job, observer: Observer | None = None, resume: tuple[Arrays, Progress] | None = None
+) -> Trained:
+    """Trains to the end, from the start or from what an observer saved.
 
-
-def _run(
-    task: Task, plan: feed.Plan, directory: RunDirectory | None, recorder: Recorder, title: str
-) -> Progress:
-    config, classes = task.config, len(task.dataset.classes)
-    program = Program.of(config, task.train.example_shape, classes, devices.axis_name())
-    numbers = Numbers.of(config, task.scaling)
-    state, progress = _start(program, numbers, directory, recorder)
-    numbers, run = devices.replicate(numbers), devices.trainer(program)
-    metric = evaluation.METRIC_OF[config.objective]
-    started = time.monotonic() - progress.seconds
-    stacks = feed.prefetch(feed.stacks(task, plan, progress.step))
-
-    def own_signal() -> int:
-        # A lone process need not wait for the next call to agree on stopping.
-        return request.number if jax.process_count() == 1 else 0
-
-    with signals.deferred() as request, ProgressBar(title, progress.step, plan.steps) as bar:
-        for batches, count in stacks:
-            controls = devices.controls(count, request.number)
-            state, *outputs = run(state, numbers, batches, *controls)
-            tallies, stop = devices.fetch(outputs)
-            progress.step += count
-            for name, value in zip(steps.TALLIES, tallies.tolist(), strict=True):
-                progress.tallies[name] += value
-            if not math.isfinite(progress.tallies["loss"]):
-                raise DivergenceError(
-                    f"The loss is not finite by step {progress.step:,}, so training has diverged. "
-                    "Try a lower --learning_rate, or add --global_tau=1."
-                )
+    Of several processes, each passes the progress, and only the first needs the arrays.
+    """
+    observer, plan, program = observer or Observer(), job.plan, devices.replicate(job.program)
+    saved, progress = resume or ({}, Progress())
+    state = _restore(job, saved) if progress.step else _start(job, program)
+    selected = {name: array for name, array in saved.items() if name.startswith("selected")}
+    started, predicted = time.monotonic() - progress.seconds, None
+    for portions, count in feed.prefetch(feed.stacks(job, progress.step)):
+        state, *outputs = _take_steps(
+            state, program, portions, *_controls(count, observer.signal())
+        )
+        tallies, stop = devices.fetch(outputs)
+        _count(progress, count, tallies)
+        last = progress.step == plan.steps
+        if last or not progress.step % plan.steps_per_epoch:
             epoch = math.ceil(progress.step / plan.steps_per_epoch)
-            last, end_of_epoch = (
-                progress.step == plan.steps,
-                not progress.step % plan.steps_per_epoch,
-            )
-            if last or end_of_epoch:
-                record = {"epoch": epoch, "step": progress.step} | _means(progress.tallies)
-                record["learning_rate"] = float(batches.learning_rate[0, count - 1])
-                if config.tau == "auto":
-                    record["tau"] = float(devices.fetch(steps.tau_in_force(state)))
-                if last or epoch % config.eval_every == 0:
-                    record |= evaluation.evaluate(task, program, numbers, state)
-                progress.tallies = Progress().tallies
-                recorder.log(progress, record)
-                if task.validation:
-                    recorder.selected |= selection.weights_to_keep(progress.history, metric, state)
-                bar.show(record)
-            bar.advance(count)
-            progress.seconds = time.monotonic() - started
-            stop = stop or own_signal()
-            if last or stop or recorder.is_due(end_of_epoch):
-                recorder.save(progress, state)
-            if stop:
-                break
-        else:
-            stop = 0
-        recorder.wait()
-    if stop := stop or own_signal():
-        message = f"Saved at step {progress.step:,}. Run the same command to resume."
-        raise Stopped(message, int(stop))
-    return progress
+            record = {"epoch": epoch, "step": progress.step} | _means(progress.tallies)
+            record["learning_rate"] = float(portions.learning_rate[0, count - 1])
+            record |= _readings(job, state)
+            if last or epoch % job.schedule.eval_every == 0:
+                scores, predicted = _evaluate(job, program, state)
+                record |= scores
+            progress.tallies = Progress().tallies
+            progress.history.append(record)
+            if job.data.validation:
+                selected |= best_epoch.weights_to_keep(
+                    progress.history, job.objective.metric, state
+                )
+        progress.seconds = time.monotonic() - started
+        # A lone process need not wait for the next call to agree on stopping.
+        stop = int(stop) or (observer.signal() if jax.process_count() == 1 else 0)
+        observer.stepped(progress, state, selected, final=last or bool(stop))
+        if stop:
+            raise signals.saved_and_stopped(progress.step, stop)
+    if predicted is None:
+        predicted = _evaluate(job, program, state)[1]
+    state, threshold = devices.fetch(state), progress.history[-1].get("threshold", 0.0)
+    classifier = Classifier(job.model, step.weights_of(state), job.data.scaling, threshold)
+    return Trained(classifier, state, selected, progress, predicted)
 
 
-def _start(
-    program: Program, numbers: Numbers, directory: RunDirectory | None, recorder: Recorder
-) -> tuple[steps.State, Progress]:
-    """The replicated state and the progress: those last saved, or new ones."""
-    saved = checkpoints.restore(directory.path / "checkpoints") if directory else None
-    progress = Progress(**cluster.share(saved[1] if saved else {}))
-    if directory:
-        directory.clear_failure()
-        directory.write_history(progress.history)  # Lines after the checkpoint will come again.
-    if not progress.step:
-        return devices.initializer(program)(devices.replicate(numbers)), progress
-    _log.info("Resuming from step %s.", f"{progress.step:,}")
-    shapes = jax.eval_shape(functools.partial(steps.initial_state, program), numbers)
+_initialize = devices.on_each(step.initial_state)
+
+
+@functools.partial(devices.on_each, donate_argnums=0)
+def _take_steps(
+    state: step.State, program: step.Program, portions: step.Portion, count: Any, signal: Any
+) -> tuple[step.State, jax.Array, jax.Array]:
+    """Takes the first `count` steps of a stack of batches in one call, reusing the state's memory.
+
+    Every process passes its own `signal` and gets back the largest, so all stop at one step.
+    """
+
+    def body(index: jax.Array, carry: tuple[step.State, jax.Array]) -> Any:
+        portion = jax.tree.map(lambda stack: stack[index], portions)
+        state, tallies = step.train_step(program, carry[0], portion)
+        return state, carry[1] + tallies
+
+    state, tallies = jax.lax.fori_loop(0, count, body, (state, jnp.zeros(len(step.TALLIES))))
+    return state, total(tallies, program.axis_name), jax.lax.pmax(signal, devices.AXIS)
+
+
+def _controls(*values: int) -> list[np.ndarray]:
+    return [np.full(jax.local_device_count(), value, np.int32) for value in values]
+
+
+def _kept_by_row(job: Job) -> step.State:
+    state = {
+        "method": jax.tree.map(lambda x: np.asarray(jnp.asarray(x)), job.method.init(job.setup))
+    }
+    if job.example_history:  # Visits, and the sums of the margin and of being clipped.
+        state["examples"] = np.zeros((len(job.data.train), 3), np.float32)
+    return state
+
+
+def _start(job: Job, program: step.Program) -> step.State:
+    state = _initialize(program, devices.replicate(feed.sample(job)))
+    if job.start_from:
+        state |= devices.replicate(job.start_from(devices.fetch(step.weights_of(state))))
+    kept = _kept_by_row(job)
+    return state | (devices.replicate(cluster.share_arrays(kept)) if flatten(kept) else kept)
+
+
+def _restore(job: Job, saved: Arrays) -> step.State:
+    shapes = jax.eval_shape(step.initial_state, job.program, feed.sample(job)) | _kept_by_row(job)
     if saved:
-        state = checkpoints.unflatten(shapes, saved[0])
-        recorder.selected = {k: v for k, v in saved[0].items() if k.startswith("selected")}
+        state = unflatten(shapes, saved)
     else:
         state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
-    return devices.replicate(cluster.share_arrays(state)), progress
+    return devices.replicate(cluster.share_arrays(state))
+
+
+def _count(progress: Progress, steps: int, tallies: np.ndarray) -> None:
+    progress.step += steps
+    for name, value in zip(step.TALLIES, tallies.tolist(), strict=True):
+        progress.tallies[name] += value
+    if not math.isfinite(progress.tallies["loss"]):
+        raise DivergenceError(
+            f"The loss is not finite by step {progress.step:,}, so training has diverged. "
+            "Try a lower --learning_rate, or add --global_tau=1."
+        )
+
+
+def _readings(job: Job, state: step.State) -> Record:
+    """What the clip and the method have measured for themselves."""
+    readings = {}
+    if job.optimizer.clip.automatic:
+        readings["tau"] = devices.fetch(dict(state["optimizer"])["clip"].tau)
+    if metrics := getattr(job.method, "metrics", None):
+        readings |= metrics(devices.fetch(state["method"]))
+    return {name: float(value) for name, value in readings.items()}
+
+
+def _evaluate(job: Job, program: step.Program, state: step.State) -> tuple[Record, Any]:
+    scores, predicted = evaluation.evaluate(job, program.network, step.weights_of(state))
+    if "ema" in state:
+        averaged = evaluation.evaluate(job, program.network, state["ema"])[0]
+        scores |= {f"ema_{name}": value for name, value in averaged.items()}
+    return scores, predicted
 
 
 def _means(tallies: dict[str, float]) -> Record:
@@ -153,15 +178,3 @@ def _means(tallies: dict[str, float]) -> Record:
         "train_accuracy_corrupted": mean(tallies["corrupted_correct"], corrupted),
         "clipped_fraction": mean(tallies["clipped"], examples),
     }
-
-
-def _summarize(task: Task, progress: Progress) -> Record:
-    last = progress.history[-1]
-    kept = ("test_", "validation_", "threshold", "ema_", "tau")
-    result = {k: v for k, v in last.items() if k.startswith(kept)}
-    result |= {
-        "steps": progress.step,
-        "realized_noise_rate": float(task.corrupted.mean()),
-        "train_seconds": progress.seconds,
-    }
-    return result | selection.select(progress.history, evaluation.METRIC_OF[task.config.objective])

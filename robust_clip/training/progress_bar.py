@@ -7,6 +7,7 @@ from typing import Any, Self
 import tqdm
 
 from robust_clip.training import cluster
+from robust_clip.training.progress import Observer, Progress
 
 
 class ProgressBar:
@@ -34,16 +35,21 @@ class ProgressBar:
     def advance(self, count: int) -> None:
         self._bar.update(count)
 
-    def show(self, record: dict[str, Any]) -> None:
-        if "test_accuracy" in record:
-            text = f"loss {record['train_loss']:.3f}, test accuracy {record['test_accuracy']:.1%}"
-            self._bar.set_postfix_str(text, refresh=False)
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
+
+
+class StepBar(ProgressBar, Observer):
+    """Follows the training loop."""
+
+    def stepped(self, progress: Progress, state: Any, selected: Any, final: bool) -> None:
+        if progress.history and "test_accuracy" in (record := progress.history[-1]):
+            text = f"loss {record['train_loss']:.3f}, test accuracy {record['test_accuracy']:.1%}"
+            self._bar.set_postfix_str(text, refresh=False)
+        self.advance(progress.step - self._bar.n)
 
 
 class _Lines:

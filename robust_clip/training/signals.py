@@ -31,6 +31,10 @@ def deferred() -> Iterator[Request]:
         yield request
 
 
+def saved_and_stopped(step: int, number: int) -> Stopped:
+    return Stopped(f"Saved at step {step:,}. Run the same command to resume.", number)
+
+
 def stopping(message: str) -> contextlib.AbstractContextManager[None]:
     """Raises Stopped at once on either signal, for work that has nothing left to save."""
 

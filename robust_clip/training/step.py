@@ -1,5 +1,6 @@
 """The one training step, built on the public clips. Everything here is a pure function."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import chex
@@ -8,22 +9,55 @@ import jax.numpy as jnp
 import optax
 
 import robust_clip as rc
+from robust_clip import methods
+from robust_clip._margins import per_class
 from robust_clip._numerics import divide_or_zero, total
+from robust_clip._risks import gather
+from robust_clip.methods import supervised
 from robust_clip.models.augmentation import crop_and_flip
+from robust_clip.models.model import COLLECTIONS, Randomness
 from robust_clip.training import objectives
-from robust_clip.training.program import Numbers, Program
+from robust_clip.training.classifier import Network
+from robust_clip.training.optimizers import Optimizer, static
 
 State = dict[str, Any]
-MODEL = ("params", "batch_stats")
 TALLIES = ("examples", "loss", "clipped", "correct", "corrupted", "corrupted_correct")
 
 
-class Batch(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """What is constant over a run. Runs that differ only in its numbers share one compilation."""
+
+    network: Network
+    optimizer: Optimizer
+    seed: Any
+    method: methods.Method = static()
+    objective: objectives.Objective = static()
+    num_classes: int = static()
+    batch_size: int = static()
+    shift: int = static()
+    axis_name: str | None = static()
+
+    def chain(self, learning_rate: Any, tau: Any) -> optax.GradientTransformationExtraArgs:
+        return self.optimizer.chain(learning_rate, tau, self.num_classes, self.axis_name)
+
+
+class Partner(NamedTuple):
+    """For mixup, the example that is blended into each, and its share."""
+
+    x: Any
+    labels: Any
+    share: Any
+
+
+class Portion(NamedTuple):
     """One device's part of one step.
 
     Attributes:
       x: Features: raw if they are bytes, and otherwise already scaled.
       labels: The given classes.
+      rows: Each example's number in the training set, or for padding that set's size.
       mask: False for padding.
       corrupted: Whether noise changed the label. It is tallied, and never learnt from.
       places: Each example's place in the whole batch, from which its random key derives.
@@ -34,135 +68,125 @@ class Batch(NamedTuple):
 
     x: Any
     labels: Any
+    rows: Any
     mask: Any
     corrupted: Any
     places: Any
     step: Any
     learning_rate: Any
     tau: Any
+    partner: Partner | None = None
 
 
-def initial_state(program: Program, numbers: Numbers) -> State:
-    x = jnp.zeros((1, *program.example_shape), jnp.float32)
-    variables = program.model.init(jax.random.key(numbers.seed), x)
-    model = {name: variables.get(name, {}) for name in MODEL}
-    state = model | {"optimizer": _optimizer(program, numbers, 0.0, 1.0).init(model["params"])}
-    return state | ({"ema": jax.tree.map(jnp.zeros_like, model)} if program.ema else {})
+def initial_state(program: Program, sample: jax.Array) -> State:
+    network = program.network
+    weights = network.model.init(jax.random.key(program.seed), network.inputs(sample))
+    state = weights | {"optimizer": program.chain(0.0, 1.0).init(weights["params"])}
+    if program.optimizer.ema is not None:
+        state["ema"] = jax.tree.map(jnp.zeros_like, weights)
+    return state
 
 
-def tau_in_force(state: State) -> jax.Array:
-    """That of the last step, under --tau=auto."""
-    return dict(state["optimizer"])["clip"].tau
-
-
-def logits(program: Program, numbers: Numbers, state: State, x: jax.Array) -> jax.Array:
-    """The model's outputs in evaluation mode."""
-    variables = {name: state[name] for name in MODEL}
-    return jnp.asarray(program.model.apply(variables, _inputs(program, numbers, x)))
-
-
-def train_step(
-    program: Program, numbers: Numbers, state: State, batch: Batch
-) -> tuple[State, jax.Array]:
+def train_step(program: Program, state: State, portion: Portion) -> tuple[State, jax.Array]:
     """Returns the next state, and this device's sums of the quantities named in TALLIES."""
-    chex.assert_equal_shape([batch.labels, batch.mask, batch.corrupted, batch.places])
-    chex.assert_shape(batch.x, (len(batch.labels), *program.example_shape))
-    axis = program.axis_name
-    # Folding in 1 first keeps these keys apart from those of initialisation.
-    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(numbers.seed), 1), batch.step)
-    keys = jax.vmap(lambda place: jax.random.split(jax.random.fold_in(key, place)))(batch.places)
-    x = crop_and_flip(batch.x, keys[:, 0]) if program.augment else batch.x
-    inputs = _inputs(program, numbers, x), batch.labels, keys[:, 1]
-    weights = objectives.weights(
-        program.objective, batch.labels, batch.mask, program.num_classes, axis
-    )
+    chex.assert_equal_shape([portion.labels, portion.rows, portion.mask, portion.places])
+    method, axis, labels = program.method, program.axis_name, portion.labels
+    x, random = _inputs(program, portion)
+    weights = program.objective.weights(labels, portion.mask, program.num_classes, axis)
+    targets = None
+    if isinstance(method, methods.Supervised):
+        targets = supervised.soft_targets(method, labels, program.num_classes, portion.partner)
+    loss = supervised.slope_loss(method)
 
-    def margins(params: Any, x: Any, labels: Any, keys: Any) -> tuple[jax.Array, Any]:
-        variables = {"params": params, "batch_stats": state["batch_stats"]}
-        outputs, changed = program.model.apply(variables, x, keys, mutable=["batch_stats"])
-        aux = outputs, changed.get("batch_stats", {})
-        return program.margins(outputs, labels), aux
+    def terms(params: Any, x: Any, labels: Any, keys: Any) -> tuple[jax.Array, Any]:
+        model, own = program.network.model, {"params": params, "batch_stats": state["batch_stats"]}
+        outputs, batch_stats = model.apply(own, x, random._replace(examples=keys))
+        logits, kept = per_class(outputs), state["method"]
+        if not isinstance(method, methods.Supervised):
+            values, kept = _on_whole_batch(program, logits, portion, kept)
+        elif program.objective.pairs:
+            values = objectives.pair_margins(logits, axis)
+        else:
+            values = supervised.terms(method, logits, labels if targets is None else None)
+        return values, (model.combine(logits), batch_stats, kept)
 
-    def example_loss(params: Any, *example: jax.Array) -> tuple[jax.Array, jax.Array]:
-        margin, (outputs, _) = margins(params, *(part[None] for part in example))
-        return program.loss(margin)[0], outputs[0]
+    def example_loss(params: Any, target: Any, *example: jax.Array) -> tuple[jax.Array, jax.Array]:
+        values, (logits, *_) = terms(params, *(part[None] for part in example))
+        return (loss(values) * (1 if target is None else target)).sum(), logits[0]
 
-    if program.clip == "per_example":
-        grad_fn = jax.vmap(jax.value_and_grad(example_loss, has_aux=True), (None, 0, 0, 0))
-        (values, outputs), grads = grad_fn(state["params"], *inputs)
-        sums = jnp.where(batch.mask, weights * values, 0).sum(), weights.sum(dtype=jnp.float32)
-        loss, batch_stats = divide_or_zero(*total(sums, axis)), state["batch_stats"]
+    inputs = x, labels, random.examples
+    if program.optimizer.clip.needs == "examples":
+        grad_fn = jax.vmap(jax.value_and_grad(example_loss, has_aux=True), (None, 0, 0, 0, 0))
+        (values, logits), grads = grad_fn(state["params"], targets, *inputs)
+        sums = jnp.where(portion.mask, weights * values, 0).sum(), weights.sum(dtype=jnp.float32)
+        value = divide_or_zero(*total(sums, axis))
+        batch_stats, kept = state["batch_stats"], state["method"]
     else:
+        shares = weights if targets is None else weights[:, None] * targets
         grad_fn = rc.value_and_factored_grad(
-            margins, program.loss, weights=weights, has_aux=True, axis_name=axis
+            terms, loss, weights=shares, has_aux=True, axis_name=axis
         )
-        (loss, (outputs, batch_stats)), grads = grad_fn(state["params"], *inputs)
+        (value, (logits, batch_stats, kept)), grads = grad_fn(state["params"], *inputs)
 
-    updates, optimizer = _optimizer(program, numbers, batch.learning_rate, batch.tau).update(
+    updates, optimizer = program.chain(portion.learning_rate, portion.tau).update(
         grads, state["optimizer"], state["params"], weights=weights
     )
     model = {"params": optax.apply_updates(state["params"], updates), "batch_stats": batch_stats}
-    following = model | {"optimizer": optimizer}
-    if program.ema:
+    following = model | {"optimizer": optimizer, "method": kept}
+    if (decay := program.optimizer.ema) is not None:
         # The weights of the steps so far sum to 1, so the start leaves no bias.
-        share = (1 - numbers.ema) / -jnp.expm1((batch.step + 1) * jnp.log(numbers.ema))
+        share = (1 - decay) / -jnp.expm1((portion.step + 1) * jnp.log(decay))
         following["ema"] = optax.incremental_update(model, state["ema"], share)
-
-    correct = objectives.predictions(outputs) == batch.labels
     clipped = dict(optimizer)["clip"].clipped  # type: ignore[arg-type]
-    columns = (1, loss, clipped, correct, batch.corrupted, batch.corrupted & correct)
-    tallies = jnp.stack([jnp.where(batch.mask, c, 0).sum(dtype=jnp.float32) for c in columns])
+    if "examples" in state:
+        each = _clipped_examples(grads, clipped, targets, portion)
+        visit = jnp.stack([jnp.ones(len(labels)), rc.margin(logits, labels), each], 1)
+        rows, visit = gather((portion.rows, visit), axis)
+        following["examples"] = state["examples"].at[rows].add(visit)
+
+    correct = logits.argmax(-1) == labels
+    columns = (1, value, clipped, correct, portion.corrupted, portion.corrupted & correct)
+    tallies = jnp.stack([jnp.where(portion.mask, c, 0).sum(dtype=jnp.float32) for c in columns])
     return following, tallies
 
 
-def _inputs(program: Program, numbers: Numbers, x: jax.Array) -> jax.Array:
-    if x.dtype == jnp.uint8:
-        x = (x - numbers.mean) * (1 / numbers.scale)
-    return x.astype(program.dtype)
+def weights_of(state: State) -> State:
+    return {name: state[name] for name in COLLECTIONS}
 
 
-def _optimizer(
-    program: Program, numbers: Numbers, learning_rate: Any, tau: Any
-) -> optax.GradientTransformationExtraArgs:
-    """The stages have names because checkpoints store their state under those."""
-    clip = {
-        "none": lambda _: rc.l_clip(jnp.inf),  # It only multiplies the factors.
-        "global": rc.global_clip,
-        "per_example": lambda tau: rc.per_example_clip(tau, axis_name=program.axis_name),
-        "l": rc.l_clip,
-        "cl": rc.cl_clip,
-        "auto": lambda _: rc.auto_cl_clip(program.num_classes),
-    }[program.clip](tau)
-    second = rc.global_clip(numbers.global_tau) if program.then_global_clip else optax.identity()
-    moments = {
-        "adam": optax.scale_by_adam(),
-        "amsgrad": optax.scale_by_amsgrad(),
-        "sgd": optax.trace(numbers.momentum, nesterov=True),
-    }[program.optimizer]
-    return optax.named_chain(
-        ("clip", clip),
-        ("global_clip", second),
-        ("weight_decay", optax.add_decayed_weights(numbers.weight_decay)),
-        ("l1_penalty", _lasso(numbers.l1_penalty) if program.l1_penalty else optax.identity()),
-        (
-            "input_penalty",
-            _group_lasso(numbers.input_penalty) if program.penalize_inputs else optax.identity(),
-        ),
-        ("moments", moments),
-        ("learning_rate", optax.scale(-learning_rate)),
-    )
+def _inputs(program: Program, portion: Portion) -> tuple[jax.Array, Randomness]:
+    # Folding in 1 first keeps these keys apart from those of initialisation.
+    key = jax.random.fold_in(jax.random.fold_in(jax.random.key(program.seed), 1), portion.step)
+    keys = jax.vmap(lambda place: jax.random.split(jax.random.fold_in(key, place)))(portion.places)
+
+    def prepare(x: jax.Array, keys: jax.Array) -> jax.Array:
+        return program.network.inputs(crop_and_flip(x, keys, program.shift) if program.shift else x)
+
+    x = prepare(portion.x, keys[:, 0])
+    if partner := portion.partner:
+        others = jax.vmap(jax.random.fold_in, (0, None))(keys[:, 0], 1)
+        x += partner.share * (prepare(partner.x, others) - x)
+    return x, Randomness(jax.random.fold_in(key, program.batch_size), keys[:, 1])
 
 
-def _lasso(strength: Any) -> optax.GradientTransformation:
-    return optax.stateless_with_tree_map(lambda grad, param: grad + strength * jnp.sign(param))
+def _on_whole_batch(
+    program: Program, logits: jax.Array, portion: Portion, state: Any
+) -> tuple[jax.Array, Any]:
+    """Every device applies the method to the whole batch, so all keep the same state."""
+    parts = gather((logits, portion.labels, portion.rows, portion.mask), program.axis_name)
+    # What evens out the devices' shares is cut off, so that shapes never depend on their number.
+    logits, labels, rows, mask = (part[: program.batch_size] for part in parts)
+    batch = methods.Batch(labels, rows, portion.step, mask)
+    losses, following = program.method.apply(logits, batch, state)
+    following = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), following, state)
+    return losses.at[portion.places].get(mode="fill", fill_value=0), following
 
 
-def _group_lasso(strength: Any) -> optax.GradientTransformation:
-    """Penalises the norm of each input's weights in an MLP, which switches idle inputs off."""
-
-    def add_penalty(grads: Any, params: Any) -> Any:
-        kernel, first = params["hidden0"]["kernel"], grads["hidden0"]
-        pull = strength * kernel * jax.lax.rsqrt(jnp.square(kernel).sum(1, keepdims=True) + 1e-6)
-        return grads | {"hidden0": first | {"kernel": first["kernel"] + pull}}
-
-    return optax.stateless(add_penalty)
+def _clipped_examples(grads: Any, clipped: jax.Array, targets: Any, portion: Portion) -> jax.Array:
+    """How much of each example the first clip changed. A global clip changes all or none."""
+    if not isinstance(grads, rc.FactoredGrad):
+        squares = sum(jnp.square(g).reshape(len(g), -1).sum(1) for g in jax.tree.leaves(grads))
+        return jnp.sqrt(squares) > portion.tau
+    if grads._clipped is None:
+        return jnp.broadcast_to(clipped, portion.mask.shape)
+    return grads._clipped if targets is None else (targets * grads._clipped).sum(1)

@@ -1,170 +1,192 @@
-"""Every setting of a run, in one frozen object. The command line's flags are made from it."""
+"""The flags of a run: those that always apply, and those of each model, loss and method."""
 
 import dataclasses
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from robust_clip import noise
 from robust_clip._errors import InputError, suggestion
-from robust_clip.training.objectives import BASELINES, LOSSES
-
-
-@dataclasses.dataclass(frozen=True)
-class Kind:
-    """How to read one setting from text, and which values it may take."""
-
-    parse: Callable[[str], Any]
-    accepts: Callable[[Any], bool]
-    description: str
-    choices: tuple[str, ...] = ()
-
-    def read(self, name: str, text: str) -> Any:
-        try:
-            value = self.parse(text.strip())
-            if self.accepts(value):
-                return value
-        except (ValueError, KeyError):
-            pass
-        hint = suggestion(text.lower(), self.choices)
-        if "," in text:
-            hint = " Commas cross values in `sweep` only; a list within one value uses colons."
-        raise InputError(f"--{name}={text}: it must be {self.description}.{hint}")
-
-
-def one_of(*choices: str) -> Kind:
-    return Kind(str, choices.__contains__, f"one of {', '.join(choices)}", choices)
-
-
-def _number(accepts: Callable[[float], bool], description: str) -> Kind:
-    return Kind(float, accepts, f"a number {description}")
-
-
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
-BOOLEAN = Kind(lambda text: _BOOLEANS[text.lower()], lambda _: True, "true or false")
-TEXT = Kind(str, bool, "a name or path")
-SEED = Kind(int, lambda x: 0 <= x < 2**32, "a whole number from 0 to 4294967295")
-COUNT = Kind(int, lambda x: 1 <= x < 2**31, "a whole number of 1 or more")
-_COUNTS = Kind(
-    lambda text: tuple(int(part) for part in text.split(":")),
-    lambda xs: all(1 <= x < 2**31 for x in xs),
-    "whole numbers of 1 or more, separated by colons",
+from robust_clip._loss_choices import ALIASES, LOSSES
+from robust_clip._settings import (
+    BOOLEAN,
+    COUNT,
+    NON_NEGATIVE,
+    PART,
+    POSITIVE,
+    SEED,
+    SHARE,
+    TEXT,
+    Choice,
+    Kind,
+    Setting,
+    as_text,
+    number,
+    one_of,
 )
+from robust_clip.methods._choices import METHODS
+from robust_clip.models import MODELS
+from robust_clip.training.clips import CLIPS
+from robust_clip.training.objectives import OBJECTIVES
+from robust_clip.training.optimizers import OPTIMIZERS
+from robust_clip.training.schedules import SCHEDULES
+from robust_clip.workflows.own import Own, is_reference, name_of
+
+CHOICES: dict[str, Mapping[str, Choice]] = {
+    "model": MODELS,
+    "method": METHODS,
+    "loss": LOSSES,
+    "clip": CLIPS,
+    "optimizer": OPTIMIZERS,
+    "schedule": SCHEDULES,
+}
+# In Python, these may be the thing itself in place of its name.
+_CODE, _HELD = ("model", "loss", "method"), ("dataset", "init_from")
 _NAMES = Kind(lambda text: tuple(text.split(":")), all, "class names separated by colons")
-_SHARE = _number(lambda x: 0 <= x <= 1, "from 0 to 1")
-_PART = _number(lambda x: 0 <= x < 1, "from 0 to below 1")
-_POSITIVE = _number(lambda x: 0 < x < math.inf, "above 0")
-_THRESHOLD = _number(lambda x: x > 0, "above 0")
-_TAU = Kind(
-    lambda text: text if text == "auto" else float(text),
-    lambda x: x == "auto" or x > 0,
-    "a number above 0, or auto",
-)
-_WEIGHTS = Kind(
-    lambda text: tuple(float(part) for part in text.split(":")),
-    lambda xs: len(xs) == 2 and all(0 <= x < math.inf for x in xs) and any(xs),
-    "two numbers of 0 or more, as in 1:0.1",
-)
-NON_NEGATIVE = _number(lambda x: 0 <= x < math.inf, "of 0 or more")
 
 
-def _setting(kind: Kind, text: str, default: Any = None) -> Any:
-    return dataclasses.field(default=default, metadata={"kind": kind, "help": text})
+def _choosing(flag: str, text: str, default: str | None = None) -> dict[str, Setting]:
+    """A flag that picks a choice, followed by the flags that its choices own."""
+    choices = CHOICES[flag]
+    kind = one_of(*choices)
+    if flag in _CODE:
+        kind = dataclasses.replace(
+            kind,
+            parse=lambda text: Own(flag, text) if is_reference(text) else text,
+            accepts=lambda x: (
+                x in choices or isinstance(x, Own) or (flag == "loss" and x in ALIASES)
+            ),
+            description=f"{kind.description}, or module:name for your own",
+        )
+    settings = {flag: Setting(kind, text, default)}
+    for name in dict.fromkeys(name for choice in choices.values() for name in choice.settings):
+        owners = {key: c.settings[name] for key, c in choices.items() if name in c.settings}
+        shown = ", ".join(
+            key
+            if s.default is None or callable(s.default)
+            else f"{key} (default {as_text(s.default)})"
+            for key, s in owners.items()
+        )
+        first = next(iter(owners.values()))
+        settings[name] = Setting(first.kind, f"{first.help} For --{flag}={shown}.")
+    return settings
 
 
-@dataclasses.dataclass(frozen=True)
-class Config:
-    """A setting left at None is filled in by `recipes.resolve`, or does not apply."""
-
-    dataset: str = _setting(
+SETTINGS: dict[str, Setting] = {
+    "dataset": Setting(
         TEXT, "digits, mnist, fashion_mnist, cifar10, cifar100, tfds:NAME, or a path.", "digits"
-    )
-    data_dir: str | None = _setting(TEXT, "Folder that holds, or will receive, a named set.")
-    label: str | None = _setting(TEXT, "Label column (default label) or array (default y_train).")
-    clean_label: str | None = _setting(
+    ),
+    "data_dir": Setting(TEXT, "Folder that holds, or will receive, a named set."),
+    "label": Setting(TEXT, "Label column (default label) or array (default y_train)."),
+    "clean_label": Setting(
         TEXT, "A second column or array, of true labels: never trained on, only scored against."
-    )
-    positive: tuple[str, ...] | None = _setting(
-        _NAMES, "Makes the data binary: the positive classes, or even or odd."
-    )
-    negative: tuple[str, ...] | None = _setting(_NAMES, "The negative classes; default the rest.")
-    train_size: int | None = _setting(
+    ),
+    "positive": Setting(_NAMES, "Makes the data binary: the positive classes, or even or odd."),
+    "negative": Setting(_NAMES, "The negative classes; default the rest."),
+    "imbalance": Setting(
+        number(lambda x: 1 <= x < math.inf, "of 1 or more"),
+        "Thins the training classes geometrically, to this ratio of largest to smallest.",
+    ),
+    "train_size": Setting(
         COUNT, "Use this many training examples; with --pi, half in each corrupted set."
-    )
-    test_size: int | None = _setting(COUNT, "Test on a class-balanced sample of this size.")
-    validation_fraction: float = _setting(
-        _PART, "Share of the noisy training set held out to select an epoch.", 0.0
-    )
-
-    noise: str = _setting(
+    ),
+    "test_size": Setting(COUNT, "Test on a class-balanced sample of this size."),
+    "validation_fraction": Setting(
+        PART, "Share of the noisy training set held out to select an epoch.", 0.0
+    ),
+    "noise": Setting(
         TEXT, "symmetric, pair, instance, or the file of a transition matrix.", "symmetric"
-    )
-    noise_rate: float = _setting(_SHARE, "Chance that a training label is corrupted.", 0.0)
-    noisy_labels: str | None = _setting(TEXT, "A CSV or .npy of your own labels to train on.")
-    pi: float | None = _setting(_SHARE, "Share of true positives among those labelled positive.")
-    pi_prime: float | None = _setting(_SHARE, "Their share among those labelled negative.")
-
-    model: str | None = _setting(
-        one_of("linear", "mlp", "lenet", "cnn", "resnet18", "resnet50"), "The network."
-    )
-    hidden: tuple[int, ...] | None = _setting(_COUNTS, "Layer widths of the mlp, as in 256:256.")
-    width: int | None = _setting(COUNT, "Channels in a ResNet's first stage (default 64).")
-    dropout: float | None = _setting(_PART, "Dropout rate after each hidden dense layer.")
-    augment: bool | None = _setting(BOOLEAN, "Pad images by 4, crop and flip them at random.")
-    dtype: str = _setting(
+    ),
+    "noise_rate": Setting(SHARE, "Chance that a training label is corrupted.", 0.0),
+    "noisy_labels": Setting(TEXT, "A CSV or .npy of your own labels to train on."),
+    "pi": Setting(SHARE, "Share of true positives among those labelled positive."),
+    "pi_prime": Setting(SHARE, "Their share among those labelled negative."),
+    **_choosing("model", "The network."),
+    "init_from": Setting(TEXT, "Start from the weights in a train workdir, .npz or .msgpack."),
+    "augment": Setting(BOOLEAN, "Shift images by a few pixels, and flip them, at random."),
+    "dtype": Setting(
         one_of("float32", "bfloat16"), "Compute type; parameters stay float32.", "float32"
-    )
+    ),
+    "objective": Setting(one_of(*OBJECTIVES), "What to optimise.", "accuracy"),
+    **_choosing("method", "The way of training.", "supervised"),
+    **_choosing("loss", "The loss.", "ce"),
+    **_choosing("clip", "What is clipped.", "none"),
+    **_choosing("optimizer", "The optimiser."),
+    "learning_rate": Setting(POSITIVE, "The initial learning rate."),
+    "weight_decay": Setting(NON_NEGATIVE, "L2 penalty, after any clipping; for adamw, decoupled."),
+    "l1_penalty": Setting(NON_NEGATIVE, "L1 penalty; by default only anl has one."),
+    "ema": Setting(
+        PART, "Also keep a moving average of the weights, with this decay per step, as in 0.99."
+    ),
+    **_choosing("schedule", "How the learning rate falls."),
+    "warmup_steps": Setting(COUNT, "Steps over which the learning rate first rises."),
+    "epochs": Setting(COUNT, "Passes over the training set."),
+    "max_steps": Setting(COUNT, "Stop after this many steps, if that is sooner."),
+    "batch_size": Setting(COUNT, "Examples per step, over all devices together."),
+    "eval_every": Setting(COUNT, "Epochs between evaluations.", 1),
+    "example_history": Setting(
+        BOOLEAN, "Write examples.csv: each example's mean margin, and how often it was clipped."
+    ),
+    "seed": Setting(SEED, "Fixes splits, noise, initial weights and batch order.", 0),
+}
+DEFAULTS = {name: setting.default for name, setting in SETTINGS.items()}
 
-    objective: str = _setting(one_of("accuracy", "ber", "auc"), "What to optimise.", "accuracy")
-    loss: str = _setting(one_of(*LOSSES, *BASELINES), "The loss.", "ce")
-    alpha: float | None = _setting(_SHARE, "Exponent of gce (default 0.7).")
-    barrier_slope: float | None = _setting(
-        _number(lambda x: 1 < x < math.inf, "above 1"), "Slope of barrier_hinge (default 200)."
-    )
-    barrier_width: float | None = _setting(_POSITIVE, "Width of barrier_hinge (default 50).")
-    loss_weights: tuple[float, ...] | None = _setting(
-        _WEIGHTS, "alpha:beta, the weights of the two terms of sce, nce_rce, nce_agce and anl."
-    )
-    agce_a: float | None = _setting(_POSITIVE, "Offset of nce_agce (default 6).")
-    agce_q: float | None = _setting(_POSITIVE, "Exponent of nce_agce (default 1.5).")
-    logit_tau: float | None = _setting(_POSITIVE, "Norm above which logit_clip acts (default 1.5).")
-    logit_delta: float | None = _setting(_POSITIVE, "The norm it gives (default 1 / logit_tau).")
-    clip: str = _setting(
-        one_of("none", "global", "per_example", "l", "cl"), "What is clipped.", "none"
-    )
-    tau: float | str | None = _setting(
-        _TAU, "The clip's threshold. Each has a default; that of cl is auto, which sets itself."
-    )
-    global_tau: float | None = _setting(_THRESHOLD, "Adds global clipping after another clip.")
 
-    optimizer: str | None = _setting(one_of("adam", "amsgrad", "sgd"), "The optimiser.")
-    learning_rate: float | None = _setting(_POSITIVE, "The initial learning rate.")
-    momentum: float | None = _setting(_PART, "Nesterov momentum of sgd.")
-    weight_decay: float | None = _setting(NON_NEGATIVE, "L2 penalty, added after any clipping.")
-    l1_penalty: float | None = _setting(NON_NEGATIVE, "L1 penalty; by default only anl has one.")
-    ema: float | None = _setting(
-        _PART, "Also keep a moving average of the weights, with this decay per step, as in 0.99."
-    )
-    schedule: str | None = _setting(
-        one_of("constant", "exponential", "step", "cosine"), "How the learning rate falls."
-    )
-    decay_factor: float | None = _setting(_POSITIVE, "Factor of the exponential or step schedule.")
-    decay_steps: int | None = _setting(COUNT, "Steps per factor of the exponential schedule.")
-    decay_epochs: tuple[int, ...] | None = _setting(_COUNTS, "Where the step schedule falls.")
-    warmup_steps: int | None = _setting(COUNT, "Steps over which the learning rate first rises.")
-    epochs: int | None = _setting(COUNT, "Passes over the training set.")
-    max_steps: int | None = _setting(COUNT, "Stop after this many steps, if that is sooner.")
-    batch_size: int | None = _setting(COUNT, "Examples per step, over all devices together.")
-    eval_every: int = _setting(COUNT, "Epochs between evaluations.", 1)
-    seed: int = _setting(SEED, "Fixes splits, noise, initial weights and batch order.", 0)
+class _Values(Mapping[str, Any]):
+    """Values by flag, which are attributes too. One that is absent reads as its default."""
 
-    def __post_init__(self) -> None:
-        for name, kind in KINDS.items():
-            if (value := getattr(self, name)) is not None:
-                object.__setattr__(self, name, kind.read(name, as_text(value)))
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = dict(values)
+
+    def __getitem__(self, name: str) -> Any:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in DEFAULTS:
+            raise AttributeError(name)
+        return self._values.get(name, DEFAULTS[name])
+
+    @property
+    def noise_is_matrix(self) -> bool:
+        return self.noise not in ("symmetric", "pair", "instance")
+
+    @property
+    def own_model(self) -> Own | None:
+        return self.model if isinstance(self.model, Own) else None
+
+    @property
+    def code(self) -> dict[str, str | None]:
+        """A checksum of each part that is the user's own."""
+        return {name: self[name].checksum for name in _CODE if isinstance(self.get(name), Own)}
+
+    def to_json(self) -> dict[str, Any]:
+        """As JSON holds them, which has lists but no infinity."""
+
+        def plain(value: Any) -> Any:
+            if isinstance(value, tuple | Own):
+                return list(value) if isinstance(value, tuple) else str(value)
+            return "inf" if value == math.inf else value
+
+        return {name: plain(value) for name, value in self.items()}
+
+
+class Config(_Values):
+    """What was asked for. Each value is checked, and a setting that was left out is absent."""
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(
+            {k: read(k, v) for k, v in given.items() if v is not None or k not in SETTINGS}
+        )
         if (self.pi is None) != (self.pi_prime is None):
-            raise InputError("--pi and --pi_prime go together; the poster uses 0.65 and 0.45.")
-        if self.pi is not None and self.pi_prime is not None:
+            raise InputError("--pi and --pi_prime go together, as in --pi=0.65 --pi_prime=0.45.")
+        if self.pi is not None:
             noise.check_priors(self.pi, self.pi_prime)
         ways = {
             "pi": self.pi is not None,
@@ -181,26 +203,20 @@ class Config:
         if self.negative and not self.positive:
             raise InputError("--negative needs --positive.")
 
-    @property
-    def noise_is_matrix(self) -> bool:
-        return self.noise not in ("symmetric", "pair", "instance")
-
-    def to_json(self) -> dict[str, Any]:
-        """The settings as JSON holds them, which has lists but no infinity."""
-        values = dataclasses.asdict(self)
-        return {
-            name: list(value) if isinstance(value, tuple) else "inf" if value == math.inf else value
-            for name, value in values.items()
-        }
+    def replace(self, **changes: Any) -> "Config":
+        return Config(**dict(self) | changes)
 
 
-KINDS: dict[str, Kind] = {f.name: f.metadata["kind"] for f in dataclasses.fields(Config)}
+class Resolved(_Values):
+    """Every setting of a run: a value where it applies, and None where it does not."""
 
 
-def as_text(value: Any) -> str:
-    """A setting as it is written on the command line."""
-    if isinstance(value, tuple | list):
-        return ":".join(map(as_text, value))
-    if isinstance(value, float):
-        return str(value).removesuffix(".0")
-    return str(value).lower() if isinstance(value, bool) else str(value)
+def read(name: str, value: Any) -> Any:
+    """One setting's checked value, from text or from a Python value."""
+    if name not in SETTINGS:
+        raise InputError(f"There is no setting {name}.{suggestion(name, SETTINGS)}")
+    if isinstance(value, Own):
+        return value
+    if not isinstance(value, str | os.PathLike) and name in (*_CODE, *_HELD):
+        return Own(name, name_of(value) if name in _CODE else "<in memory>", value)
+    return SETTINGS[name].kind.read(name, as_text(value))

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from robust_clip import metrics
 from robust_clip._errors import listing
-from robust_clip.audit import suspects as judging
+from robust_clip.audit.suspects import Suspects
 from robust_clip.data.dataset import Dataset
 from robust_clip.features.pipeline import load
 from robust_clip.fitting.cross_validation import FOLDS, CrossValidation
 from robust_clip.fitting.ensemble import Ensemble
 from robust_clip.runs import ownership, storage
 from robust_clip.runs.run_directory import FIT_FILES, PARTS, Record, RunDirectory
-from robust_clip.training.evaluation import METRIC_OF
+from robust_clip.training import evaluation
+from robust_clip.training.objectives import OBJECTIVES
 from robust_clip.workflows import exports, pages
 from robust_clip.workflows.config import Config
 
@@ -38,14 +38,17 @@ def fit(config: Config, workdir: str | os.PathLike[str]) -> Record:
     settings = {name: getattr(config, name) for name in SETTINGS}
     data = dataset.describe() | {"fingerprint": dataset.fingerprint()}
     with storage.locked(directory.path):
-        directory.claim("fit", settings, data)
+        began = (directory.description() or {}).get("format_version")
+        directory.claim({"command": "fit", "config": settings, "data": data}, {})
         if result := directory.result():
             _log.info("%s is already finished.", workdir)
             return result
+        if began == 1 and not (directory.path / PARTS).exists():
+            _log.info("An earlier release began this fit, so its candidates are trained again.")
         ownership.check(directory.path, FIT_FILES)
         trials = folds.run(parts=directory.path / PARTS)
         mix = folds.weigh(trials)
-        model, suspects = folds.assemble(trials, mix), judging.find(folds, trials)
+        model, suspects = folds.assemble(trials, mix), folds.judge(trials)
         ranking = list(_ranking(dataset, suspects))
         result = folds.compare(trials, mix) | _noise(dataset, suspects) | _test(dataset, model)
         shown = int(np.clip(result["flagged"], 6, 24))
@@ -67,7 +70,7 @@ def fit(config: Config, workdir: str | os.PathLike[str]) -> Record:
         return result
 
 
-def _ranking(dataset: Dataset, suspects: judging.Suspects) -> Iterator[Record]:
+def _ranking(dataset: Dataset, suspects: Suspects) -> Iterator[Record]:
     """Every row of the source, likeliest error first. Rows that had no label come last."""
     train, names = dataset.train, dataset.classes
 
@@ -102,7 +105,7 @@ def _suspects_csv(dataset: Dataset, ranking: list[Record]) -> str:
     return exports.as_csv([headings, *([row[field] for field in fields] for row in rows)])
 
 
-def _noise(dataset: Dataset, suspects: judging.Suspects) -> Record:
+def _noise(dataset: Dataset, suspects: Suspects) -> Record:
     classes = []
     for index, name in enumerate(dataset.classes):
         rows = dataset.train.labels == index
@@ -132,14 +135,11 @@ def _test(dataset: Dataset, model: Ensemble) -> Record:
     if not dataset.test:
         return {}
     logits, labels = model.logits(dataset.test), dataset.test.labels
-    scores = {"test_accuracy": float(np.mean(logits.argmax(1) == labels))}
-    scores["test_balanced_accuracy"] = metrics.balanced_accuracy(logits.argmax(1), labels)
-    return scores | (
-        {"test_auc": metrics.auc(logits[:, 1], labels)} if logits.shape[1] == 2 else {}
-    )
+    by_class = evaluation.by_class(logits.argmax(1), labels, dataset.classes)
+    return evaluation.scores(logits, labels, "test") | by_class
 
 
-def _notes(dataset: Dataset, folds: CrossValidation, suspects: judging.Suspects) -> list[str]:
+def _notes(dataset: Dataset, folds: CrossValidation, suspects: Suspects) -> list[str]:
     notes = []
     if repeats := len(folds.groups) - len(np.unique(folds.groups)):
         notes.append(f"Rows that repeat the features of another, and share its fold: {repeats:,}.")
@@ -164,6 +164,6 @@ def _page(dataset: Dataset, settings: Record, data: Record, result: Record) -> s
     if len(dataset.train.example_shape) == 3:
         rows = np.array([suspect["row"] for suspect in result["top_suspects"]], int)
         pictures = [pages.inline_picture(pixels) for pixels in dataset.train.store[rows]]
-    metric = METRIC_OF[settings["objective"]].replace("_", " ").replace("auc", "AUC")
+    metric = OBJECTIVES[settings["objective"]].metric.replace("_", " ").replace("auc", "AUC")
     values = {"config": settings, "data": data, "result": result, "pictures": pictures}
     return pages.render("fit.html", title="Label report", metric=metric, **values)

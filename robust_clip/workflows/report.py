@@ -1,54 +1,18 @@
 """Turns a folder of runs into one HTML page, and tables in three formats."""
 
-import collections
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter, MaxNLocator
-
 from robust_clip._errors import InputError
+from robust_clip._settings import as_text
 from robust_clip.runs import ownership, storage
-from robust_clip.runs.run_directory import RunDirectory
-from robust_clip.training.evaluation import METRIC_OF
-from robust_clip.workflows import exports, pages, summary
-from robust_clip.workflows.config import as_text
-from robust_clip.workflows.summary import Group, Run
+from robust_clip.runs.run_directory import Record, RunDirectory
+from robust_clip.workflows import comparison, exports, pages, plots, summary
+from robust_clip.workflows.summary import Entry, Group
 
-_MOST_LINES = 24
-_MOST_PANELS = 16
-_PANEL_FLAGS = (
-    *("dataset", "label", "model", "objective"),
-    *("noise", "noise_rate", "noisy_labels", "pi", "pi_prime"),
-)
-_CURVES = {
-    "train_accuracy_corrupted": (
-        "Memorisation of corrupted labels",
-        "The share of corrupted training examples for which the model repeats the wrong label. "
-        "Lower is better.",
-        "Wrong labels learnt (%)",
-    ),
-    "clipped_fraction": (
-        "Share clipped",
-        "The share of examples clipped in each epoch; for global clipping, the share of steps.",
-        "Clipped (%)",
-    ),
-    "tau": (
-        "The tau in force",
-        "What --tau=auto had chosen at the end of each epoch. At 1 it is the most robust, and far "
-        "above the number of classes it clips nothing.",
-        "tau",
-    ),
-    "train_loss": (
-        "Training loss",
-        "The loss before clipping. It rises when a model confidently rejects wrong labels.",
-        "Loss",
-    ),
-}
+_MOST_CLASSES = 30
 
 
 def report(workdir: str | os.PathLike[str]) -> list[storage.Folder]:
@@ -58,142 +22,109 @@ def report(workdir: str | os.PathLike[str]) -> list[storage.Folder]:
         if not RunDirectory(folder).result():
             raise InputError(f"The fit in {folder} has not finished. Run its command again.")
         return [folder / "report.html"]  # `fit` wrote it, while it had the pictures at hand.
-    runs = summary.read_runs(folder)
-    if not runs:
+    entries = summary.read(folder)
+    if not entries:
         raise InputError(f"{folder} holds no run. Give the --workdir of a train or sweep command.")
-    table = summary.table(runs)
+    stored = (RunDirectory(path).description() for path in (folder, *summary.folders_below(folder)))
+    skipped = [reason for found in stored for reason in (found or {}).get("skipped", ())]
+    return write(folder, entries, list(dict.fromkeys(skipped)))
+
+
+def write(
+    folder: storage.Folder, entries: Sequence[Entry], skipped: list[str]
+) -> list[storage.Folder]:
+    groups, table = summary.groups(entries), summary.table(entries)
+    counted = [entry for group in groups for entry in group.entries]
+    papers = list(comparison.comparisons(groups))
     with pages.style():
-        figures = [(h, c, pages.inline_figure(figure)) for h, c, figure in _figures(runs)]
-    first = next((run for run in runs if run.status in ("finished", "unfinished")), None)
+        figures = [(h, c, pages.inline_figure(figure)) for h, c, figure in plots.figures(entries)]
+    first = next((e.directory for e in counted if e.status in ("finished", "unfinished")), None)
     page = pages.render(
         "runs.html",
         title=f"Runs in {folder.name}",
-        runs=runs,
+        count=len(counted),
+        repeats=len(entries) - len(counted),
         table=table,
+        papers=[
+            (p.title, [[(c, isinstance(c, exports.Bold)) for c in r] for r in p.rows])
+            for p in papers
+        ],
+        caption=comparison.CAPTION,
+        recalls=_recalls(groups),
+        warnings=[(e.name, warning) for e in counted for warning in e.result.get("warnings", ())],
+        skipped=skipped,
         figures=figures,
-        others=[(run.name, run.status, _detail(run)) for run in runs if run.status != "finished"],
+        others=[(e.name, e.status, _detail(e)) for e in counted if e.status != "finished"],
         shared=[
             f"--{name}={as_text(value)}"
-            for name, value in runs[0].config.items()
-            if value is not None and all(run.config.get(name) == value for run in runs)
+            for name, value in entries[0].config.items()
+            if value is not None and all(entry.config.get(name) == value for entry in entries)
         ],
-        notes=(first.directory.description() or {})["data"]["notes"] if first else [],
+        notes=(first.description() or {})["data"]["notes"] if first else [],
     )
+    rows, markdown, latex = (
+        numbers(entries),
+        [exports.as_markdown(table)],
+        [exports.as_latex(table)],
+    )
+    for paper in papers:
+        titled = [[paper.title, *paper.rows[0][1:]], *paper.rows[1:]]
+        markdown.append(exports.as_markdown(titled))
+        latex.append(exports.as_latex(titled))
     files = {
         "report.html": page,
-        "report.md": exports.as_markdown(table),
-        "report.csv": exports.as_csv(_numbers(runs)),
-        "report.tex": exports.as_latex(table),
+        "report.md": "\n".join(markdown + [comparison.CAPTION + "\n"] * bool(papers)),
+        "report.csv": exports.as_csv([list(rows[0]), *(map(_cell, row.values()) for row in rows)]),
+        "report.tex": "\n".join(latex + [f"% {comparison.CAPTION}\n"] * bool(papers)),
     }
     ownership.write(folder, files)
     return [folder / name for name in files]
 
 
-def _numbers(runs: Sequence[Run]) -> Iterator[list[Any]]:
+def numbers(entries: Sequence[Entry]) -> list[Record]:
     """The table again, as unrounded fractions in columns of their own."""
-    groups, shown = summary.groups(runs), summary.metrics_shown(runs)
-    statistics = [f"{metric}_{kind}" for metric in shown for kind in ("mean", "stderr")]
-    yield [*groups[0].settings, *statistics, "finished", "failed", "unfinished"]
-    for group in groups:
-        values = [x for metric in shown for x in summary.mean_and_error(group.values(metric))]
-        done, failed = (sum(r.status == s for r in group.runs) for s in ("finished", "failed"))
-        yield [
-            *("" if value is None else as_text(value) for value in group.settings.values()),
-            *("" if math.isnan(value) else value for value in values),
-            *(done, failed, len(group.runs) - done - failed),
-        ]
-
-
-def _detail(run: Run) -> str:
-    if run.status == "unfinished" and run.history:
-        return f"Reached epoch {run.history[-1]['epoch']} of {run.config['epochs']}."
-    return run.outcome[2]
-
-
-def _figures(runs: Sequence[Run]) -> Iterator[tuple[str, str, Figure]]:
-    groups = summary.groups(runs)
-    objectives = {run.config["objective"] for run in runs}
-    metric = "test_" + METRIC_OF[objectives.pop() if len(objectives) == 1 else "accuracy"]
-    name = summary.METRICS[metric]
-    if "noise_rate" in groups[0].settings and any(group.values(metric) for group in groups):
-        figure, note = _draw(groups, _against_noise, metric, f"{name} (%)", along="noise_rate")
-        yield f"{name} against noise rate", f"Bars are one standard error.{note}", figure
-    learning = "Learning curves", f"{name} on the test set after each epoch.", f"{name} (%)"
-    averaged = "Learning curves of the averaged weights", *learning[1:]
-    curves = {metric: learning, f"ema_{metric}": averaged, **_CURVES}
-    for key, (heading, caption, label) in curves.items():
-        if any(record.get(key) for run in runs for record in run.history):
-            figure, note = _draw(groups, _over_epochs, key, label)
-            yield heading, f"{caption} Bands are one standard error over seeds.{note}", figure
-
-
-def _has_curve(group: Group, key: str) -> bool:
-    return any(record.get(key) is not None for run in group.runs for record in run.history)
-
-
-def _draw(
-    groups: list[Group], line: Any, key: str, label: str, along: str | None = None
-) -> tuple[Figure, str]:
-    """A panel for each problem, and in it a line for each method."""
-    cells: dict[str, dict[str, list[Group]]] = collections.defaultdict(dict)
-    methods: list[str] = []
-    for group in groups:
-        shown = {k: v for k, v in group.settings.items() if k != along and v is not None}
-        panel, method = (
-            ", ".join(
-                f"{k}={as_text(v)[-24:]}" for k, v in shown.items() if (k in _PANEL_FLAGS) == p
-            )
-            for p in (True, False)
+    groups, shown, rows = summary.groups(entries), summary.metrics_shown(entries), []
+    tested = {i: p for paper in comparison.comparisons(groups) for i, p in paper.p_values.items()}
+    for index, group in enumerate(groups):
+        done, failed = (sum(e.status == s for e in group.entries) for s in ("finished", "failed"))
+        rows.append(
+            {
+                **group.settings,
+                **group.statistics(shown),
+                "finished": done,
+                "failed": failed,
+                "unfinished": len(group.entries) - done - failed,
+                "realized_noise_rate": comparison.realised_noise(group.entries),
+                "p_against_best": tested.get(index, math.nan),
+            }
         )
-        # A method with nothing to draw keeps its place, so that colours agree between figures.
-        if method not in methods:
-            methods.append(method)
-        if along or _has_curve(group, key):
-            cells[panel].setdefault(method, []).append(group)
-    cut = len(cells) > _MOST_PANELS or len(methods) > _MOST_LINES
-    panels, methods = list(cells)[:_MOST_PANELS], methods[:_MOST_LINES]
-    columns = 2 if len(panels) > 1 else 1
-    rows = math.ceil(len(panels) / columns)
-    abreast = 2 if max(map(len, methods)) < 55 else 1
-    figure = Figure(figsize=(9.5, 2.9 * rows + 0.6 + 0.22 * len(methods) / abreast))
-    handles = {}
-    for place, panel in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, columns, place, title=panel, ylabel=label)
-        for index, method in enumerate(methods):
-            if method in cells[panel]:
-                look = {"color": f"C{index % 8}", "linestyle": ("-", "--", ":")[index // 8]}
-                handles[method] = line(axes, cells[panel][method], key, look)
-    if any(handles):
-        figure.legend(handles.values(), handles.keys(), loc="outside lower center", ncols=abreast)
-    return figure, f" Only the first {_MOST_PANELS} panels and {_MOST_LINES} lines are drawn." * cut
+    return rows
 
 
-def _against_noise(axes: Axes, groups: list[Group], metric: str, look: dict[str, Any]) -> Any:
-    groups = sorted(groups, key=lambda group: group.settings["noise_rate"])
-    mean, error = 100 * np.array([summary.mean_and_error(g.values(metric)) for g in groups]).T
-    axes.set_xlabel("Noise rate")
-    rates = [group.settings["noise_rate"] for group in groups]
-    return axes.errorbar(rates, mean, np.nan_to_num(error), marker="o", capsize=3, **look)
+def _cell(value: Any) -> str:
+    return "" if value is None or value != value else as_text(value)
 
 
-def _over_epochs(axes: Axes, groups: list[Group], key: str, look: dict[str, Any]) -> Any:
-    (group,), values = groups, collections.defaultdict(list)
-    scales: dict[str, Any] = {"train_loss": float, "tau": math.log}
-    scale = scales.get(key, lambda share: 100 * share)
-    # A part-run seed would put a kink in the mean, so such runs are drawn only if they are all.
-    for run in [run for run in group.runs if run.status == "finished"] or group.runs:
-        for record in run.history:
-            if record.get(key) is not None:
-                values[record["epoch"]].append(scale(record[key]))
-    epochs = sorted(values)
-    mean, error = np.array([summary.mean_and_error(values[e]) for e in epochs]).reshape(-1, 2).T
-    low, high = mean - error, mean + error
-    if key == "tau":  # It spans decades, so seeds are averaged in its logarithm.
-        low, mean, high = np.exp([low, mean, high])
-        axes.set_yscale("log")
-        # The default labels are written as maths, which the pages' style does not parse.
-        axes.yaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter())
-    axes.fill_between(epochs, low, high, color=look["color"], alpha=0.2, lw=0)
-    axes.set_xlabel("Epoch")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    return axes.plot(epochs, mean, marker="o" if len(epochs) < 4 else None, **look)[0]
+def _recalls(groups: Sequence[Group]) -> list[list[str]]:
+    """Each group's mean recall of each class, or with many classes, of those that fare worst."""
+    means = []
+    for group in groups:
+        found = [entry.result.get("test_recall", {}) for entry in group.entries]
+        names = dict.fromkeys(name for recall in found for name in recall)
+        values = {name: [r[name] for r in found if r.get(name) is not None] for name in names}
+        means.append({name: sum(v) / len(v) for name, v in values.items() if v})
+    classes = list(dict.fromkeys(name for mean in means for name in mean))
+    worst = sorted(classes, key=lambda name: min(mean.get(name, 1) for mean in means))
+    classes = [name for name in classes if name in worst[:_MOST_CLASSES]]
+    rows = [
+        [*map(summary.setting_text, group.settings.values())]
+        + [f"{100 * mean[name]:.0f}" if name in mean else "-" for name in classes]
+        for group, mean in zip(groups, means, strict=True)
+    ]
+    return [[*groups[0].settings, *classes], *rows] if classes else []
+
+
+def _detail(entry: Entry) -> str:
+    if entry.status == "unfinished" and entry.history:
+        return f"Reached epoch {entry.history[-1]['epoch']} of {entry.config['epochs']}."
+    return entry.outcome[2]

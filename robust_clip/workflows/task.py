@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import pathlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,37 +11,64 @@ import numpy as np
 
 from robust_clip._errors import InputError
 from robust_clip._random import stream
-from robust_clip.data import splits
+from robust_clip.data import sources, splits
 from robust_clip.data.dataset import Dataset, Split
-from robust_clip.features.pipeline import load
+from robust_clip.features import pipeline
 from robust_clip.features.scaling import Scaling
-from robust_clip.workflows import corruption, recipes
-from robust_clip.workflows.config import Config
+from robust_clip.training import classifier
+from robust_clip.training.job import Data, Job
+from robust_clip.workflows import assembly, corruption, recipes
+from robust_clip.workflows.config import Config, Resolved
+from robust_clip.workflows.own import Own
+from robust_clip.workflows.warm_start import WarmStart
 
-Loader = Callable[[str, str | None, str | None, str | None], tuple[Dataset, str]]
+Loaded = tuple[Dataset, str, WarmStart | None]
+Loader = Callable[[str, str | None, str | None, str | None, str | None], Loaded]
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A resolved configuration and its data. Training and validation labels are the noisy ones."""
+    """Resolved settings and their data. Training and validation labels are the noisy ones.
 
-    config: Config
+    Attributes:
+      source: Hashes of the examples and of any noisy labels that were read, whatever the seed.
+      fingerprint: A hash of the data and of the labels that this run drew.
+      knows_truth: Whether `corrupted` can be believed. A user's own labels may be wrong unseen.
+    """
+
+    settings: Resolved
     dataset: Dataset
+    source: dict[str, str]
     fingerprint: str
     train: Split
     corrupted: np.ndarray
     validation: Split | None
     test: Split
     notes: tuple[str, ...]
-    known_scaling: Scaling | None = None
+    knows_truth: bool
+    warm_start: WarmStart | None
 
     @functools.cached_property
     def scaling(self) -> Scaling:
-        return self.known_scaling or Scaling.fit(self.train)
+        earlier = self.warm_start and self.warm_start.data
+        # Saved weights expect their inputs as they were scaled then.
+        if earlier and tuple(earlier["example_shape"]) == self.train.example_shape:
+            return Scaling.from_json(earlier["scaling"])
+        return Scaling.fit(self.train)
+
+    @property
+    def job(self) -> Job:
+        return self.assemble(self.scaling)
+
+    def assemble(self, scaling: Scaling) -> Job:
+        classes = len(self.dataset.classes)
+        data = Data(self.train, classes, scaling, self.corrupted, self.validation, self.test)
+        return assembly.job(self.settings, self.dataset, data, self.warm_start)
 
     def describe(self) -> dict[str, Any]:
         """What config.json records of the data: enough to resume on it, or to predict."""
         return self.dataset.describe() | {
+            "source": self.source,
             "fingerprint": self.fingerprint,
             "train_examples": len(self.train),
             "validation_examples": len(self.validation or ()),
@@ -51,39 +79,90 @@ class Task:
 
 
 def read(
-    source: str, data_dir: str | None, label: str | None, clean_label: str | None
-) -> tuple[Dataset, str]:
-    dataset = load(source, data_dir, label, clean_label)
-    return dataset, dataset.fingerprint()
+    source: str,
+    data_dir: str | None,
+    label: str | None,
+    clean_label: str | None,
+    init_from: str | None,
+) -> Loaded:
+    raw = sources.read(
+        source.value if isinstance(source, Own) else source, data_dir, label, clean_label
+    )
+    warm_start, like = WarmStart.read(init_from) if init_from else None, None
+    earlier = warm_start and warm_start.data
+    # A table's columns must mean to the saved weights what they meant then.
+    if earlier and earlier["encoding"].get("kind") == raw.encoding.get("kind") == "table":
+        like = earlier["encoding"], tuple(earlier["example_shape"])
+    dataset = pipeline.encode(raw, like)
+    return dataset, dataset.fingerprint(), warm_start
 
 
 def prepare(given: Config, loader: Loader = read) -> Task:
     """Reads the data and makes every check that can be made before training."""
-    dataset, fingerprint = loader(given.dataset, given.data_dir, given.label, given.clean_label)
+    dataset, contents, warm_start = loader(
+        given.dataset, given.data_dir, given.label, given.clean_label, given.init_from
+    )
+    whole = dataset
     if given.positive:
         dataset = splits.make_binary(dataset, given.positive, given.negative or ())
-    config = recipes.resolve(given, dataset)
-    notes = [*dataset.notes, *recipes.ignored(given, config)]
+    settings = recipes.resolve(given, dataset)
+    assembly.check_data(settings, dataset)
+    notes = [*dataset.notes, *recipes.ignored(given, settings)]
 
-    clean, test = dataset.train, dataset.test
-    if test is None:
-        kept, held = splits.hold_out(clean.labels, 0.2, stream(config.seed, "test"))
-        clean, test = clean.take(kept), clean.take(held)
-        notes.append(
-            f"The data has no test split, so a stratified fifth ({len(test):,} of "
-            f"{len(dataset.train):,} examples, chosen by --seed) is held out for testing."
-        )
-    if config.test_size:
-        test = splits.balanced_sample(test, config.test_size, stream(config.seed, "test sample"))
-    clean, labels = corruption.corrupt(config, dataset, clean, notes)
+    clean, test = _split(settings, dataset, notes)
+    clean, labels = corruption.corrupt(settings, dataset, clean, notes)
     train, corrupted, validation = clean.relabel(labels), labels != clean.labels, None
-    if config.validation_fraction:
-        random = stream(config.seed, "validation")
-        kept, held = splits.hold_out(labels, config.validation_fraction, random)
+    if settings.validation_fraction:
+        random = stream(settings.seed, "validation")
+        kept, held = splits.hold_out(labels, settings.validation_fraction, random)
         train, corrupted, validation = train.take(kept), corrupted[kept], train.take(held)
     if train.labels.min() == train.labels.max():
         only = dataset.classes[train.labels[0]]
         raise InputError(f"Every training example has the label {only!r}; two classes are needed.")
     # The drawn labels count too, in case they came from a file that has changed.
-    fingerprint = hashlib.sha256(fingerprint.encode() + labels.tobytes()).hexdigest()
-    return Task(config, dataset, fingerprint, train, corrupted, validation, test, tuple(notes))
+    weights = warm_start.checksum if warm_start else b""
+    fingerprint = hashlib.sha256(contents.encode() + labels.tobytes() + weights).hexdigest()
+    named = given.dataset in sources.NAMES or given.dataset.startswith("tfds:")
+    knows_truth = (named and not given.label) or any(name in given for name in corruption.SOURCES)
+    task = Task(
+        *(
+            settings,
+            dataset,
+            _source(given, whole, contents),
+            fingerprint,
+            train,
+            corrupted,
+            validation,
+            test,
+        ),
+        *(tuple(notes), knows_truth, warm_start),
+    )
+    # Measuring the scaling is slow, and no check needs it.
+    job = task.assemble(Scaling.identity(train.example_shape[-1]))
+    if warm_start:
+        notes += warm_start.check(classifier.shapes(job.model, train.example_shape))
+    return dataclasses.replace(task, notes=tuple(notes))
+
+
+def _split(settings: Resolved, dataset: Dataset, notes: list[str]) -> tuple[Split, Split]:
+    clean, test, seed = dataset.train, dataset.test, settings.seed
+    if test is None:
+        kept, held = splits.hold_out(clean.labels, 0.2, stream(seed, "test"))
+        clean, test = clean.take(kept), clean.take(held)
+        notes.append(
+            f"The data has no test split, so a stratified fifth ({len(test):,} of "
+            f"{len(dataset.train):,} examples, chosen by --seed) is held out for testing."
+        )
+    if settings.test_size:
+        test = splits.balanced_sample(test, settings.test_size, stream(seed, "test sample"))
+    if settings.imbalance:
+        clean = splits.long_tail(clean, settings.imbalance, stream(seed, "imbalance"))
+    return clean, test
+
+
+def _source(given: Config, dataset: Dataset, contents: str) -> dict[str, str]:
+    parts = [] if dataset.noisy_labels is None else [dataset.noisy_labels.tobytes()]
+    for name in filter(None, (given.noisy_labels, given.noise if given.noise_is_matrix else None)):
+        parts.append(pathlib.Path(name).expanduser().read_bytes())
+    labels = hashlib.sha256(b"".join(parts)).hexdigest() if parts else ""
+    return {"examples": contents, "noisy_labels": labels}

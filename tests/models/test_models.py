@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from robust_clip.models import MODELS
 from robust_clip.models.augmentation import crop_and_flip
 from robust_clip.models.layers import Conv, ConvPool, dropout
-from robust_clip.models.networks import ResNet
-from robust_clip.training.program import Program
-from robust_clip.workflows.config import Config
+from robust_clip.models.model import Problem
+from robust_clip.models.resnet import ResNet
 
 
 def random_variables(model, *inputs):
@@ -82,7 +82,7 @@ def test_a_layer_takes_the_parameters_of_the_stock_one():
     ],
 )
 def test_parameter_counts_are_those_of_the_published_networks(settings, shape, count):
-    model = dataclasses.replace(Program.of(Config(**settings), shape, 10, None).model)
+    model = MODELS[settings["model"]].make(settings | {"dropout": 0}, Problem(shape, 10)).module
     shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, *shape)))
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])) == count
 

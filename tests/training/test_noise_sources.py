@@ -91,7 +91,9 @@ def test_each_kind_of_noise_reaches_the_trainer(blobs, tmp_path):
 def test_mnist_and_cifar_get_their_usual_pairs(name, flipped):
     split = Split.whole(np.eye(10), np.arange(10))
     dataset = Dataset(split, split, tuple("0123456789"))
-    ready = task.prepare(Config(dataset=name, noise="pair", noise_rate=1), lambda *_: (dataset, ""))
+    ready = task.prepare(
+        Config(dataset=name, noise="pair", noise_rate=1), lambda *_: (dataset, "", None)
+    )
     assert np.flatnonzero(ready.corrupted).tolist() == list(map(int, flipped))
 
 

@@ -26,12 +26,12 @@ FLAGS = {
 @pytest.fixture
 def train(command, blobs, monkeypatch, tmp_path):
     """Trains with a checkpoint every 4 of the 8 steps of an epoch, and may send SIGTERM."""
-    monkeypatch.setattr("robust_clip.training.feed.examples_per_call", lambda *_: 48)
+    monkeypatch.setattr("robust_clip.training.job.examples_per_call", lambda *_: 48)
     real = recorder.Recorder.save
 
     def run(workdir=tmp_path / "run", stop_after=None, **changes):
-        def save(self, progress, state):
-            real(self, progress, state)
+        def save(self, progress, *state):
+            real(self, progress, *state)
             if progress.step == stop_after:
                 signal.raise_signal(signal.SIGTERM)
 

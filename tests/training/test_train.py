@@ -11,9 +11,8 @@ import robust_clip as rc
 from robust_clip._errors import DivergenceError, InputError
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.training import best_epoch as selection
-from robust_clip.training import devices, feed, loop, step
-from robust_clip.training.program import Numbers, Program
-from robust_clip.workflows import recipes, task
+from robust_clip.training import feed, step
+from robust_clip.workflows import recipes, task, train
 from robust_clip.workflows.config import Config
 
 CE = rc.losses.cross_entropy()
@@ -96,11 +95,9 @@ def test_the_trainer_takes_the_steps_of_plain_optax(
         dataset=blobs(classes), model="linear", noise_rate=0.3, epochs=3, **recipe, **settings
     )
     ready = task.prepare(config)
-    loop.train(ready, tmp_path)
+    train.train(ready, tmp_path)
 
-    program = Program.of(ready.config, (6,), classes, devices.axis_name())
-    start = devices.initializer(program)(devices.replicate(Numbers.of(ready.config, ready.scaling)))
-    params = devices.fetch(start)["params"]["output"]
+    params = ready.job.model.init(jax.random.key(0), np.zeros((1, 6)))["params"]["output"]
     raw = ready.train.features(slice(None))
     x, y = (raw - raw.mean(0)) / raw.std(0), ready.train.labels
     stages = (
@@ -135,7 +132,7 @@ def test_every_epoch_has_each_example_once_with_one_label_whatever_the_batch_siz
         ready = task.prepare(
             Config(dataset=blobs(), noise_rate=0.5, batch_size=batch_size, epochs=2)
         )
-        for batches, _ in feed.stacks(ready, feed.Plan.of(ready), 0):
+        for batches, _ in feed.stacks(ready.job, 0):
             pairs = zip(batches.x[batches.mask][:, 0], batches.labels[batches.mask], strict=True)
             seen.append(list(pairs))
     assert len(seen) == 4 and len(set(seen[0])) == 120 and seen[0] != seen[1]
@@ -168,7 +165,7 @@ def test_schedules(blobs, settings, expected):
         Config(dataset=blobs(), batch_size=12, epochs=3, learning_rate=1, **settings)
     )
     assert_allclose(
-        feed.learning_rates(ready.config, feed.Plan.of(ready), np.array([0, 10, 20])),
+        ready.job.schedule.learning_rates(np.array([0, 10, 20]), ready.job.plan),
         expected,
         rtol=1e-6,
     )
@@ -200,15 +197,15 @@ def test_defaults_are_the_published_recipes(name, shape, classes, expected):
         c.decay_epochs,
     )
     assert found == expected and c.tau == "auto"
-    assert recipes.resolve(c, dataset) == c
+    assert recipes.resolve(Config(**c), dataset) == c
 
 
 def test_a_sweep_over_numbers_traces_the_step_once(command, blobs, tmp_path, monkeypatch):
-    devices.trainer.cache_clear()  # Another test may have compiled this very program.
+    # No other test has a layer of 11, so none has compiled this program.
     traces, real = [], step.train_step
     monkeypatch.setattr(step, "train_step", lambda *args: traces.append(1) or real(*args))
     values = {"tau": "2,3", "noise_rate": "0,0.3", "learning_rate": "0.1,0.2", "seed": "0,1"}
-    command("sweep", dataset=blobs(), hidden=3, clip="cl", epochs=2, workdir=tmp_path, **values)
+    command("sweep", dataset=blobs(), hidden=11, clip="cl", epochs=2, workdir=tmp_path, **values)
     assert (len(traces), len(list(tmp_path.glob("*/result.json")))) == (1, 16)
 
 

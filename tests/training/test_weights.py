@@ -8,8 +8,9 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
+import robust_clip as rc
 from robust_clip._errors import InputError
-from robust_clip.workflows.predict import predict
+from robust_clip.workflows.trained import predictions_csv
 
 FLAGS = {"model": "linear", "learning_rate": 0.3, "noise_rate": 0.5, "ema": 0.5}
 
@@ -27,7 +28,9 @@ def test_each_set_of_weights_predicts_what_was_reported(command, blobs, final_ar
     result = json.loads((tmp_path / "run/result.json").read_text())
     assert result["selected_epoch"] < 12 and "selected_ema_test_accuracy" in output
     for weights in ("last", "ema", "selected", "selected_ema"):
-        table = pd.read_csv(io.StringIO(predict(tmp_path / "run", blobs(), weights=weights)))
+        table = pd.read_csv(
+            io.StringIO(predictions_csv(rc.load(tmp_path / "run"), blobs(), weights=weights))
+        )
         reported = result[f"{weights}_test_accuracy".removeprefix("last_")]
         assert (table.prediction == np.arange(45) % 3).mean() == reported
     command("train", epochs=result["selected_epoch"], workdir=tmp_path / "short", **flags)
@@ -39,4 +42,4 @@ def test_each_set_of_weights_predicts_what_was_reported(command, blobs, final_ar
 
 def test_weights_that_were_not_kept_name_their_flag(root):
     with pytest.raises(InputError, match="with --ema"):
-        predict(root / "tests/fixtures/v1/run", "unused.csv", weights="ema")
+        rc.load(root / "tests/fixtures/v1/run").predict("unused.csv", weights="ema")

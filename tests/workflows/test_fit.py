@@ -19,7 +19,7 @@ from robust_clip.data.dataset import Split
 from robust_clip.estimator import RobustClassifier
 from robust_clip.features import pieces
 from robust_clip.features.preprocessing import Preprocessing
-from robust_clip.fitting import candidates
+from robust_clip.fitting import candidate_training, candidates
 from robust_clip.fitting.cross_validation import CrossValidation
 
 NAMES = np.array(["<b>ant</b>", "=bee", "cow"])
@@ -82,7 +82,7 @@ def test_predict_finds_columns_by_name_and_replaces_only_predictions(fitted, com
 
 
 def test_a_stopped_fit_keeps_its_finished_candidates(fitted, command, tmp_path, monkeypatch):
-    real, trained = candidates.train, []
+    real, trained = candidate_training.train, []
 
     def train(candidate, *rest):
         if candidate == candidates.TIGHT[0] and "stop" not in trained:
@@ -90,7 +90,7 @@ def test_a_stopped_fit_keeps_its_finished_candidates(fitted, command, tmp_path, 
         trained.append(candidate)
         return real(candidate, *rest)
 
-    monkeypatch.setattr(candidates, "train", train)
+    monkeypatch.setattr(candidate_training, "train", train)
     flags = {"dataset": fitted / "train.csv", "label": "kind", "workdir": tmp_path}
     with pytest.raises(Stopped):
         command("fit", **flags)

@@ -37,9 +37,21 @@ def test_shards_share_the_work_and_changed_data_is_refused(command, blobs, tmp_p
         command("sweep", **flags)
 
 
-def test_one_bad_combination_stops_a_sweep_before_any_training(command, blobs, tmp_path):
-    with pytest.raises(InputError, match="no link"):
-        command("sweep", dataset=blobs(), loss="ce,hinge", workdir=tmp_path / "sweep", **FLAGS)
+def test_impossible_combinations_are_skipped_and_named(command, blobs, tmp_path):
+    flags = FLAGS | {"dataset": blobs(), "loss": "ce,sce", "clip": "none,cl", "seed": "0,1"}
+    output = command("sweep", workdir=tmp_path, **flags)
+    assert output.count("Skipped: --clip=cl needs a loss of the margin") == 1
+    assert len(list(tmp_path.glob("*/result.json"))) == 6
+    command("report", workdir=tmp_path)
+    assert "--loss=sce is a loss of the logits" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"), [("hinge,sce", "no link"), ("ce,absent:f", "no module")]
+)
+def test_a_mistake_stops_a_sweep_before_any_training(command, blobs, tmp_path, loss, message):
+    with pytest.raises(InputError, match=message):
+        command("sweep", dataset=blobs(), loss=loss, workdir=tmp_path / "sweep", **FLAGS)
     assert not (tmp_path / "sweep").exists()
 
 

@@ -1,47 +1,15 @@
-"""The classifiers. Each maps a batch to float32 logits, computing in the dtype of its input.
+"""ResNets, with the CIFAR recipes of Mizrahi et al., as Menon et al. give no rates or lengths."""
 
-`keys` holds one random key per example in training, and is None in evaluation.
-"""
+import functools
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from robust_clip.models.layers import Conv, ConvPool, dense, dropout
-
-
-class MLP(nn.Module):
-    """ReLU layers of the given widths. With none, it is the linear model."""
-
-    outputs: int
-    hidden: tuple[int, ...] = ()
-    dropout_rate: float = 0.0
-
-    @nn.compact
-    def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
-        x = x.reshape(len(x), -1)
-        for i, width in enumerate(self.hidden):
-            x = nn.relu(dense(width, x.dtype, f"hidden{i}")(x))
-            x = dropout(x, self.dropout_rate, keys, i)
-        return dense(self.outputs, jnp.float32, "output")(x)
-
-
-class ConvNet(nn.Module):
-    """Two convolutions with pools, then an MLP: LeNet-5, or the CNN of Charoenphakdee et al."""
-
-    outputs: int
-    channels: tuple[int, int]
-    hidden: tuple[int, ...]
-    padding: int
-    use_max: bool
-    dropout_rate: float = 0.0
-    native: bool = True
-
-    @nn.compact
-    def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
-        x = ConvPool(self.channels[0], self.padding, self.use_max, self.native, name="conv0")(x)
-        x = ConvPool(self.channels[1], 0, self.use_max, self.native, name="conv1")(x)
-        return MLP(self.outputs, self.hidden, self.dropout_rate, name="head")(x, keys)
+from robust_clip._settings import COUNT, Setting
+from robust_clip.models.layers import Conv, dense, normalize
+from robust_clip.models.model import Architecture, Model, Problem
 
 
 class ResNet(nn.Module):
@@ -60,7 +28,7 @@ class ResNet(nn.Module):
             x: jax.Array, name: str, features: int, size: int, stride: int = 1, scale: float = 1.0
         ) -> jax.Array:
             x = Conv(features, size, stride, self.native, name=name)(x)
-            normalize = nn.BatchNorm(
+            norm = nn.BatchNorm(
                 use_running_average=keys is None,
                 momentum=0.9,
                 axis_name=self.axis_name,
@@ -68,11 +36,7 @@ class ResNet(nn.Module):
                 scale_init=nn.initializers.constant(scale),
                 name=f"{name}_norm",
             )
-            if self.native:
-                return normalize(x)
-            # The products leave pixels in HWN order, and XLA sums a matrix's columns fastest.
-            x = x.transpose(1, 2, 0, 3)
-            return normalize(x.reshape(-1, features)).reshape(x.shape).transpose(2, 0, 1, 3)
+            return normalize(norm, x, self.native)
 
         x = nn.relu(layer(x, "stem", self.width, 3))
         for stage, count in enumerate(self.blocks):
@@ -92,3 +56,35 @@ class ResNet(nn.Module):
                     x = layer(x, f"{name}_shortcut", y.shape[-1], 1, stride)
                 x = nn.relu(x + y)
         return dense(self.outputs, jnp.float32, "output")(x.mean((1, 2)))
+
+
+def _build(blocks: tuple[int, ...], bottleneck: bool, problem: Problem, width: int) -> Model:
+    module = ResNet(problem.outputs, blocks, bottleneck, width, problem.axis_name, problem.native)
+    return Model(module, batch_norm=True, examples_per_call=32 if bottleneck else 128)
+
+
+def _recipe(problem: Problem) -> dict[str, Any]:
+    cifar10 = {"epochs": 400, "batch_size": 64, "decay_shares": (0.4, 0.75, 0.9)}
+    cifar100 = {"epochs": 200, "decay_factor": 0.2, "decay_shares": (0.3, 0.6, 0.8)}
+    # Digits and letters must not be mirrored, and they come in grey.
+    return (cifar100 if problem.num_classes > 10 else cifar10) | {"augment": problem.colour}
+
+
+_WIDTH = {"width": Setting(COUNT, "Channels in the first stage.", 64)}
+_SGD = {
+    "optimizer": "sgd",
+    "learning_rates": {"sgd": 0.1},
+    "momentum": 0.1,
+    "weight_decay": 5e-4,
+    "schedule": "step",
+}
+RESNET18 = Architecture(
+    functools.partial(_build, (2, 2, 2, 2), False), _WIDTH, _SGD, _recipe, smallest_image=1
+)
+RESNET50 = Architecture(
+    functools.partial(_build, (3, 4, 6, 3), True),
+    _WIDTH,
+    _SGD | {"warmup_steps": 100},  # At 0.1 from the start, its 2,048-input head overshoots.
+    _recipe,
+    smallest_image=1,
+)

@@ -1,0 +1,54 @@
+"""The values of --clip: the public clips, with what the step must know to feed each."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+import robust_clip as rc
+from robust_clip._settings import Choice, Kind, Setting, number
+
+
+@dataclasses.dataclass(frozen=True)
+class Clip:
+    """The first stage of the optimiser.
+
+    Attributes:
+      build: (tau, number of classes, device axis) to a gradient transformation.
+      needs: What it needs of the loss: "margin", "link", "examples" (a gradient for each) or None.
+      automatic: Whether it sets its own tau.
+    """
+
+    build: Callable[[Any, int, Any], Any]
+    needs: str | None = None
+    automatic: bool = False
+
+
+NONE = Clip(lambda *_: rc.l_clip(jnp.inf))  # It only multiplies the factors.
+GLOBAL = Clip(lambda tau, *_: rc.global_clip(tau))
+PER_EXAMPLE = Clip(lambda tau, _, axis: rc.per_example_clip(tau, axis_name=axis), "examples")
+L = Clip(lambda tau, *_: rc.l_clip(tau), "margin")
+CL = Clip(lambda tau, *_: rc.cl_clip(tau), "link")
+AUTO = Clip(lambda _, classes, __: rc.auto_cl_clip(classes), "link", automatic=True)
+
+_TAU = Setting(
+    Kind(
+        lambda text: text if text == "auto" else float(text),
+        lambda x: x == "auto" or x > 0,
+        "a number above 0, or auto",
+    ),
+    "The clip's threshold; auto sets itself.",
+)
+_THEN = Setting(number(lambda x: x > 0, "above 0"), "Adds global clipping after another clip.")
+
+CLIPS: dict[str, Choice] = {
+    "none": Choice(lambda **_: NONE, {"global_tau": _THEN}),
+    "global": Choice(lambda **_: GLOBAL, {"tau": _TAU.at(0.1)}),  # The paper's choice.
+    "per_example": Choice(lambda **_: PER_EXAMPLE, {"tau": _TAU.at(1.0), "global_tau": _THEN}),
+    "l": Choice(lambda **_: L, {"tau": _TAU.at(0.5), "global_tau": _THEN}),
+    "cl": Choice(
+        lambda tau, **_: AUTO if tau == "auto" else CL,
+        {"tau": _TAU.at("auto"), "global_tau": _THEN},
+    ),
+}

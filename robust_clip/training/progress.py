@@ -1,0 +1,56 @@
+"""How far a run has come, and the hooks through which others may watch it."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from robust_clip._errors import InputError
+from robust_clip.training.step import TALLIES, State
+
+Record = dict[str, Any]
+Arrays = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass
+class Progress:
+    """All that a run needs to go on, besides the arrays of its state."""
+
+    step: int = 0
+    seconds: float = 0.0
+    tallies: dict[str, float] = dataclasses.field(default_factory=lambda: dict.fromkeys(TALLIES, 0))
+    history: list[Record] = dataclasses.field(default_factory=list)
+
+
+class Observer:
+    """Attaches saving, display and stopping to the loop. This one does nothing."""
+
+    def signal(self) -> int:
+        """The number of a signal that asks the run to stop, or 0."""
+        return 0
+
+    def stepped(self, progress: Progress, state: State, selected: Arrays, final: bool) -> None:
+        """Called after each stack of steps. `state` is replicated, and is valid only now.
+
+        Args:
+          progress: Its history gains a record at the end of each epoch.
+          state: The weights, and the state of the optimiser and the method.
+          selected: The weights of the best epoch so far, if there is a validation split.
+          final: Whether the run ends or stops here.
+        """
+
+
+def flatten(tree: Any) -> Arrays:
+    """Names each array by its path, as in `params.output.kernel`, not by its position."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): x for path, x in leaves}
+
+
+def unflatten(template: Any, arrays: Arrays) -> Any:
+    """Fills a tree of shapes from named arrays. Orbax does not check the shapes itself."""
+    expected = flatten(template)
+    for name, leaf in expected.items():
+        if name not in arrays or arrays[name].shape != leaf.shape:
+            raise InputError(f"The saved model has no array {name} of shape {leaf.shape}.")
+    return jax.tree.unflatten(jax.tree.structure(template), [arrays[name] for name in expected])

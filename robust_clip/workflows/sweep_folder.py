@@ -1,0 +1,94 @@
+"""A sweep's own files: which subfolder holds which run, and the summary of them all."""
+
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Callable
+
+from robust_clip._errors import InputError
+from robust_clip._settings import as_text
+from robust_clip.runs import storage
+from robust_clip.runs.run_directory import Record, RunDirectory, identity, sources
+from robust_clip.workflows import summary
+from robust_clip.workflows.config import Config
+from robust_clip.workflows.task import Task
+
+
+def plan(
+    directory: RunDirectory | None,
+    records: list[Record],
+    skipped: list[str],
+    prepare: Callable[[Config], Task],
+) -> list[tuple[str, Record]]:
+    """Gives each run a name: the one it has from an earlier command, or a new one."""
+    if directory is None:
+        return _name(records, {})
+    with storage.locked(directory.path, ".plan.lock", wait=600):
+        earlier = directory.existing("sweep") or {}
+        stored: dict[str, Record] = earlier.get("runs", {})
+        named = _name(records, stored)
+        for record in stored.values():
+            _find_source(record, prepare)
+        skipped = list(dict.fromkeys(earlier.get("skipped", []) + skipped))
+        directory.describe({"command": "sweep", "runs": stored, "skipped": skipped})
+    return named
+
+
+def summarize(directory: RunDirectory) -> None:
+    with storage.locked(directory.path, ".plan.lock", wait=600):
+        entries = summary.read(directory.path)
+        directory.write_history([{"run": e.name, "status": e.status, **e.result} for e in entries])
+        shown = summary.metrics_shown(entries)
+        rows = [
+            {"settings": group.settings, "runs": [entry.name for entry in group.entries]}
+            | group.statistics(shown)
+            for group in summary.groups(entries)
+        ]
+        finished = sum(entry.status == "finished" for entry in entries)
+        directory.finish({"runs": len(entries), "finished": finished, "groups": rows})
+
+
+def _name(records: list[Record], stored: dict[str, Record]) -> list[tuple[str, Record]]:
+    """Adds the new runs to `stored`."""
+    known = {identity(record): name for name, record in stored.items()}
+    by_settings = {_settings(record): name for name, record in stored.items()}
+    varied = summary.axes([summary.Entry.of("", r, None) for r in (*stored.values(), *records)])
+    named = []
+    for record in records:
+        if name := known.get(identity(record)):
+            stored[name]["data"] = record["data"]
+        elif name := by_settings.get(_settings(record)):
+            raise InputError(
+                f"The contents of {sources(record['config'])} have changed since {name} was "
+                "planned. Use another --workdir."
+            )
+        else:
+            name = _folder_name(record["config"], [*varied, "seed"], stored)
+            stored[name] = record
+        named.append((name, record))
+    return named
+
+
+def _settings(record: Record) -> str:
+    return str(sorted((k, v) for k, v in record["config"].items() if v is not None))
+
+
+def _find_source(record: Record, prepare: Callable[[Config], Task]) -> None:
+    """Format version 1 did not say which runs share their data. If it is unchanged, this does."""
+    if "source" not in record["data"]:
+        with contextlib.suppress(InputError):
+            ready = prepare(Config(**record["given"]))
+            if ready.fingerprint == record["data"]["fingerprint"]:
+                record["data"]["source"] = ready.source
+
+
+def _folder_name(settings: Record, names: list[str], taken: dict[str, Record]) -> str:
+    parts = [
+        f"{name}=" + re.sub(r"[^\w.+-]", "_", os.path.basename(as_text(settings[name])), flags=re.A)
+        for name in names
+        if settings[name] is not None
+    ]
+    stem, used = ",".join(parts)[:200], {name.lower() for name in taken}
+    candidates = (stem if n == 1 else f"{stem}~{n}" for n in itertools.count(1))
+    return next(name for name in candidates if name.lower() not in used)
