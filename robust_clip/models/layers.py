@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from robust_clip.models import _products
 
 # The recipes were tuned under PyTorch's default, which has a third of LeCun's variance.
-_INIT = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
 def dense(features: int, dtype: Any, name: str) -> nn.Dense:
-    return nn.Dense(features, dtype=dtype, kernel_init=_INIT, name=name)
+    return nn.Dense(features, dtype=dtype, kernel_init=uniform, name=name)
 
 
 class Conv(nn.Module):
@@ -26,11 +26,12 @@ class Conv(nn.Module):
     size: int
     stride: int = 1
     native: bool = True
+    kernel_init: Any = uniform
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = (self.size, self.size, x.shape[-1], self.features)
-        kernel = self.param("kernel", _INIT, shape).astype(x.dtype)
+        kernel = self.param("kernel", self.kernel_init, shape).astype(x.dtype)
         convolve = _convolve_natively if self.native else _products.convolve
         return convolve(x, kernel, self.stride, self.size // 2)
 
@@ -45,7 +46,7 @@ class ConvPool(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.param("kernel", _INIT, (5, 5, x.shape[-1], self.features)).astype(x.dtype)
+        kernel = self.param("kernel", uniform, (5, 5, x.shape[-1], self.features)).astype(x.dtype)
         bias = self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         if not self.native:
             return _products.convolve_and_pool(x, kernel, bias, self.padding, self.use_max)

@@ -10,7 +10,7 @@ import optax
 
 import robust_clip as rc
 from robust_clip._settings import PART, Choice, Setting
-from robust_clip.training import clips
+from robust_clip.training import clips, muon
 
 Stages = list[tuple[str, optax.GradientTransformation]]
 
@@ -91,6 +91,10 @@ def adamw(optimizer: Optimizer, rate: Any) -> Stages:
     ]
 
 
+def muon_and_adam(optimizer: Optimizer, rate: Any) -> Stages:
+    return [*_penalties(optimizer), *muon.stages(optimizer.momentum, rate)]
+
+
 _MOMENTUM = Setting(PART, "Nesterov momentum.", 0.9)
 OPTIMIZERS: dict[str, Choice] = {
     "adam": Choice(lambda: adam, recipe={"learning_rate": 1e-3}),
@@ -98,4 +102,7 @@ OPTIMIZERS: dict[str, Choice] = {
     "adamw": Choice(lambda: adamw, recipe={"learning_rate": 1e-3, "weight_decay": 0.01}),
     "amsgrad": Choice(lambda: amsgrad, recipe={"learning_rate": 1e-3}),
     "sgd": Choice(lambda **_: sgd, {"momentum": _MOMENTUM}, {"learning_rate": 0.01}),
+    "muon": Choice(
+        lambda **_: muon_and_adam, {"momentum": _MOMENTUM.at(0.6)}, {"learning_rate": 0.12}
+    ),
 }

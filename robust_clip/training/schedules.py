@@ -41,6 +41,10 @@ def cosine() -> Curve:
     return lambda steps, plan: (1 + np.cos(np.pi * steps / plan.steps)) / 2
 
 
+def linear() -> Curve:
+    return lambda steps, plan: 1 - steps / plan.steps
+
+
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     """A run ends after `epochs` or `max_steps`, whichever is sooner."""
@@ -76,4 +80,5 @@ SCHEDULES: dict[str, Choice] = {
     ),
     "step": Choice(stepwise, {"decay_factor": _FACTOR, "decay_epochs": _MILESTONES}),
     "cosine": Choice(cosine),
+    "linear": Choice(linear),
 }

@@ -1,0 +1,86 @@
+"""A small network for 32x32 images that trains in minutes, after Jordan's CIFAR-10 speed run."""
+
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from robust_clip._settings import COUNT, Setting
+from robust_clip.models.layers import Conv, dense, normalize, uniform
+from robust_clip.models.model import Architecture, Model, Problem
+
+
+class FastNet(nn.Module):
+    """Frozen whitening of 2x2 patches, five convolutions, a global max pool and a linear head."""
+
+    outputs: int
+    width: int = 48
+    axis_name: str | None = None
+    native: bool = True
+
+    @nn.compact
+    def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
+        x = _blocks(x).transpose(0, 1, 3, 2, 4, 5)
+        x = x.reshape(*x.shape[:3], -1)
+        # It is kept with the statistics, which are saved and never trained.
+        x = x @ self.variable("batch_stats", "whitening", _whitening, x).value.astype(x.dtype)
+        x = nn.relu(jnp.concatenate([x, -x], -1))
+        for index, thirds in enumerate((3, 3, 6, 6, 8)):
+            features = max(1, self.width * thirds // 3)
+            x = Conv(features, 3, 1, self.native, _identity_first, name=f"conv{index}")(x)
+            if index in (0, 2):
+                x = _blocks(x).max((2, 4))
+            norm = nn.BatchNorm(
+                use_running_average=keys is None,
+                momentum=0.6,
+                use_scale=False,
+                axis_name=self.axis_name,
+                dtype=x.dtype,
+                name=f"norm{index}",
+            )
+            x = nn.relu(normalize(norm, x, self.native))
+        # Without the division the logits jump in the first steps, and a clip mutes most labels.
+        return dense(self.outputs, jnp.float32, "output")(x.max((1, 2))) / 8
+
+
+def _blocks(x: jax.Array) -> jax.Array:
+    """Images as [batch, row, 2, column, 2, channel]. An odd last row or column is left out."""
+    rows, columns = x.shape[1] // 2, x.shape[2] // 2
+    return x[:, : 2 * rows, : 2 * columns].reshape(len(x), rows, 2, columns, 2, -1)
+
+
+def _whitening(patches: jax.Array) -> jax.Array:
+    flat = patches.reshape(-1, patches.shape[-1]).astype(jnp.float32)
+    variances, directions = jnp.linalg.eigh(flat.T @ flat / len(flat))
+    return directions * jax.lax.rsqrt(variances + 5e-4)
+
+
+def _identity_first(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """The first outputs start as copies of the inputs, and any others at random."""
+    inputs, outputs = shape[2:]
+    identity = np.zeros(shape, np.float32)
+    identity[1, 1] = np.eye(inputs, outputs)
+    return jnp.where(np.arange(outputs) < inputs, identity, uniform(key, shape))
+
+
+def _build(problem: Problem, width: int) -> Model:
+    module = FastNet(problem.outputs, width, problem.axis_name, problem.native)
+    return Model(module, batch_norm=True, examples_per_call=2000, sample_size=500)
+
+
+_RECIPE: dict[str, Any] = {
+    "optimizer": "muon",
+    "schedule": "linear",
+    "epochs": 25,
+    "batch_size": 256,
+}
+FASTNET = Architecture(
+    _build,
+    {"width": Setting(COUNT, "Channels in the first stage.", 48)},
+    _RECIPE,
+    lambda problem: {"augment": problem.colour},
+    smallest_image=8,
+    shift=2,
+)
