@@ -1,152 +1,146 @@
-"""--tau=auto beside fixed clips and later robust losses, under several kinds of label noise.
+"""--tau=auto and --method=adaptive beside fixed clips, later losses and other methods.
 
-Every method trains the same MLP with the trainer's default recipe. A method that has settings is
-tried with three on each data set, and keeps the best on noisy validation labels. `auto` has none.
+Every method trains the same network with the trainer's default recipe. One that has settings tries
+three on each data set, and keeps the best on noisy validation labels. Ours have none.
 """
 
+import csv
+import io
 import pathlib
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 from matplotlib.figure import Figure
+from noise_cells import (
+    CEILING,
+    CORE,
+    METHODS,
+    Problem,
+    Settings,
+    digit_pairs,
+    problems,
+    settings_of,
+)
 
-from robust_clip._settings import TEXT, as_text, one_of
+from robust_clip._settings import COUNT, TEXT, as_text, one_of
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment, matching, percent
+from robust_clip.cli.experiment import Experiment, percent
+from robust_clip.runs import storage
 from robust_clip.workflows import pages
 from robust_clip.workflows.config import Config
 from robust_clip.workflows.summary import Entry
 
-Settings = dict[str, Any]
+TUNING_SEED = 3
+Cells = dict[tuple[str, str], dict[str, float]]
 
 
-def _options(loss: str, names: str, *values: tuple[Any, ...]) -> list[Settings]:
-    return [{"loss": loss} | dict(zip(names.split(), row, strict=True)) for row in values]
+def runs_of(experiment: Experiment, name: str, groups: list[list[Config]]) -> list[list[Entry]]:
+    """Trains what is missing, and gives each group of configurations its own runs."""
+    configs = [config for group in groups for config in group]
+    entries = experiment.sweep(f"noise_benchmark/{name}", configs) if configs else []
+
+    def is_run_of(entry: Entry, config: Config) -> bool:
+        plain = {"method": "supervised", "loss": "ce", "clip": "none", "intact_only": None}
+        return all(entry.config.get(k) == v for k, v in (plain | config.to_json()).items())
+
+    return [[next(e for e in entries if is_run_of(e, c)) for c in group] for group in groups]
 
 
-# The four two-term losses try the settings in their authors' code for MNIST, CIFAR-10 and
-# CIFAR-100. That code has log 0 = -9.21 in RCE where ours has -4, hence the factor 2.3.
-METHODS: dict[str, list[Settings]] = {
-    "CE": [{"loss": "ce", "clip": "none"}],
-    "Global clipping": [{"clip": "global", "tau": tau} for tau in (0.01, 0.1, 1.0)],
-    "GCE": _options("gce", "alpha", (0.5,), (0.7,), (0.9,)),
-    "CL, tau 2": [{"clip": "cl", "tau": 2.0}],
-    "CL, tau 10": [{"clip": "cl", "tau": 10.0}],
-    "SCE": _options("sce", "loss_weights", ([0.01, 2.3],), ([0.1, 2.3],), ([6, 0.23],)),
-    "NCE+RCE": _options("nce_rce", "loss_weights", ([1, 23],), ([1, 2.3],), ([10, 0.23],)),
-    "NCE+AGCE": _options(
-        "nce_agce",
-        "loss_weights agce_a agce_q",
-        *(([0, 1], 4, 0.2), ([1, 4], 6, 1.5), ([10, 0.1], 1.8, 3)),
-    ),
-    "ANL": _options(
-        "anl", "loss_weights l1_penalty", ([1, 1], 1e-6), ([5, 5], 5e-5), ([10, 1], 5e-7)
-    ),
-    "LogitClip": _options("logit_clip", "logit_tau", (0.25,), (0.5,), (1.5,)),
-    "CL, auto": [{"clip": "cl", "tau": "auto"}],
-}
-FIXED = ("CL, tau 2", "CL, tau 10", "CE")
-DRAWN: dict[str, Settings] = {
-    "none": {"noise": "symmetric", "noise_rate": 0.0},
-    **{f"symmetric {r}": {"noise": "symmetric", "noise_rate": r} for r in (0.2, 0.4, 0.6, 0.8)},
-    "pair 0.4": {"noise": "pair", "noise_rate": 0.4},
-    "instance 0.4": {"noise": "instance", "noise_rate": 0.4},
-}
-HUMAN: dict[str, Settings] = {
-    "none": {"label": "y_train_clean"},
-    "human 0.09": {"label": "y_train_aggregate", "clean_label": "y_train_clean"},
-    "human 0.41": {"label": "y_train", "clean_label": "y_train_clean"},
-}
-TUNED_ON = ("symmetric 0.2", "symmetric 0.6", "human 0.09", "human 0.41")
-SEEDS, TUNING_SEED = (0, 1, 2), 3
+def choose(experiment: Experiment, name: str, problem: Problem, methods: Iterable[str]) -> Settings:
+    """Each method's best settings, by last-step accuracy on a noisy fifth of the training set.
+
+    A method whose tries have not all finished, as when another shard is at work, is left out.
+    """
+    chosen = {}
+    for method in methods:
+        options = METHODS[method]
+        if len(options) == 1 or not problem.tuned_on:
+            chosen[method] = options[len(options) // 2]
+            continue
+        held_out = {"validation_fraction": 0.2, "seed": TUNING_SEED}
+        tries = [
+            [Config(**settings_of(problem, n, o), **held_out) for n in problem.tuned_on]
+            for o in options
+        ]
+        runs = runs_of(experiment, f"{name}_tuning", tries)
+        if all(run.status in ("finished", "failed") for group in runs for run in group):
+            scores = [percent(group, "validation_accuracy")["ours"] for group in runs]
+            chosen[method] = options[int(np.nanargmax(scores))]
+    return chosen
 
 
-def problems(folder: pathlib.Path) -> dict[str, tuple[Settings, dict[str, Settings]]]:
-    fashion = {"dataset": "fashion_mnist", "data_dir": str(folder), "train_size": 10_000}
-    return {
-        "digits": ({"dataset": "digits"}, DRAWN),
-        "letter": ({"dataset": str(folder / "tables" / "letter.csv")}, DRAWN),
-        "fashion_mnist": (fashion, DRAWN),
-        "cifar10n": ({"dataset": str(folder / "cifar10n_embeddings.npz")}, HUMAN),
-    }
-
-
-def choose(experiment: Experiment, name: str, data: Settings, noises: list[Settings]) -> Settings:
-    """Each method's best settings, by last-step accuracy on a noisy fifth of the training set."""
-    tuned = {method: options for method, options in METHODS.items() if len(options) > 1}
-    configs = [
-        Config(**data | noise | option, validation_fraction=0.2, seed=TUNING_SEED)
-        for options in tuned.values()
-        for option in options
-        for noise in noises
+def measure(
+    experiment: Experiment, name: str, problem: Problem, methods: list[str]
+) -> list[Settings]:
+    chosen, seeds = (
+        choose(experiment, name, problem, methods),
+        min(problem.seeds, experiment.flags["seeds"]),
+    )
+    cells = [(noise, method) for noise in problem.noises for method in chosen]
+    groups = [
+        [Config(**settings_of(problem, noise, chosen[method]), seed=seed) for seed in range(seeds)]
+        for noise, method in cells
     ]
-    runs = experiment.sweep(f"noise_benchmark/{name}_tuning", configs)
-
-    def score(option: Settings) -> float:
-        return percent(matching(runs, **option), "validation_accuracy")["ours"]
-
-    if any(run.status not in ("finished", "failed") for run in runs):
-        return {}  # Another shard is still at work.
-    return {
-        m: max(options, key=score) if m in tuned else options[0] for m, options in METHODS.items()
-    }
-
-
-def measure(experiment: Experiment, name: str, data: Settings, noises: Settings) -> list[Settings]:
-    tuning = [noise for key, noise in noises.items() if key in TUNED_ON]
-    if not (chosen := choose(experiment, name, data, tuning)):
-        return []
-    configs = [
-        Config(**data | noise | option, seed=seed)
-        for seed in SEEDS[: 1 if experiment.quick else None]
-        for noise in noises.values()
-        for option in chosen.values()
-    ]
-    runs: list[Entry] = experiment.sweep(f"noise_benchmark/{name}", configs)
     return [
-        {"dataset": name, "noise": key, "method": method}
-        | {"settings": " ".join(f"{k}={as_text(v)}" for k, v in option.items())}
-        | percent(matching(runs, **noise | option), "test_accuracy")
-        for key, noise in noises.items()
-        for method, option in chosen.items()
+        {"dataset": name, "noise": noise, "method": method}
+        | {"settings": " ".join(f"{k}={as_text(v)}" for k, v in chosen[method].items())}
+        | percent(runs, "test_accuracy")
+        for (noise, method), runs in zip(cells, runs_of(experiment, name, groups), strict=True)
     ]
 
 
-def by_cell(rows: list[Settings]) -> dict[tuple[str, str], dict[str, float]]:
-    cells: dict[tuple[str, str], dict[str, float]] = {}
+def by_cell(rows: list[Settings]) -> Cells:
+    cells: Cells = {}
     for row in rows:
-        cells.setdefault((row["dataset"], row["noise"]), {})[row["method"]] = row["ours"]
+        cells.setdefault((row["dataset"], row["noise"]), {})[row["method"]] = float(row["ours"])
     return cells
 
 
-def summarize(rows: list[Settings]) -> list[Settings]:
-    """Each method against the best fixed tau of each cell, and against CE on clean labels."""
-    cells, summary = by_cell(rows), []
+def summarize(cells: Cells) -> list[Settings]:
+    """Each method's means, and its gain over cross-entropy as a share of the ceiling's."""
+    cells = {key: cell for key, cell in cells.items() if {"CE", CEILING} <= set(cell)}
+    parts = {
+        "core": {key: cell for key, cell in cells.items() if key[0] in CORE},
+        "mlp": {key: cell for key, cell in cells.items() if key[0] != "cifar10"},
+        "all": cells,
+    }
+    summary = []
     for method in METHODS:
-        gaps = [cell[method] - max(cell[m] for m in FIXED) for cell in cells.values()]
-        clean = [cell[method] - cell["CE"] for key, cell in cells.items() if key[1] == "none"]
-        figures = {
-            "mean": np.mean([cell[method] for cell in cells.values()]),
-            "mean_over_best_fixed": np.mean(gaps),
-            "worst_over_best_fixed": np.min(gaps),
-            "clean_mean_over_ce": np.mean(clean),
-            "clean_worst_over_ce": np.min(clean),
-        }
-        summary.append({"method": method} | {k: round(float(v), 2) for k, v in figures.items()})
+        figures = {}
+        for name, part in parts.items():
+            table = np.array(
+                [[c.get(m, np.nan) for m in (method, "CE", CEILING)] for c in part.values()]
+            )
+            ours, plain, ceiling = table.mean(0) if part else [np.nan] * 3
+            figures[f"{name}_mean"] = ours
+            figures[f"{name}_gap_undone"] = 100 * (ours - plain) / ((ceiling - plain) or np.nan)
+        gains = {key: cell[method] - cell["CE"] for key, cell in cells.items() if method in cell}
+        figures["worst_over_ce"] = min(gains.values(), default=np.nan)
+        figures["clean_worst_over_ce"] = min(
+            (g for k, g in gains.items() if k[1] == "none"), default=np.nan
+        )
+        summary.append(
+            {"method": method, "cells": len(gains)}
+            | {k: round(float(v), 2) for k, v in figures.items()}
+        )
     return summary
 
 
-def draw(rows: list[Settings]) -> Figure:
-    cells = by_cell(rows)
-    accuracy = np.array([[cell[method] for cell in cells.values()] for method in METHODS])
-    behind = accuracy.max(0) - accuracy
-    figure = Figure(figsize=(max(6.0, 2.2 + 0.42 * len(cells)), 5.4))
+def draw(cells: Cells) -> Figure:
+    accuracy = np.array(
+        [[cell.get(method, np.nan) for cell in cells.values()] for method in METHODS]
+    )
+    behind = np.nanmax(accuracy[:-1], 0) - accuracy
+    behind[-1] = np.nan  # The ceiling is no rival.
+    figure = Figure(figsize=(max(6.0, 2.2 + 0.42 * len(cells)), 7))
     axes = figure.subplots()
     image = axes.imshow(behind, cmap="Oranges", vmin=0, vmax=20, aspect="auto")
     for (row, column), value in np.ndenumerate(accuracy):
         look = {"color": "white" if behind[row, column] > 13 else "black", "fontsize": 7.5}
-        weight = "bold" if behind[row, column] == 0 else "normal"
-        axes.text(column, row, f"{value:.1f}", look, ha="center", va="center", weight=weight)
+        weight, text = "bold" if behind[row, column] == 0 else "normal", f"{value:.1f}"
+        axes.text(
+            column, row, text.replace("nan", ""), look, ha="center", va="center", weight=weight
+        )
     axes.set_xticks(range(len(cells)), map(", ".join, cells), rotation=55, ha="right", fontsize=8)
     axes.set_yticks(range(len(METHODS)), METHODS)
     axes.set_title("Test accuracy (%) at the last step")
@@ -157,26 +151,53 @@ def draw(rows: list[Settings]) -> Figure:
 
 def main(arguments: list[str]) -> None:
     experiment = Experiment(__file__, __doc__)
-    experiment.flags.define(
-        "datasets", TEXT, "Which to run.", "digits,letter,fashion_mnist,cifar10n"
-    )
+    flags = experiment.flags
+    flags.define("datasets", TEXT, "Which to run, separated by commas; by default, all.")
+    flags.define("methods", TEXT, "Which rows to run, separated by semicolons; by default, all.")
+    flags.define("seeds", COUNT, "The most seeds for a cell.", 3)
+    flags.define("reuse", TEXT, "An earlier noise.csv, whose rows are kept and not run again.")
     experiment.parse(arguments)
-    known, rows = problems(pathlib.Path(experiment.flags["data_dir"] or "data")), []
-    names = experiment.flags["datasets"].split(",")
-    for name in ["digits"] if experiment.quick else names:
-        data, noises = known[one_of(*known).read("datasets", name)]
-        data = data | {"model": "mlp", "epochs": 30, "eval_every": 30}
-        if experiment.quick:
-            data |= {"hidden": (4,), "max_steps": 2}
-            noises = {key: noises[key] for key in ("none", "symmetric 0.2")}
-        rows += measure(experiment, name, data, noises)
+    folder, pairs = (
+        pathlib.Path(flags["data_dir"] or "data"),
+        experiment.workdir / "digit_pairs.npz",
+    )
+    known = problems(folder, pairs)
+    names = [
+        one_of(*known).read("datasets", n)
+        for n in (flags["datasets"] or ",".join(known)).split(",")
+    ]
+    methods = [
+        one_of(*METHODS).read("methods", m)
+        for m in (flags["methods"] or ";".join(METHODS)).split(";")
+    ]
+    if experiment.quick:
+        tiny = known["digits"].settings | {"hidden": (4,), "max_steps": 2}
+        noises = {key: known["digits"].noises[key] for key in ("none", "symmetric 0.2")}
+        names, known = ["digits"], {"digits": Problem(tiny, noises, ("symmetric 0.2",), seeds=1)}
+    if "digit_pairs" in names and not pairs.exists():
+        np.savez(buffer := io.BytesIO(), **digit_pairs(folder))
+        storage.write(pairs, buffer.getvalue())
+    rows: list[Settings] = []
+    if flags["reuse"]:
+        rows += csv.DictReader(pathlib.Path(flags["reuse"]).read_text().splitlines())
+    for name in names:
+        done = {row["method"] for row in rows if row["dataset"] == name}
+        rows += measure(experiment, name, known[name], [m for m in methods if m not in done])
+    rows = [row for row in rows if int(row["runs"])]
+    rows.sort(
+        key=lambda row: (
+            list(known).index(row["dataset"]),
+            list(known[row["dataset"]].noises).index(row["noise"]),
+            list(METHODS).index(row["method"]),
+        )
+    )
     if not rows:
-        print("The choice of settings has not finished. Run the command again once it has.")
+        print("No run has finished. Run the command again once one has.")
         return
     experiment.save_table("noise", rows)
-    experiment.save_table("noise_summary", summarize(rows))
+    experiment.save_table("noise_summary", summarize(by_cell(rows)))
     with pages.style():
-        experiment.save_figure("noise", draw(rows))
+        experiment.save_figure("noise", draw(by_cell(rows)))
 
 
 if __name__ == "__main__":

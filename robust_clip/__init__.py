@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from robust_clip import baselines, links, losses, methods, metrics, noise, theory
 from robust_clip._auto import AutoClipState, auto_cl_clip
+from robust_clip._auto_losses import auto_cross_entropy, auto_sigmoid_cross_entropy
+from robust_clip._by_class import ClassClipState
 from robust_clip._clipping import ClipState, cl_clip, global_clip, l_clip, per_example_clip
 from robust_clip._composite import Composite
 from robust_clip._factored import FactoredGrad, value_and_factored_grad
@@ -20,6 +22,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AutoClipState",
+    "ClassClipState",
     "ClipState",
     "Composite",
     "FactoredGrad",
@@ -28,6 +31,8 @@ __all__ = [
     "Sweep",
     "auc_risk",
     "auto_cl_clip",
+    "auto_cross_entropy",
+    "auto_sigmoid_cross_entropy",
     "baselines",
     "ber_risk",
     "binary_margin",

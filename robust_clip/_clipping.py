@@ -123,7 +123,7 @@ def l_clip(tau: Tau) -> optax.GradientTransformationExtraArgs:
 
     def clip(grads: Any, tau: ArrayLike, **_: Any) -> tuple[Any, jax.Array]:
         _require_factored(grads, "l_clip", "huberize")
-        return _clip_slopes(grads, as_tau(tau, grads._slopes.dtype))
+        return clip_slopes(grads, as_tau(tau, grads._slopes.dtype))
 
     return _transformation(clip, tau)
 
@@ -161,7 +161,7 @@ def clip_base_slopes(grads: Any, tau: ArrayLike) -> tuple[Any, jax.Array]:
     log_p, log_slope = value_and_slope(link_of(grads, "cl_clip"), grads._margins)
     tau = as_tau(tau, log_p.dtype)
     bound = jnp.where(tau == jnp.inf, jnp.inf, tau * jnp.exp(log_p) * log_slope)
-    return _clip_slopes(grads, bound)
+    return clip_slopes(grads, bound)
 
 
 def _transformation(
@@ -185,7 +185,7 @@ def _transformation(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _clip_slopes(grads: FactoredGrad, bound: jax.Array) -> tuple[Any, jax.Array]:
+def clip_slopes(grads: FactoredGrad, bound: jax.Array) -> tuple[Any, jax.Array]:
     slopes = grads._slopes
     capped = jnp.where(jnp.abs(slopes) <= bound, slopes, jnp.sign(slopes) * bound)
     # A slope that equals its bound but for rounding, as 1 - p does at tau = 1, is not clipped.

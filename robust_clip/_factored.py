@@ -46,12 +46,14 @@ class FactoredGrad(metaclass=_NamesTheRemedy):
         slopes: jax.Array,
         mean: Callable[[jax.Array], jax.Array],
         pullback: Callable[[jax.Array], Any],
+        labels: Any = None,
     ) -> None:
         self._loss = loss
         self._margins = margins
         self._slopes = slopes
         self._mean = mean
         self._pullback = pullback
+        self._labels = labels  # If given: each margin's class, its share, and the device axis.
         self._clipped: jax.Array | None = None  # A slope clip notes here which it changed.
 
     def __contains__(self, key: object) -> bool:
@@ -76,6 +78,7 @@ def value_and_factored_grad(
     loss: Elementwise,
     *,
     weights: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
     has_aux: bool = False,
     axis_name: Any = None,
 ) -> Callable[..., tuple[Any, FactoredGrad]]:
@@ -86,6 +89,8 @@ def value_and_factored_grad(
       loss: An elementwise margin loss.
       weights: Non-negative, one per margin; the mean becomes a weighted one. A margin of weight
         0 is left out, even if it is NaN. If all weights are 0, so are the loss and gradient.
+      labels: The class of each margin, with which `auto_cl_clip` works by class. Other clips
+        pass over them.
       has_aux: Whether `margin_fn` returns (margins, aux).
       axis_name: The pmap, vmap or shard_map axis that splits the batch, with the parameters the
         same on every device. Loss and gradient then cover the whole batch: do not pmean them.
@@ -130,7 +135,8 @@ def value_and_factored_grad(
             return grads if axis_name is None else _pmean(grads, axis_name)
 
         value = mean(values)
-        grads = FactoredGrad(loss, margins, slopes, mean, pullback)
+        classes = None if labels is None else (_classes(labels, margins), shares, axis_name)
+        grads = FactoredGrad(loss, margins, slopes, mean, pullback, classes)
         return ((value, aux) if has_aux else value), grads
 
     return evaluate
@@ -146,6 +152,17 @@ def _shares(weights: ArrayLike | None, margins: jax.Array, axis_name: Any) -> ja
             f"weights must have the margins' shape {margins.shape}, got {weights.shape}."
         )
     return divide_or_zero(weights, total(weights.sum(), axis_name))
+
+
+def _classes(labels: ArrayLike, margins: jax.Array) -> jax.Array:
+    labels = jnp.asarray(labels)
+    if labels.shape != margins.shape:
+        raise ValueError(
+            f"labels must have the margins' shape {margins.shape}, got {labels.shape}. For soft "
+            "labels, use rc.auto_cross_entropy."
+        )
+    classes = labels.astype(jnp.int32)
+    return jnp.where(classes == labels, classes, -2)  # A fraction is of no class.
 
 
 def _pmean(grads: Any, axis_name: Any) -> Any:

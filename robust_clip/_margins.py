@@ -21,7 +21,8 @@ def check_logits(logits: ArrayLike, labels: ArrayLike) -> tuple[jax.Array, jax.A
     if labels.shape != logits.shape[:-1]:
         raise ValueError(
             f"labels must have shape {logits.shape[:-1]} to match logits of shape "
-            f"{logits.shape}, got {labels.shape}. For one-hot labels, pass labels.argmax(-1)."
+            f"{logits.shape}, got {labels.shape}. For one-hot labels, pass labels.argmax(-1); "
+            "for soft ones, use rc.auto_cross_entropy."
         )
     if jnp.issubdtype(labels.dtype, jnp.inexact):
         raise TypeError(f"labels must be class indices, got {labels.dtype}. Use astype(int).")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from robust_clip._auto import starting_tau
+from robust_clip._descent import starting_tau
 from robust_clip._errors import DivergenceError
 from robust_clip._random import stream
 from robust_clip.data.dataset import Split

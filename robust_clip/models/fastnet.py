@@ -74,7 +74,7 @@ _RECIPE: dict[str, Any] = {
     "optimizer": "muon",
     "schedule": "linear",
     "epochs": 25,
-    "batch_size": 256,
+    "batch_size": 128,
 }
 FASTNET = Architecture(
     _build,

@@ -40,6 +40,8 @@ def stacks(job: Job, step: int) -> Iterator[tuple[Portion, int]]:
         starts = (first + offsets[:, None]) * plan.batch_size
         rows = devices.local_share(order[(starts + places) % size])
         mask = devices.local_share((starts + places < size) & (places < plan.batch_size))
+        if data.intact_only:
+            mask = mask & ~corrupted[rows]
         steps = np.broadcast_to(step + offsets, rows.shape[:2])
         x, partner = features(data.train, data.scaling, rows), None
         if data.mixup:  # The rows are shuffled, so the next in the batch is a random one.

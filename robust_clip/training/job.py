@@ -29,6 +29,7 @@ class Data:
     Attributes:
       train: With the given labels, as is `validation`.
       corrupted: Which training labels are known to be wrong. They are tallied apart.
+      intact_only: Whether those are masked, so that the run has as many steps as any other.
       shift: Images are moved by up to this many pixels, and mirrored.
       mixup: The parameter of the Beta distribution from which examples are blended.
       perturb: Changes each stack of features on the host. It may change their shape.
@@ -40,6 +41,7 @@ class Data:
     corrupted: np.ndarray | None = None
     validation: Split | None = None
     test: Split | None = None
+    intact_only: bool = False
     shift: int = 0
     mixup: float | None = None
     perturb: Callable[[np.ndarray], np.ndarray] | None = None

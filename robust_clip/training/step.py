@@ -123,8 +123,10 @@ def train_step(program: Program, state: State, portion: Portion) -> tuple[State,
         batch_stats, kept = state["batch_stats"], state["method"]
     else:
         shares = weights if targets is None else weights[:, None] * targets
+        classes = labels if targets is None else jnp.indices(targets.shape)[1]
+        classes = classes if program.optimizer.clip.by_class else None
         grad_fn = rc.value_and_factored_grad(
-            terms, loss, weights=shares, has_aux=True, axis_name=axis
+            terms, loss, weights=shares, labels=classes, has_aux=True, axis_name=axis
         )
         (value, (logits, batch_stats, kept)), grads = grad_fn(state["params"], *inputs)
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from robust_clip._errors import Incompatible, listing
+from robust_clip._errors import Incompatible, InputError, listing
 from robust_clip._loss_choices import CROSS_ENTROPY, Loss, MarginLoss
 from robust_clip.data.dataset import Dataset
 from robust_clip.models.model import Committee, Model, Problem
@@ -41,7 +42,9 @@ def job(settings: Resolved, dataset: Dataset, data: Data, start_from: Any = None
     loss = choice(settings, "loss").make(settings)
     if isinstance(settings.loss, Own):
         own_choices.check_loss(settings.loss, loss, data.num_classes)
-    method = way.make(settings, *[loss] * way.takes_loss)
+    method = way.make(
+        {**settings, "transition": _transition(settings, dataset)}, *[loss] * way.takes_loss
+    )
     optimizer = Optimizer(
         rule=choice(settings, "optimizer").make(settings),
         clip=choice(settings, "clip").make(settings),
@@ -61,7 +64,10 @@ def job(settings: Resolved, dataset: Dataset, data: Data, start_from: Any = None
         method,
         optimizer,
         dataclasses.replace(
-            data, shift=architecture.shift * settings.augment, mixup=settings.mixup
+            data,
+            shift=architecture.shift * settings.augment,
+            mixup=settings.mixup,
+            intact_only=bool(settings.intact_only),
         ),
         schedule,
         OBJECTIVES[settings.objective],
@@ -97,6 +103,16 @@ def check_data(settings: Resolved, dataset: Dataset) -> None:
             f"--model={settings.model} needs images of at least {smallest} pixels a side, and "
             f"these are {shape[0]}x{shape[1]}. Use --model=mlp or --model=resnet18."
         )
+
+
+def _transition(settings: Resolved, dataset: Dataset) -> Any:
+    if not settings.transition:
+        return None
+    from robust_clip.data import noise_files  # noqa: PLC0415 - pandas is slow to import.
+
+    if not os.path.isfile(os.path.expanduser(settings.transition)):
+        raise InputError(f"--transition={settings.transition}: there is no such file.")
+    return noise_files.read_matrix(settings.transition, dataset.classes)
 
 
 @functools.lru_cache(32)  # A user's model equals only itself, so a sweep must reuse this copy.
@@ -150,6 +166,8 @@ def _check_clip(settings: Resolved, job: Job, loss: Loss) -> None:
 
 def _check_objective(settings: Resolved, job: Job, loss: Loss) -> None:
     batch_size = job.plan.batch_size
+    if settings.intact_only and settings.mixup:
+        raise Incompatible("--mixup would blend the wrong labels back into --intact_only.")
     if job.objective.balanced and settings.mixup:
         raise Incompatible("--mixup blends classes, so it takes only --objective=accuracy.")
     if not job.objective.pairs:
@@ -159,6 +177,10 @@ def _check_objective(settings: Resolved, job: Job, loss: Loss) -> None:
             raise Incompatible(
                 f"--objective=auc has a margin for each pair, so it takes no --{name}."
             )
+    if job.optimizer.clip.by_class:
+        raise Incompatible(
+            "--objective=auc has a margin for each pair, so it takes --tau_rule=pooled."
+        )
     if not 2 <= batch_size <= MAX_AUC_BATCH:
         raise Incompatible(
             "--objective=auc compares every pair in a batch, so --batch_size must be from 2 to "

@@ -102,6 +102,7 @@ SETTINGS: dict[str, Setting] = {
     "noisy_labels": Setting(TEXT, "A CSV or .npy of your own labels to train on."),
     "pi": Setting(SHARE, "Share of true positives among those labelled positive."),
     "pi_prime": Setting(SHARE, "Their share among those labelled negative."),
+    "intact_only": Setting(BOOLEAN, "Learn only from the labels that are right: the ceiling."),
     **_choosing("model", "The network."),
     "init_from": Setting(TEXT, "Start from the weights in a train workdir, .npz or .msgpack."),
     "augment": Setting(BOOLEAN, "Shift images by a few pixels, and flip them, at random."),

@@ -22,7 +22,9 @@ _BASE = {
     "batch_size": 128,
 }
 # At these values a setting does nothing, so the run is the one without it.
-_OFF = dict.fromkeys(("l1_penalty", "ema", "label_smoothing", "mixup", "example_history"), 0)
+_OFF = dict.fromkeys(
+    ("l1_penalty", "ema", "label_smoothing", "mixup", "example_history", "intact_only"), 0
+)
 _OFF["imbalance"] = 1
 
 
@@ -62,6 +64,7 @@ def resolve(given: Config, dataset: Dataset) -> Resolved:
                     setting.default(values) if callable(setting.default) else setting.default
                 )
     unset = [*_idle(values), *(name for name, off in _OFF.items() if values.get(name) == off)]
+    unset += ["tau_rule"] * (values.get("tau") != "auto")
     return Resolved({name: None if name in unset else values.get(name) for name in DEFAULTS})
 
 

@@ -25,7 +25,7 @@ from robust_clip.workflows.own import Own
 from robust_clip.workflows.trained import Run
 
 MAX_RUNS = 10_000
-_PATHS = ("dataset", "noise", "noisy_labels", "init_from")
+_PATHS = ("dataset", "noise", "noisy_labels", "init_from", "transition")
 _log = logging.getLogger(__name__)
 
 
@@ -76,6 +76,10 @@ def sweep(
         if writes and not only_plan and shard[1] == 1:  # Shards lock only their own runs.
             stack.enter_context(storage.locked(writes.path))
         planned = cluster.share(sweep_folder.plan(writes, records, skipped, prepare))
+        rules = (record["config"].get("tau_rule") for _, record in planned)
+        possible = [
+            given.replace(tau_rule=rule) for given, rule in zip(possible, rules, strict=True)
+        ]
         entries = [summary.Entry.of(name, record, directory) for name, record in planned]
         mine = list(zip(entries, possible, strict=True))[shard[0] :: shard[1]] * (not only_plan)
         held: dict[str, Run] = {}

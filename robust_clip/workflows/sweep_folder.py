@@ -27,7 +27,7 @@ def plan(
     with storage.locked(directory.path, ".plan.lock", wait=600):
         earlier = directory.existing("sweep") or {}
         stored: dict[str, Record] = earlier.get("runs", {})
-        named = _name(records, stored)
+        named = _name([_as_begun(record, stored, directory) for record in records], stored)
         for record in stored.values():
             _find_source(record, prepare)
         skipped = list(dict.fromkeys(earlier.get("skipped", []) + skipped))
@@ -47,6 +47,19 @@ def summarize(directory: RunDirectory) -> None:
         ]
         finished = sum(entry.status == "finished" for entry in entries)
         directory.finish({"runs": len(entries), "finished": finished, "groups": rows})
+
+
+def _as_begun(record: Record, stored: dict[str, Record], directory: RunDirectory) -> Record:
+    """A run that began with one automatic tau for all classes goes on so, unless told otherwise."""
+    if record["config"]["tau_rule"] != "by_class" or "tau_rule" in record["given"]:
+        return record
+    pooled = record | {"config": record["config"] | {"tau_rule": "pooled"}}
+    for name, earlier in stored.items():
+        if "tau_rule" not in earlier["given"] and identity(earlier) == identity(pooled):
+            if (directory.path / name / "config.json").exists():
+                return pooled
+            stored[name] = record  # It was only planned.
+    return record
 
 
 def _name(records: list[Record], stored: dict[str, Record]) -> list[tuple[str, Record]]:

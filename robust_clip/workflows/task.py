@@ -124,6 +124,8 @@ def prepare(given: Config, loader: Loader = read) -> Task:
     fingerprint = hashlib.sha256(contents.encode() + labels.tobytes() + weights).hexdigest()
     named = given.dataset in sources.NAMES or given.dataset.startswith("tfds:")
     knows_truth = (named and not given.label) or any(name in given for name in corruption.SOURCES)
+    if settings.intact_only and not knows_truth:
+        raise InputError("--intact_only needs the true labels: draw noise, or give --clean_label.")
     task = Task(
         *(
             settings,

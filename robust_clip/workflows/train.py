@@ -26,7 +26,13 @@ _log = logging.getLogger(__name__)
 
 def run(given: Config, workdir: str | None, checkpoint_seconds: float, export_labels: bool) -> Run:
     """The whole of the `train` command."""
-    ready = prepare(given)
+    directory = (
+        RunDirectory(storage.as_folder(workdir)) if workdir and cluster.is_writer() else None
+    )
+    stored = (directory and directory.description()) or {}
+    # A stored run finishes under the rule that it began with.
+    rule = cluster.share(stored.get("config", {}).get("tau_rule"))
+    ready = prepare(Config(**{"tau_rule": rule, **given}) if given.clip == "cl" else given)
     for note in (*ready.notes, _overview(ready)):
         _log.info(note)
     finished = train(ready, workdir, checkpoint_seconds)

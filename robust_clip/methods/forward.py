@@ -1,0 +1,92 @@
+"""Forward correction (Patrini et al., 2017)."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from robust_clip._margins import is_class
+from robust_clip._numerics import widen
+from robust_clip._settings import PART, TEXT, Setting
+from robust_clip.methods._protocol import Batch, MethodChoice, Setup
+from robust_clip.methods._rows import follow
+from robust_clip.noise import check_matrix
+
+_ANCHOR_PERCENTILE = 0.97
+
+
+class ForwardState(NamedTuple):
+    """The matrix in force, the step at which it is estimated, and each row's last softmax."""
+
+    transition: jax.Array
+    switch: jax.Array
+    predictions: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    """-log (p T)_label, where T[i, j] is the chance that true class i is labelled j.
+
+    Unless T is given, the run begins with plain cross-entropy, for the share `warmup` of its
+    epochs. Row i of T is then the model's p on the example at the 97th percentile of p_i, and the
+    same network goes on under the corrected loss.
+
+    >>> method = rc.methods.Forward(transition=[[0.6, 0.4], [0.0, 1.0]])
+    >>> batch = rc.methods.Batch(labels=jnp.array([1]), rows=jnp.array([0]), step=0)
+    >>> state = method.init(rc.methods.Setup(1, 2, steps_per_epoch=1, steps=1))
+    >>> losses, state = method.apply(jnp.zeros((1, 2)), batch, state)
+    >>> print(f"{losses[0]:.4f}")  # -log(0.2 + 0.5)
+    0.3567
+    """
+
+    transition: Any = None
+    warmup: float = 0.3
+
+    def __post_init__(self) -> None:
+        if self.transition is not None:  # As tuples, so that the method can be hashed.
+            rows = check_matrix(self.transition).tolist()
+            object.__setattr__(self, "transition", tuple(map(tuple, rows)))
+
+    def init(self, setup: Setup) -> ForwardState:
+        classes, known = setup.num_classes, self.transition is not None
+        if known and len(self.transition) != classes:
+            raise ValueError(f"transition has {len(self.transition)} rows, for {classes} classes.")
+        epochs = max(1, round(self.warmup * setup.steps / setup.steps_per_epoch))
+        return ForwardState(
+            jnp.asarray(self.transition if known else jnp.eye(classes), "float32"),
+            jnp.int32(epochs * setup.steps_per_epoch),
+            jnp.zeros((1 if known else setup.num_examples, classes), "float32"),
+        )
+
+    def apply(
+        self, logits: jax.Array, batch: Batch, state: ForwardState
+    ) -> tuple[jax.Array, ForwardState]:
+        log_softmax, (matrix, switch, predictions) = jax.nn.log_softmax(widen(logits)), state
+        if self.transition is None:
+            predictions = follow(predictions, batch, jnp.exp(log_softmax), 0.0)[1]
+            due = batch.step == switch - 1
+            following = jax.lax.cond(due, _anchors, lambda _: matrix, predictions)
+            state = ForwardState(following, switch, predictions)
+        # A label that T rules out keeps a finite loss.
+        corrected = jax.nn.logsumexp(log_softmax + jnp.log(matrix.T[batch.labels] + 1e-30), -1)
+        return jnp.where(is_class(batch.labels, len(matrix)), -corrected, jnp.nan), state
+
+    def metrics(self, state: ForwardState) -> dict[str, Any]:
+        """The share of wrong labels that T implies, if the true classes are equally common."""
+        return {"transition_noise_rate": 1 - state.transition.diagonal().mean()}
+
+
+def _anchors(predictions: jax.Array) -> jax.Array:
+    return predictions[predictions.argsort(0)[round(_ANCHOR_PERCENTILE * (len(predictions) - 1))]]
+
+
+CHOICE = MethodChoice(
+    lambda transition, forward_warmup: Forward(transition, forward_warmup),
+    {
+        "transition": Setting(TEXT, "The file of a known transition matrix; else it is estimated."),
+        "forward_warmup": Setting(
+            PART, "The share of the run before it is estimated.", Forward.warmup
+        ),
+    },
+)
