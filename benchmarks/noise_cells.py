@@ -100,7 +100,7 @@ def problems(folder: pathlib.Path, pairs: pathlib.Path) -> dict[str, Problem]:
         "cifar10n": Problem(_MLP | embeddings, HUMAN, ("human 0.09", "human 0.41")),
         "tail10": Problem(_MLP | {"dataset": letter, "imbalance": 10}, mild, ("symmetric 0.3",)),
         "tail100": Problem(_MLP | {"dataset": letter, "imbalance": 100}, mild, ("symmetric 0.3",)),
-        "digit_pairs": Problem(_MLP | {"dataset": str(pairs)}, heavy, ("symmetric 0.4",)),
+        "digit_pairs": Problem(_MLP | {"dataset": str(pairs)}, heavy, ("symmetric 0.4",), seeds=1),
         "cifar10": Problem(images | {"model": "fastnet", "eval_every": 5}, heavy, (), seeds=1),
     }
 

@@ -1,6 +1,6 @@
 """Margin losses. Each factory returns an elementwise callable, margins to losses.
 
-"Menon" is Menon et al. (2020) and "the poster" is Charoenphakdee et al. (2019). A loss is
+"Menon" is Menon et al. (2020), and "Charoenphakdee" is Charoenphakdee et al. (2019). A loss is
 symmetric if l(m) + l(-m) is constant. Results are float32 or wider, and a NaN margin, which
 marks an invalid label, stays NaN.
 """
@@ -64,7 +64,7 @@ def generalized_cross_entropy(alpha: float = 0.7) -> Composite:
 
 
 def sigmoid() -> Composite:
-    """sigmoid(-m), the poster's sigmoid loss. Symmetric and bounded.
+    """sigmoid(-m), Charoenphakdee's sigmoid loss. Symmetric and bounded.
 
     >>> print(f"{rc.losses.sigmoid()(0.0):.2f}")
     0.50
@@ -121,7 +121,7 @@ def squared() -> Elementwise:
 
 
 def ramp() -> Elementwise:
-    """clip((1 - m) / 2, 0, 1), the poster's ramp loss. Symmetric and bounded.
+    """clip((1 - m) / 2, 0, 1), Charoenphakdee's ramp loss. Symmetric and bounded.
 
     >>> rc.losses.ramp()(jnp.array([-3.0, 0.0, 3.0]))
     Array([1. , 0.5, 0. ], dtype=float32)
@@ -134,7 +134,7 @@ def ramp() -> Elementwise:
 
 
 def unhinged() -> Elementwise:
-    """1 - m, the poster's unhinged loss. Symmetric and convex, but unbounded below.
+    """1 - m, Charoenphakdee's unhinged loss. Symmetric and convex, but unbounded below.
 
     >>> rc.losses.unhinged()(jnp.array([3.0, -3.0]))
     Array([-2.,  4.], dtype=float32)
@@ -143,7 +143,7 @@ def unhinged() -> Elementwise:
 
 
 def barrier_hinge(slope: float = 200.0, width: float = 50.0) -> Elementwise:
-    """max(-s (w + m) + w, s (m - w), w - m), the poster's barrier hinge loss.
+    """max(-s (w + m) + w, s (m - w), w - m), Charoenphakdee's barrier hinge loss.
 
     It is convex, never negative, and symmetric on [-w, w], where l(m) + l(-m) = 2w.
 

@@ -189,7 +189,7 @@ def check_priors(pi: float, pi_prime: float) -> None:
             f"pi and pi_prime must satisfy 0 <= pi_prime < pi <= 1, got pi={pi} and "
             f"pi_prime={pi_prime}. They are the shares of true positives in the sets labelled "
             "positive and negative: equal shares carry no signal, and if pi is the smaller, "
-            "swap the two. The poster uses pi=0.65 and pi_prime=0.45."
+            "swap the two. Charoenphakdee et al. use 0.65 and 0.45."
         )
 
 

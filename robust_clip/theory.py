@@ -1,6 +1,6 @@
 """The analysis of both papers, as numerical tools for any margin loss, built in or your own.
 
-"Menon" is Menon et al. (2020) and "the poster" is Charoenphakdee et al. (2019). Everything runs
+The papers are Menon et al. (2020) and Charoenphakdee et al. (2019). Everything here runs
 on the host in float64 and returns NumPy values, so none of it works under jit. The checks search
 a grid of margins: they find counterexamples, and are not proofs.
 """
@@ -72,7 +72,7 @@ def conditional_risk_minimizer(loss: Elementwise, eta: ArrayLike) -> np.ndarray:
 
 
 def is_symmetric(loss: Elementwise, within: float = np.inf) -> bool:
-    """Whether l(z) + l(-z) is constant for |z| <= `within`: the poster's condition.
+    """Whether l(z) + l(-z) is constant for |z| <= `within`: Charoenphakdee's condition.
 
     >>> barrier = rc.losses.barrier_hinge()
     >>> rc.theory.is_symmetric(barrier), rc.theory.is_symmetric(barrier, within=50)
@@ -99,7 +99,7 @@ def is_classification_calibrated(loss: Elementwise) -> bool:
 def is_auc_consistent(loss: Elementwise) -> bool:
     """Whether minimising the pairwise risk ranks examples by their class probability.
 
-    A symmetric loss that never rises, and falls at 0, passes by the poster's condition. Any other
+    A symmetric loss that never rises, and falls at 0, passes by Charoenphakdee's condition. Any other
     loss is tried on distributions over three points, and fails if a tie or a swap is optimal.
 
     >>> [rc.theory.is_auc_consistent(loss) for loss in (rc.losses.sigmoid(), rc.losses.hinge())]
@@ -259,7 +259,7 @@ def ber_excess(
 def auc_excess(
     loss: Elementwise, positives: ArrayLike, negatives: ArrayLike, pi: float, pi_prime: float
 ) -> float:
-    """The corrupted AUC risk minus (pi - pi') times the clean one: the poster's Theorem 1.
+    """The corrupted AUC risk minus (pi - pi') times the clean one: Charoenphakdee's Theorem 1.
 
     For a symmetric loss that sums to K it is K (1 - pi + pi') / 2, whatever the scores are.
     `positives` and `negatives` are the scores of the two true classes.

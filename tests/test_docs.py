@@ -8,6 +8,7 @@ import pathlib
 import re
 import runpy
 import shlex
+import sys
 
 import pytest
 
@@ -40,8 +41,12 @@ def commands(code):
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
+    monkeypatch.syspath_prepend(tmp_path)
+    names = {"__name__": "__main__"}
     for language, code in blocks(page, "python", "bash"):
+        if file := re.match(r"# (\w+)\.py\n", code):
+            (tmp_path / f"{file[1]}.py").write_text(code)
+            monkeypatch.delitem(sys.modules, file[1], raising=False)
         if language == "python":
             exec(compile(code, page.name, "exec"), names)
         for program, *arguments in commands(code) if language == "bash" else ():
@@ -57,6 +62,7 @@ def test_longer_commands_have_valid_flags(monkeypatch):
         raise Parsed
 
     monkeypatch.chdir(ROOT)
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     monkeypatch.setattr(Flags, "parse", parse)
     found = [
         words for page in PAGES for _, code in blocks(page, "console") for words in commands(code)
@@ -76,5 +82,9 @@ def test_longer_commands_have_valid_flags(monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

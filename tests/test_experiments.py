@@ -12,7 +12,9 @@ from robust_clip._errors import InputError
 
 
 @pytest.fixture
-def script(root, tmp_path):
+def script(root, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(root / "benchmarks")
+
     def run(path, table, *arguments):
         runpy.run_path(str(root / path))["main"](["--quick", f"--workdir={tmp_path}", *arguments])
         with (tmp_path / "quick/results" / f"{table}.csv").open() as file:
@@ -114,7 +116,7 @@ def test_poster_tables_are_downloaded_and_checked(root, server, tmp_path):
 @pytest.mark.slow
 def test_the_label_noise_benchmark_runs(script):
     rows = script("benchmarks/label_noise.py", "noise")
-    assert len(rows) == 22 and {row["runs"] for row in rows} == {"1"}
+    assert len(rows) == 36 and {row["runs"] for row in rows} == {"1"}
 
 
 @pytest.mark.slow

@@ -177,3 +177,20 @@ def test_real_slurm_a_two_task_job_that_is_requeued_twice_and_an_array(
     assert [json.loads(line)["epoch"] for line in lines] == list(range(1, 151))
     assert json.loads((tmp_path / "array/result.json").read_text())["finished"] == 3
     assert len(list(tmp_path.glob("array/slurm-*_*.out"))) == 2
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "local sweep --cpu_jobs=1 --workdir=w",
+        "slurm sweep --workdir=w",
+        "tpu sweep --tpu=pod --zone=z --workdir=gs://b/w",
+    ],
+)
+def test_own_code_is_passed_on_without_being_imported(launch, tmp_path, arguments):
+    (tmp_path / "mine.py").write_text("raise SystemExit")
+    script = launch(*arguments.split(), "--model=mine:Net,mlp", "--dry_run")
+    assert "--model=mine:Net,mlp" in script
+    assert ("scp --recurse mine.py pod:" in script) == arguments.startswith("tpu")
+    with pytest.raises(InputError, match="no module absent"):
+        launch(*arguments.split(), "--loss=absent:loss", "--dry_run")

@@ -181,8 +181,10 @@ class Run:
             return None
         written = map(exports.inert, self._data["classes"])
         label_of = dict(zip(written, self.classes.tolist(), strict=True))
-        columns = ("given_label", "clean_label", "suggested_label")
-        return pd.read_csv(io.StringIO(text), converters=dict.fromkeys(columns, label_of.get))
+        labels = dict.fromkeys(("given_label", "clean_label", "suggested_label"), label_of.get)
+        return pd.read_csv(
+            io.StringIO(text), converters=labels, keep_default_na=False, na_values=""
+        )
 
 
 def load(workdir: str | os.PathLike[str], model: Any = None) -> Run:

@@ -1,10 +1,12 @@
 import csv
 import json
+import os
 import shutil
 
 import numpy as np
 import pytest
 
+import robust_clip as rc
 from robust_clip.cli.main import COMMANDS, dispatch
 
 
@@ -71,3 +73,26 @@ class TestStoredFolders:
 
     def test_a_fit_is_recognised_as_finished(self, stored, command):
         assert "already finished" in command("fit", dataset="data.csv", workdir="fit")
+
+    def test_an_unfinished_fit_is_finished_and_its_parts_are_left(self, stored, command):
+        output = command("fit", dataset="data.csv", epochs=1, workdir="fit_unfinished")
+        assert "trained again" in output and os.listdir("fit_unfinished/parts")
+
+    def test_a_sweep_keeps_its_runs_and_pools_them_with_new_seeds(self, stored, command):
+        flags = {"dataset": "data.csv", "hidden": 4, "epochs": 2, "noise_rate": 0.2}
+        command("report", workdir="sweep")
+        command("sweep", clip="none", seed=1, workdir="sweep", **flags)
+        command("sweep", clip="none,cl", workdir="sweep", **flags)
+        command("report", workdir="sweep")
+        with open("sweep/report.csv") as file:
+            assert [row["finished"] for row in csv.DictReader(file)] == ["2", "1"]
+        assert rc.load("sweep/clip=none,seed=0").result["format_version"] == 1
+        assert rc.load("sweep/clip=cl,tau=auto,seed=0").config["tau_rule"] == "by_class"
+
+    def test_the_two_automatic_rules_are_reported_apart(self, stored, command):
+        os.mkdir("both")
+        shutil.move("run_auto", "both")
+        command("train", flagfile="run_auto.flags", workdir="both/new")
+        command("report", workdir="both")
+        with open("both/report.csv") as file:
+            assert [row["tau_rule"] for row in csv.DictReader(file)] == ["by_class", "pooled"]

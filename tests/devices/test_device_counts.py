@@ -25,6 +25,28 @@ SGD = {"optimizer": "sgd", "learning_rate": 0.05, "noise_rate": 0.3, "epochs": 2
             marks=pytest.mark.slow,
         ),
         pytest.param(
+            (6,),
+            {
+                "method": "adaptive,forward,elr,sop,coteaching",
+                "hidden": 5,
+                "batch_size": 13,
+                "example_history": True,
+            },
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            (8, 8, 3),
+            {
+                "model": "fastnet",
+                "width": 3,
+                "clip": "cl",
+                "mixup": 1,
+                "batch_size": 32,
+                "max_steps": 3,
+            },
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
             (8, 8, 3),
             {"model": "resnet18", "width": 2, "clip": "cl", "batch_size": 32, "max_steps": 4},
             marks=pytest.mark.slow,

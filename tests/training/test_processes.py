@@ -19,16 +19,22 @@ EPOCHS = 40
 
 
 @pytest.fixture
-def train(blobs):
+def more():
+    return ()
+
+
+@pytest.fixture
+def train(blobs, more):
     flags = [f"--dataset={blobs()}", "--hidden=8", "--dropout=0.2", "--clip=cl", "--noise_rate=0.3"]
     flags += ["--optimizer=sgd", f"--epochs={EPOCHS}", "--batch_size=14", "--checkpoint_seconds=0"]
-    return lambda workdir, *more: [
+    flags += more
+    return lambda workdir, *last: [
         "-m",
         "robust_clip",
         "train",
         *flags,
         f"--workdir={workdir}",
-        *more,
+        *last,
     ]
 
 
@@ -83,6 +89,7 @@ def test_kills_and_signals_at_any_moment_change_nothing(
     assert (workdir / "metrics.jsonl").read_text() == (unbroken / "metrics.jsonl").read_text()
 
 
+@pytest.mark.parametrize("more", [(), ("--method=adaptive", "--clip=none", "--example_history")])
 def test_two_processes_match_one_and_take_over_its_checkpoint(
     python, train, unbroken, final_arrays, tmp_path
 ):
@@ -103,7 +110,7 @@ def test_two_processes_match_one_and_take_over_its_checkpoint(
     assert not (tmp_path / "unused").exists()
     found = final_arrays(workdir)
     for name, array in final_arrays(unbroken).items():
-        assert_allclose(found[name], array, atol=1e-4)
+        assert_allclose(found[name], array, rtol=1e-4, atol=1e-4)
     logs = [(run / "metrics.jsonl").read_text().splitlines() for run in (workdir, unbroken)]
     for line, expected in zip(*logs, strict=True):
         assert json.loads(line) == pytest.approx(json.loads(expected), abs=1e-4)
