@@ -85,8 +85,8 @@ def ours(case: Problem) -> dict[str, Any]:
 
     trials = folds.run()
     results = {"fit": measure(trials), "plain_ce": measure(trials[:1])}
-    unclipped = [trial for trial in trials if not trial.candidate.tau]
-    twins = [dataclasses.replace(t.candidate, tau=None) for t in trials if t.candidate.tau]
+    unclipped = [trial for trial in trials if not trial.candidate.clip]
+    twins = [dataclasses.replace(t.candidate, clip=False) for t in trials if t.candidate.clip]
     return results | {"no_clipping": measure(unclipped + folds.try_all(twins))}
 
 

@@ -76,7 +76,8 @@ def measure(
         choose(experiment, name, problem, methods),
         min(problem.seeds, experiment.flags["seeds"]),
     )
-    cells = [(noise, method) for noise in problem.noises for method in chosen]
+    asked = (experiment.flags["noises"] or ",".join(problem.noises)).split(",")
+    cells = [(noise, method) for noise in problem.noises if noise in asked for method in chosen]
     groups = [
         [Config(**settings_of(problem, noise, chosen[method]), seed=seed) for seed in range(seeds)]
         for noise, method in cells
@@ -154,6 +155,7 @@ def main(arguments: list[str]) -> None:
     flags = experiment.flags
     flags.define("datasets", TEXT, "Which to run, separated by commas; by default, all.")
     flags.define("methods", TEXT, "Which rows to run, separated by semicolons; by default, all.")
+    flags.define("noises", TEXT, "Which columns to run, as in none,symmetric 0.4; by default, all.")
     flags.define("seeds", COUNT, "The most seeds for a cell.", 3)
     flags.define("reuse", TEXT, "An earlier noise.csv, whose rows are kept and not run again.")
     experiment.parse(arguments)

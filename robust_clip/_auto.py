@@ -57,9 +57,7 @@ def auto_cl_clip(
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         link, grown = link_of(updates, "auto_cl_clip"), isinstance(state, ClassClipState)
         if updates._labels is not None:
-            return _update_by_class(
-                updates, state if grown else _by_class.start(state, num_classes)
-            )
+            return update_by_class(updates, state if grown else _by_class.start(state, num_classes))
         if grown:
             raise ValueError(
                 "This auto_cl_clip works by class: give value_and_factored_grad labels=."
@@ -74,12 +72,15 @@ def auto_cl_clip(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _update_by_class(grads: FactoredGrad, state: ClassClipState) -> tuple[Any, ClassClipState]:
+def update_by_class(
+    grads: FactoredGrad, state: ClassClipState, least_tau: Any = 0.0
+) -> tuple[Any, ClassClipState]:
+    """A `least_tau` of infinity, which may be traced, turns the clip off."""
     classes, shares, axis_name = grads._labels
     if len(state.class_sum) == 2:  # `binary_margin` takes -1 for 0.
         classes = jnp.where(classes == -1, 0, classes)
     log_p, log_slope = value_and_slope(link_of(grads, "auto_cl_clip"), grads._margins)
-    state = _by_class.observe(state, log_p, classes, shares, axis_name)
+    state = _by_class.observe(state, log_p, classes, shares, axis_name, least_tau=least_tau)
     updates, clipped = clip_slopes(grads, _by_class.caps(state, log_p, classes) * log_slope)
     # A bad label's margin is NaN, but its gradient would be 0 and go unnoticed.
     spoilt = grads._mean(jnp.isnan(log_p) | ~is_class(classes, len(state.class_sum))) > 0

@@ -13,9 +13,17 @@ from robust_clip import _descent
 from robust_clip._margins import is_class
 from robust_clip._numerics import divide_or_zero, total
 
-# Below its knee a weight falls as p to this power. At 1, as in eq. 9, a network that memorises
-# quickly still creeps up on the wrong labels.
-FADE = 1.3
+# Below its knee a weight falls as a power of p. At a power of 1, as in eq. 9, a network that
+# memorises creeps up on the wrong labels, while one that does not gives up on the hard ones.
+_STEEPEST, _GENTLEST = 2.0, 0.5
+# A network that memorises soon believes each label or rejects it. While more than this share of
+# the doubt lies in between, the fade eases, by up to 1 for each factor of e in the step count.
+_UNDECIDED = 0.08
+# With fewer classes than this, a rejected label keeps more probability, so the share is scaled.
+_FEW_CLASSES = 6
+# Under a steep fade, a knee above 1/2 would mute labels that the model already favours. With two or
+# three classes that is too near to chance, and the least tau is half their number.
+_LEAST_TAU = 2.0
 # A label that is this far below its knee pulls again, with this weight. That cannot get it
 # believed, but it stops the logits growing until hard examples are out of reach for good.
 _FAR, _TETHER = 1e-6, 0.03
@@ -26,6 +34,7 @@ class ClassClipState(NamedTuple):
 
     Attributes:
       tau: The threshold in eq. 9 of a class that the model is typically sure of.
+      ease: From 0 to 1, how far the fade below the knee has been eased.
       class_sum: For each class, a fading sum of p over the recent examples with that label.
       class_square: The same sum of p squared.
 
@@ -40,14 +49,14 @@ class ClassClipState(NamedTuple):
     recent: jax.Array
     earlier: jax.Array
     recent_square: jax.Array
+    ease: jax.Array
     class_sum: jax.Array
     class_square: jax.Array
 
 
 def start(pooled: _descent.AutoClipState, num_classes: int) -> ClassClipState:
-    return ClassClipState(
-        *pooled, jnp.zeros(num_classes, "float32"), jnp.zeros(num_classes, "float32")
-    )
+    shapes = (), num_classes, num_classes
+    return ClassClipState(*pooled, *(jnp.zeros(shape, "float32") for shape in shapes))
 
 
 def observe(
@@ -57,6 +66,7 @@ def observe(
     weights: jax.Array,
     axis_name: Any = None,
     pooled: tuple[jax.Array, int] | None = None,
+    least_tau: Any = 0.0,
 ) -> ClassClipState:
     """Takes in one batch. An example that is NaN, or of no class, is left out of the statistics.
 
@@ -78,14 +88,18 @@ def observe(
     # The batch at hand counts, so the only recent example of its class is never clipped.
     kept = state.step / (state.step + _descent.RECENT)
     sums = kept * jnp.stack([state.class_sum, state.class_square]) + by_class[:, 1:].T
-    return ClassClipState(*common, *sums.astype(jnp.float32))
+    ease = jnp.where(overall[0] > 0, _eased(state.ease, common, num_classes), state.ease)
+    common = common._replace(
+        tau=jnp.maximum(common.tau, jnp.maximum(least_tau, min(_LEAST_TAU, num_classes / 2)))
+    )
+    return ClassClipState(*common, ease, *sums.astype(jnp.float32))
 
 
 def caps(
     state: ClassClipState,
     log_p: jax.Array,
     classes: jax.Array,
-    fade: Any = FADE,
+    fade: Any = None,
     firmness: Any = 0.0,
 ) -> jax.Array:
     """The most that each example may pull, where cross-entropy's pull is 1.
@@ -105,4 +119,16 @@ def caps(
     )
     height = jnp.where(own_square > 0, jnp.minimum(height, 20), 20)
     tether = _TETHER * jax.nn.sigmoid(jnp.log(_FAR) - height)
+    if fade is None:
+        fade = _STEEPEST - (_STEEPEST - _GENTLEST) * state.ease
     return jnp.exp(fade * height) + tether
+
+
+def _eased(ease: jax.Array, common: _descent.AutoClipState, num_classes: int) -> jax.Array:
+    undecided = (common.recent - common.recent_square) / jnp.maximum(1 - common.recent, 1e-6)
+    undecided *= min(1, num_classes / _FEW_CLASSES)
+    # Until tau is down, every network is undecided.
+    pull = jnp.clip(4 * (undecided / _UNDECIDED - 1), -1, 1) * (common.descent > 0.9)
+    # Where under half of the labels are believed, the rest are too dangerous to let back in.
+    most = jnp.minimum(2 * common.recent, 1) ** 2
+    return jnp.clip(ease + pull / (common.step + 20), 0, most).astype(jnp.float32)

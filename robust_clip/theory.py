@@ -99,7 +99,7 @@ def is_classification_calibrated(loss: Elementwise) -> bool:
 def is_auc_consistent(loss: Elementwise) -> bool:
     """Whether minimising the pairwise risk ranks examples by their class probability.
 
-    A symmetric loss that never rises, and falls at 0, passes by Charoenphakdee's condition. Any other
+    A symmetric loss that never rises, and falls at 0, passes by Charoenphakdee's rule. Any other
     loss is tried on distributions over three points, and fails if a tie or a swap is optimal.
 
     >>> [rc.theory.is_auc_consistent(loss) for loss in (rc.losses.sigmoid(), rc.losses.hinge())]

@@ -43,7 +43,7 @@ def test_both_forms_weigh_each_label_as_the_documented_rule_says():
             np.bincount(y.ravel(), p.ravel() ** n, 4) for n in (1, 2)
         ]
         tau = float(state.tau * state.recent_square / state.recent) * sums[0, y] / sums[1, y]
-        weight = np.minimum((tau * p) ** 1.3 + 0.03 * 1e-6 / (1e-6 + tau * p), 1)
+        weight = np.minimum((tau * p) ** (2 - 1.5 * state.ease) + 0.03 * 1e-6 / (1e-6 + tau * p), 1)
         assert_allclose(grads, weight[..., None] * (softmax - hot), atol=2e-5)
         assert_allclose(16 * clipped, grads, atol=2e-5)
     assert 0.3 < state.clipped == pytest.approx(clip_state.clipped)
@@ -57,7 +57,7 @@ def test_a_class_that_the_model_has_lost_keeps_its_pull():
         grads, state = by_loss(z, y, state)
     pull = -grads[np.arange(40), y]
     assert (
-        state.tau < 2
+        state.tau == 2
         and pull[y == 3].min() > 0.8
         and pull[(y < 3) & (z.argmax(1) != y)].max() < 0.05
     )
@@ -188,3 +188,13 @@ def test_flipped_preferences_are_resisted():
         rewards = fit_mlp(on_pairs, auto.init(), shown[:2000], np.ones(2000), 1)(pairs[2000:])
         scores.append(np.mean((rewards[:, 0, 0] > rewards[:, 1, 0]) == better[2000:]))
     assert scores[0] > scores[1] + 0.05
+
+
+@pytest.mark.parametrize(("margins", "ease"), [([9, 9, 9, -9, -9], 0), ([9, 1, 1, 0, 0], 1)])
+def test_the_fade_eases_only_for_a_network_that_stays_undecided(margins, ease):
+    auto, logits = rc.auto_sigmoid_cross_entropy(), jnp.array(margins, float)
+
+    def step(state, _):
+        return auto.apply(logits, jnp.ones(5), state)[1], None
+
+    assert jax.lax.scan(step, auto.init(), length=500)[0].ease == ease

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import optax
 
+from robust_clip._auto import auto_cl_clip, update_by_class
 from robust_clip._descent import starting_tau
 from robust_clip._errors import DivergenceError
 from robust_clip._random import stream
@@ -24,6 +26,17 @@ from robust_clip.training.progress import Arrays, flatten
 
 # A smaller set is repeated up to this size, so that every call to the device is a full one.
 _ROWS_PER_PASS = 16384
+
+
+def _auto_or_none(tau: Any, num_classes: int, _: Any) -> optax.GradientTransformation:
+    """The automatic tau by class, which an infinite `tau` turns off without another compilation."""
+    return optax.GradientTransformation(
+        auto_cl_clip(num_classes, by_class=True).init,
+        lambda grads, state, params=None: update_by_class(grads, state, tau),
+    )
+
+
+_AUTO_OR_NONE = clips.Clip(_auto_or_none, "link", by_class=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +88,7 @@ def train(
     steps, size = basis.steps * (2 if candidate.long else 1), len(split)
     optimizer = optimizers.Optimizer(
         optimizers.adam,
-        clips.CL,
+        clips.CL if OBJECTIVES[basis.objective].balanced else _AUTO_OR_NONE,
         penalty=None if basis.pictures else mlp.group_lasso,
         penalty_strength=candidate.lasso * 0.1 / math.sqrt(size),
         weight_decay=candidate.decay * 3 / size,
@@ -86,7 +99,7 @@ def train(
         max_steps=steps,
         learning_rate=2e-3 if basis.pictures else 6e-3,
         decay=schedules.cosine(),
-        tau=_falling_tau(num_classes, candidate.tau),
+        tau=_tau(candidate, num_classes),
     )
     repeated = split.take(np.tile(np.arange(size), math.ceil(_ROWS_PER_PASS / size)))
     perturb = _perturbation(candidate, basis.seed, split.example_shape, scaling, pieces)
@@ -125,9 +138,9 @@ def _perturbation(
     return perturb
 
 
-def _falling_tau(num_classes: int, last: float | None) -> schedules.Curve:
-    """From where `auto_cl_clip` starts, down to `last` over the first 30% of the steps."""
-    if last is None:
-        return schedules.constant(np.inf)
-    first = max(last, starting_tau(num_classes))
-    return lambda steps, plan: first * (last / first) ** np.minimum(steps / plan.steps / 0.3, 1)
+def _tau(candidate: Candidate, num_classes: int) -> schedules.Curve:
+    if not candidate.symmetric:
+        return schedules.constant(0.0 if candidate.clip else np.inf)
+    # From where the automatic tau starts, down to 1 over the first 30% of the steps.
+    first = starting_tau(num_classes)
+    return lambda steps, plan: first ** np.maximum(1 - steps / plan.steps / 0.3, 0)

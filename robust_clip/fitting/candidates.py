@@ -8,7 +8,8 @@ class Candidate:
     """One recipe.
 
     Attributes:
-      tau: Where CL-clipping's falling tau ends, or None for no clipping.
+      clip: Whether it has CL-clipping, with the automatic tau.
+      symmetric: Whether tau falls to 1 instead, where the loss is the symmetric sigmoid loss.
       input_noise: Deviation of the Gaussian noise added to the standardised inputs.
       swaps: The chance that each input is replaced by that of another row.
       lasso: Strength of a group lasso on the inputs. It shrinks with the number of examples.
@@ -17,7 +18,8 @@ class Candidate:
       long: Whether it trains for twice the steps.
     """
 
-    tau: float | None = None
+    clip: bool = False
+    symmetric: bool = False
     input_noise: float = 0.0
     swaps: float = 0.0
     lasso: float = 0.0
@@ -27,7 +29,8 @@ class Candidate:
 
     @property
     def name(self) -> str:
-        parts = [f"CL-clipping to tau {self.tau:g}" if self.tau else "cross-entropy"]
+        clipping = "CL-clipping to tau 1" if self.symmetric else "automatic CL-clipping"
+        parts = [clipping if self.clip else "cross-entropy"]
         for field in ("input_noise", "swaps", "lasso", "decay"):
             if value := getattr(self, field):
                 parts.append(f"{field.replace('_', ' ')} {value:g}")
@@ -38,8 +41,7 @@ class Candidate:
         """The recipe as it can be run, so that its name tells the truth."""
         return dataclasses.replace(
             self,
-            # BER and AUC need a symmetric loss, and at tau 1 the clipped loss is the sigmoid loss.
-            tau=1.0 if self.tau and balanced else self.tau,
+            symmetric=self.clip and balanced,  # BER and AUC need that.
             lasso=0.0 if pictures else self.lasso,
             pieces=self.pieces and has_pieces,
         )
@@ -47,19 +49,22 @@ class Candidate:
     @property
     def key(self) -> str:
         """Seeds its training and names its file, so that rewording `name` changes no result."""
-        return "_".join(f"{value or 0:g}" for value in dataclasses.astuple(self))
+        return "_".join(f"{value:g}" for value in dataclasses.astuple(self))
 
 
 # The first round sets loose recipes against tight ones, to learn whether the danger is
 # underfitting or overfitting. The second round spends the rest of the time on that side.
-LOOSE = (Candidate(), Candidate(2, input_noise=0.2))
-TIGHT = (Candidate(1, input_noise=0.3, lasso=3), Candidate(input_noise=0.8, lasso=3, decay=3))
+LOOSE = (Candidate(), Candidate(clip=True, input_noise=0.2))
+TIGHT = (
+    Candidate(clip=True, input_noise=0.3, lasso=3),
+    Candidate(input_noise=0.8, lasso=3, decay=3),
+)
 MORE_LOOSE = (
-    Candidate(2, input_noise=0.3, lasso=0.5, pieces=True, long=True),
+    Candidate(clip=True, input_noise=0.3, lasso=0.5, pieces=True, long=True),
     Candidate(input_noise=0.1, lasso=0.3, long=True),
 )
 MORE_TIGHT = (
-    Candidate(1, input_noise=0.5, swaps=0.15, lasso=3, pieces=True),
-    Candidate(1, swaps=0.3, lasso=3),
+    Candidate(clip=True, input_noise=0.5, swaps=0.15, lasso=3, pieces=True),
+    Candidate(clip=True, swaps=0.3, lasso=3),
     Candidate(swaps=0.15, lasso=0.3),
 )

@@ -19,6 +19,9 @@ from robust_clip.methods._rows import at_labels, follow
 _PROBE, _READ_FROM, _READ_UNTIL = 0.05, 0.07, 0.6
 # The gap in accuracy, beyond this many standard errors, at which firmness is full.
 _STANDARD_ERRORS, _FULL_GAP = 1.5, 0.06
+# The power of p at which a clipped weight fades, at no firmness and at full. Below this estimated
+# noise rate the fade flattens, so that clean labels are learnt as under cross-entropy.
+_FADES, _FULL_NOISE = (1.25, 2.0), 0.2
 # A network that does not memorise gains from small logits, which let hard examples return.
 _SMOOTHING = 0.03
 # The weight of an example's own averaged prediction, and the share of the steps it rises over.
@@ -36,6 +39,7 @@ class AdaptiveState(NamedTuple):
       agreement: Fading counts of [trained rows, probe rows] by [predicted as labelled, seen].
       gap: The latest measure of memorisation.
       firmness: From 0 to 1. It never falls.
+      noise_rate: The recent share of labels that differ from the model's surest predictions.
       beliefs: Each row's moving average of its predicted probabilities.
     """
 
@@ -45,6 +49,7 @@ class AdaptiveState(NamedTuple):
     agreement: jax.Array
     gap: jax.Array
     firmness: jax.Array
+    noise_rate: jax.Array
     beliefs: jax.Array
 
 
@@ -73,7 +78,7 @@ class Adaptive:
             _by_class.start(_descent.start(classes), classes),
             jnp.float32(setup.steps),
             jnp.asarray(probe),
-            *(jnp.zeros(shape, "float32") for shape in ((2, 2), (), (), (size, classes))),
+            *(jnp.zeros(shape, "float32") for shape in ((2, 2), (), (), (), (size, classes))),
         )
 
     def apply(
@@ -91,9 +96,8 @@ class Adaptive:
             state, logits.argmax(-1) == labels, real & ~held, held, batch.step, probing
         )
 
-        weights = _by_class.caps(clip, log_p, labels, 1 + state.firmness, state.firmness).clip(
-            max=1
-        )
+        state = state._replace(noise_rate=_noise_rate(state.noise_rate, logits, batch, real))
+        weights = _by_class.caps(clip, log_p, labels, self._fade(state), state.firmness).clip(max=1)
         beliefs, stored = follow(state.beliefs, batch, jnp.exp(log_softmax), _MOMENTUM)
         targets = beliefs**2 / jnp.square(beliefs).sum(-1, keepdims=True)
         trust = _SELF_TRAINING * state.firmness * jnp.minimum(progress / _RISE, 1) * (1 - weights)
@@ -109,9 +113,16 @@ class Adaptive:
         )
         return jnp.where(held, 0, losses), state._replace(clip=clip, beliefs=stored)
 
+    def _fade(self, state: AdaptiveState) -> jax.Array:
+        low, high = _FADES
+        # A network that memorises soon agrees with wrong labels, which hides them from the estimate.
+        noisy = jnp.clip((state.noise_rate / _FULL_NOISE) ** 2, state.firmness, 1)
+        return noisy * (low + (high - low) * state.firmness)
+
     def metrics(self, state: AdaptiveState) -> dict[str, Any]:
         """What it has measured, for logging."""
         return {
+            "estimated_noise_rate": state.noise_rate,
             "memorization_gap": state.gap,
             "firmness": state.firmness,
             "rejected_fraction": state.clip.clipped,
@@ -135,6 +146,17 @@ class Adaptive:
 
 def _rate(step: Any) -> Any:
     return _descent.RECENT / (step + _descent.RECENT)
+
+
+def _noise_rate(earlier: jax.Array, logits: jax.Array, batch: Batch, real: jax.Array) -> jax.Array:
+    """Where the model is surest it is rarely wrong, so there a label that differs is."""
+    logits = widen(jax.lax.stop_gradient(logits))
+    # The lead of the likeliest class over the next. Its fourth power picks out the surest.
+    leads = jnp.where(real, -jnp.diff(jax.lax.top_k(logits, 2)[0])[:, 0], 0)
+    sureness = divide_or_zero(leads, leads.max()) ** 4
+    differing = jnp.where(logits.argmax(-1) != batch.labels, sureness, 0).sum() / sureness.sum()
+    moved = earlier + (differing - earlier) * _rate(batch.step)
+    return jnp.where(jnp.isfinite(moved), moved, earlier).astype(jnp.float32)
 
 
 def _measure(

@@ -50,4 +50,5 @@ def test_it_resists_noise_and_ranks_the_wrong_labels():
     assert table.score.is_monotonic_decreasing and len(table) == 1438
     assert average_precision_score(table.given_label != table.clean_label, table.score) > 0.97
     assert np.mean(table.suggested_label == table.clean_label) > 0.85
+    assert abs(run.result["estimated_noise_rate"] - run.result["realized_noise_rate"]) < 0.1
     assert abs(run.history[-1]["rejected_fraction"] - run.result["realized_noise_rate"]) < 0.1

@@ -32,7 +32,7 @@ def test_cl_clipping_gains_ten_points_on_noisy_digits(command, tmp_path):
     assert clipped["train_accuracy_corrupted"] < 0.2 < 0.9 < plain["train_accuracy_corrupted"]
     automatic = history(tmp_path / "clip=cl,tau=auto,seed=0")
     assert automatic[-1]["test_accuracy"] > clipped["test_accuracy"] - 0.02
-    assert automatic[0]["tau"] > 5 > 2 > automatic[-1]["tau"]
+    assert automatic[0]["tau"] > 5 > automatic[-1]["tau"] == 2
     assert plain["clipped_fraction"] == 0 and 0.3 < clipped["clipped_fraction"] < 0.5
 
 
