@@ -14,8 +14,8 @@ $(VENV)/.installed: setup.py
 	touch $@
 
 demo: install
-	$(BIN)/robust-clip sweep --dataset=digits --noise_rate=0.4 --clip=none,global,l,cl \
-		--epochs=200 --eval_every=5 --workdir=runs/demo
+	$(BIN)/robust-clip sweep --dataset=digits --noise_rate=0.4 --method=supervised,adaptive \
+		--clip=none,global,cl --epochs=200 --eval_every=5 --workdir=runs/demo
 
 test: install
 	$(PYTEST) -m "not slow" --dist=loadfile

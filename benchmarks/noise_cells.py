@@ -68,16 +68,14 @@ class Problem:
     seeds: int = 3
 
 
-def _drawn(*names: str) -> dict[str, Settings]:
+def drawn(*names: str) -> dict[str, Settings]:
     parts = {name: name.replace("none", "symmetric 0").split() for name in names}
     return {
         name: {"noise": kind, "noise_rate": float(rate)} for name, (kind, rate) in parts.items()
     }
 
 
-DRAWN = _drawn(
-    "none", *(f"symmetric {r}" for r in (0.2, 0.4, 0.6, 0.8)), "pair 0.4", "instance 0.4"
-)
+DRAWN = drawn("none", *(f"symmetric {r}" for r in (0.2, 0.4, 0.6, 0.8)), "pair 0.4", "instance 0.4")
 HUMAN: dict[str, Settings] = {
     "none": {"label": "y_train_clean"},
     "human 0.09": {"label": "y_train_aggregate", "clean_label": "y_train_clean"},
@@ -92,7 +90,7 @@ def problems(folder: pathlib.Path, pairs: pathlib.Path) -> dict[str, Problem]:
     fashion = {"dataset": "fashion_mnist", "data_dir": str(folder), "train_size": 10_000}
     embeddings = {"dataset": str(folder / "cifar10n_embeddings.npz")}
     images = {"dataset": str(folder / "cifar10_first20000.npz"), "train_size": 10_000}
-    mild, heavy = _drawn("none", "symmetric 0.3"), _drawn("symmetric 0.4", "none")
+    mild, heavy = drawn("none", "symmetric 0.3"), drawn("symmetric 0.4", "none")
     return {
         "digits": Problem(_MLP | {"dataset": "digits"}, DRAWN, both),
         "letter": Problem(_MLP | {"dataset": letter}, DRAWN, both),

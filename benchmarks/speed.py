@@ -133,6 +133,17 @@ def clipping(rounds: int) -> list[Row]:
     ]
 
 
+def adaptive(data_dir: str | None, rounds: int, size: int | None) -> Iterator[Row]:
+    """Whole runs of the trainer, where the network is cheapest and a method's cost shows most."""
+    runtime.use_compilation_cache()
+    for model in ("mlp", "lenet"):
+        common: Row = {"dataset": "mnist", "data_dir": data_dir, "model": model, "noise_rate": 0.4}
+        common |= {"train_size": size or 10_000, "test_size": 100, "epochs": 3}
+        tasks = [task.prepare(Config(**common, method=name)) for name in ("supervised", "adaptive")]
+        plain, ours = in_turn([lambda t=t: train.train(t, None).result for t in tasks], rounds)  # type: ignore[misc]
+        yield row(f"adaptive run time over a plain run, {model}", ours / plain, "x")
+
+
 def drop_in(rounds: int) -> Iterator[Row]:
     losses = (
         optax.softmax_cross_entropy_with_integer_labels,
@@ -213,7 +224,9 @@ def main(arguments: list[str]) -> None:
     flags.define("data_dir", TEXT, "Folder that holds, or will receive, MNIST and CIFAR-10.")
     flags.define("cifar", TEXT, "A file of CIFAR-10 images to use in its place.", "cifar10")
     flags.define("rounds", COUNT, "Turns that each side gets.", 5)
-    flags.define("parts", TEXT, "What to measure.", "lenet,resnet18,clips,loss,start,scaling")
+    flags.define(
+        "parts", TEXT, "What to measure.", "lenet,resnet18,clips,adaptive,loss,start,scaling"
+    )
     experiment.parse(arguments)
     rounds, small = (1, 64) if experiment.quick else (flags["rounds"], None)
     common = {"data_dir": flags["data_dir"], "batch_size": 32, "clip": "cl", "noise_rate": 0.4}
@@ -227,6 +240,7 @@ def main(arguments: list[str]) -> None:
             "lenet": lambda: alone(throughput, lenet, rounds, scratch),
             "resnet18": lambda: alone(throughput, resnet, rounds, scratch),
             "clips": lambda: clipping(rounds),
+            "adaptive": lambda: adaptive(flags["data_dir"], rounds, small),
             "loss": lambda: drop_in(rounds),
             "start": lambda: start_up(flags["data_dir"], rounds, scratch),
             "scaling": lambda: scaling(small or 30_000, scratch),

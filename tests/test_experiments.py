@@ -120,10 +120,17 @@ def test_the_label_noise_benchmark_runs(script):
 
 
 @pytest.mark.slow
+def test_the_ablations_run(script):
+    rows = script("benchmarks/ablations.py", "ablations")
+    assert len(rows) == 9 and all(float(row["digits, symmetric 0.8"]) > 0 for row in rows)
+
+
+@pytest.mark.slow
 def test_the_benchmarks_run(script, data_dir):
     import jax
 
     (row,) = script("benchmarks/fit.py", "fit", data_dir, "--nopeer")
     assert float(row["accuracy"]) > 50
     rows = script("benchmarks/speed.py", f"speed_jax{jax.__version__}", "--parts=clips")
-    assert all(float(row["median"]) < 1.01 for row in rows if "memory" in row["measure"])
+    memory = [float(row["median"]) for row in rows if "memory" in row["measure"]]
+    assert len(memory) == 2 and max(memory) < 1.01

@@ -101,10 +101,11 @@ class Adaptive:
         beliefs, stored = follow(state.beliefs, batch, jnp.exp(log_softmax), _MOMENTUM)
         targets = beliefs**2 / jnp.square(beliefs).sum(-1, keepdims=True)
         trust = _SELF_TRAINING * state.firmness * jnp.minimum(progress / _RISE, 1) * (1 - weights)
+        possible = jnp.where(jnp.isneginf(log_softmax), 0, log_softmax)
         losses = -(
             weights * log_p
-            + _SMOOTHING * (1 - state.firmness) ** 2 * log_softmax.mean(-1)
-            + trust * (targets * log_softmax).sum(-1)
+            + _SMOOTHING * (1 - state.firmness) ** 2 * possible.mean(-1)
+            + trust * (targets * possible).sum(-1)
         )
         # A label counts as rejected once it has lost half its weight.
         rejected = divide_or_zero((real & (weights < 0.5)).sum(), real.sum())
@@ -115,7 +116,7 @@ class Adaptive:
 
     def _fade(self, state: AdaptiveState) -> jax.Array:
         low, high = _FADES
-        # A network that memorises soon agrees with wrong labels, which hides them from the estimate.
+        # A network that memorises soon agrees with wrong labels, which the estimate then misses.
         noisy = jnp.clip((state.noise_rate / _FULL_NOISE) ** 2, state.firmness, 1)
         return noisy * (low + (high - low) * state.firmness)
 

@@ -66,6 +66,16 @@ class Committee(Model):
     member: Model
     size: int
 
+    # Not by `module`, as a dataclass would: a user's need not be hashable.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Committee) and (self.member, self.size) == (
+            other.member,
+            other.size,
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.member, self.size))
+
     @staticmethod
     def of(member: Model, size: int) -> Model:
         shared = {field.name: getattr(member, field.name) for field in dataclasses.fields(Model)}

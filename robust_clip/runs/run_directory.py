@@ -142,5 +142,5 @@ def _difference(stored: Record, description: Record, defaults: Record) -> str | 
 
 def sources(settings: Record) -> str:
     """The files that a fingerprint covers."""
-    files = [settings.get(name) for name in ("dataset", "noisy_labels", "init_from", "noise")]
+    files = [settings.get(name) for name in ("dataset", "noisy_labels", "init_from", "transition", "noise")]
     return " or ".join(f for f in files if f and f not in ("symmetric", "pair", "instance"))

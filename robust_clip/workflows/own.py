@@ -9,6 +9,7 @@ import inspect
 import os
 import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,6 +17,11 @@ from typing import Any
 from robust_clip._errors import InputError, suggestion
 
 _REFERENCE = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
+_LIBRARIES = (
+    "<frozen",
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+)
 _PLAIN = (bool, int, float, str, tuple, type(None))
 
 
@@ -83,9 +89,7 @@ class Own(str):
             theirs = [
                 f" ({os.path.basename(frame.filename)}, line {frame.lineno})"
                 for frame in traceback.extract_tb(error.__traceback__)
-                if not re.search(
-                    r"site-packages|robust_clip[/\\]|<frozen|[/\\]lib[/\\]", frame.filename
-                )
+                if not frame.filename.startswith(_LIBRARIES)
             ]
             reason = str(error).strip().partition("\n")[0][:300]
             place = theirs[-1] if theirs else ""

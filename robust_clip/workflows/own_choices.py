@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from robust_clip import methods
 from robust_clip._composite import Composite, KnownKnees
@@ -22,6 +24,7 @@ from robust_clip.workflows.own import Own
 
 # A trial batch of a size that no layer is likely to have, so that a mixed-up axis shows.
 _ROWS = 7
+_TRAINERS_METRICS = r"(epoch|steps?|learning_rate|threshold|warnings)$|(train|test|validation|ema)_"
 _MARGIN_NAMES = ("m", "margin", "margins")
 
 
@@ -52,7 +55,7 @@ def check_method(own: Own, built: Any, setup: methods.Setup, batch_size: int) ->
     rows = jnp.zeros(batch_size, jnp.int32)
     batch = methods.Batch(rows, rows, jnp.int32(0), jnp.ones(batch_size, bool))
     with own.blame("init(setup) must give a pytree of arrays, but failed"):
-        state = jax.tree.map(jnp.asarray, built.init(setup))
+        state = jax.tree.map(lambda leaf: jnp.asarray(np.asarray(leaf)), built.init(setup))
     with own.blame("calling apply(logits, batch, state) failed"):
         result = jax.eval_shape(built.apply, logits, batch, state)
         if not (isinstance(result, tuple) and len(result) == 2):
@@ -67,11 +70,13 @@ def check_method(own: Own, built: Any, setup: methods.Setup, batch_size: int) ->
             f"init gives the state {before}, but apply gives {after}. They must match."
         )
     with own.blame("metrics(state) must give a number for each name, but failed"):
-        for value in built.metrics(jax.device_get(state)).values():
+        for name, value in built.metrics(jax.device_get(state)).items():
+            if re.match(_TRAINERS_METRICS, name):
+                raise own.mistake(f"the trainer logs a metric like {name} itself. Rename yours.")
             float(value)
     with own.blame("columns(state) must give an array for each name, but failed"):
         for name, values in built.columns(jax.device_get(state)).items():
-            if values.shape != (setup.num_examples,):
+            if np.shape(values) != (setup.num_examples,):
                 raise own.mistake(f"its column {name} must have one value for each example.")
 
 

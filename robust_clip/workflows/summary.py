@@ -27,6 +27,7 @@ _DRAWN_BY = (
     "train_size",
     "imbalance",
     "init_from",
+    "transition",
 )
 _WEIGHTS = {
     "": "",

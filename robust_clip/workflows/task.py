@@ -120,8 +120,10 @@ def prepare(given: Config, loader: Loader = read) -> Task:
         only = dataset.classes[train.labels[0]]
         raise InputError(f"Every training example has the label {only!r}; two classes are needed.")
     # The drawn labels count too, in case they came from a file that has changed.
-    weights = warm_start.checksum if warm_start else b""
-    fingerprint = hashlib.sha256(contents.encode() + labels.tobytes() + weights).hexdigest()
+    extra = warm_start.checksum if warm_start else b""
+    matrix = pathlib.Path(settings.transition or "").expanduser()
+    extra += matrix.read_bytes() if matrix.is_file() else b""
+    fingerprint = hashlib.sha256(contents.encode() + labels.tobytes() + extra).hexdigest()
     named = given.dataset in sources.NAMES or given.dataset.startswith("tfds:")
     knows_truth = (named and not given.label) or any(name in given for name in corruption.SOURCES)
     if settings.intact_only and not knows_truth:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy import special
 
 from robust_clip._errors import InputError
 from robust_clip.features import pipeline
@@ -122,6 +121,8 @@ class Run:
             # A Python caller sees no notes, but must hear of values that were not read as given.
             lost = "has not learnt" in note or "read as missing" in note
             _log.log(logging.WARNING if lost else logging.INFO, note)
+        from scipy import special  # noqa: PLC0415 - the first training step need not wait for it.
+
         return special.softmax(predictor.logits(split), axis=1), ids
 
     def _predictor(self, weights: str) -> Any:
@@ -207,7 +208,7 @@ def load(workdir: str | os.PathLike[str], model: Any = None) -> Run:
     result = directory.result()
     if result is None:
         raise InputError(f"The run in {directory.path} has not finished. Run its command again.")
-    named = None if model is None else config.read("model", model)
+    named = config.Config(model=model).own_model
     return Run(stored, result, directory.history(), named, directory)
 
 

@@ -10,9 +10,11 @@ from numpy.testing import assert_allclose
 
 from robust_clip.models import MODELS
 from robust_clip.models.augmentation import crop_and_flip
+from robust_clip.models.fastnet import FastNet
 from robust_clip.models.layers import Conv, ConvPool, dropout
 from robust_clip.models.model import Problem
 from robust_clip.models.resnet import ResNet
+from robust_clip.training.muon import orthogonalize
 
 
 def random_variables(model, *inputs):
@@ -61,6 +63,24 @@ def test_both_paths_of_a_resnet_agree(bottleneck):
     x = np.random.RandomState(1).randn(4, 6, 6, 3).astype(np.float32)
     keys = jax.random.split(jax.random.key(0), 4)
     assert_paths_agree(ResNet(3, (1, 1), bottleneck, 16), x, keys, tolerance=1e-3)
+
+
+def test_fastnet_whitens_the_patches_that_it_starts_from():
+    x = np.random.RandomState(1).randn(50, 9, 8, 3).cumsum(2).astype(np.float32)
+    variables = jax.jit(FastNet(3, 3).init)(jax.random.key(0), x)
+    patches = [
+        x[:, i : i + 2, j : j + 2].reshape(50, 12) for i in (0, 2, 4, 6) for j in (0, 2, 4, 6)
+    ]
+    white = np.concatenate(patches) @ variables["batch_stats"]["whitening"]
+    assert_allclose(white.T @ white / len(white), np.eye(12), atol=0.01)
+
+
+def test_muon_keeps_the_singular_vectors_and_evens_the_values():
+    matrix = np.random.RandomState(0).randn(40, 6) * [1, 1, 2, 3, 5, 8]
+    left, _, right = np.linalg.svd(matrix, full_matrices=False)
+    inner = left.T @ orthogonalize(matrix) @ right.T
+    assert_allclose(inner, np.eye(6), atol=0.35)
+    assert_allclose(inner, np.diag(np.diag(inner)), atol=1e-4)
 
 
 def test_a_layer_takes_the_parameters_of_the_stock_one():
