@@ -27,6 +27,7 @@ PARTS: dict[str, tuple[Any, dict[str, float]]] = {
     "adaptive without the probe": (adaptive, {"_PROBE": 0.0}),
     "adaptive without self-training": (adaptive, {"_SELF_TRAINING": 0.0}),
     "adaptive without smoothing": (adaptive, {"_SMOOTHING": 0.0}),
+    "adaptive without the allowance for underfitting": (adaptive, {"_STEPS_TO_FIT": 2**30}),
     "adaptive without the noise estimate": (adaptive, {"_FULL_NOISE": 1e-9}),
 }
 CELLS = (

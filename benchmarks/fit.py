@@ -71,7 +71,7 @@ def problem(folder: pathlib.Path, name: str, noise: str, seed: int, size: int | 
     return Problem(clean.relabel(labels).take(rows), wrong, test, len(data.classes), seed)
 
 
-def ours(case: Problem) -> dict[str, Any]:
+def ours(case: Problem, twins_too: bool) -> dict[str, Any]:
     """The whole of `fit`, then its recipes again with the clip taken out, and plain CE alone."""
     jax.clear_caches()  # A user's one fit pays for compilation, so every timed one does.
     started = time.perf_counter()
@@ -86,6 +86,8 @@ def ours(case: Problem) -> dict[str, Any]:
     trials = folds.run()
     results = {"fit": measure(trials), "plain_ce": measure(trials[:1])}
     unclipped = [trial for trial in trials if not trial.candidate.clip]
+    if not twins_too:
+        return results
     twins = [dataclasses.replace(t.candidate, clip=False) for t in trials if t.candidate.clip]
     return results | {"no_clipping": measure(unclipped + folds.try_all(twins))}
 
@@ -119,7 +121,7 @@ def peers(case: Problem) -> dict[str, Any]:
 
 def summarize(name: str, noise: str, trials: list[dict[str, Any]]) -> dict[str, Any]:
     def mean(side: str, method: str, measure: str) -> float:
-        values = [trial[side][method][measure] for trial in trials]
+        values = [trial[side].get(method, {}).get(measure) for trial in trials]
         return np.nan if None in values else round(float(np.mean(values)), 3)
 
     def over_peers(measure: str) -> Iterator[float]:
@@ -145,6 +147,7 @@ def main(arguments: list[str]) -> None:
     flags.define("seeds", TEXT, "Which to run; finished ones are reported too.", "0,1,2")
     flags.define("rows", COUNT, "Trains on only this many rows of each data set.")
     flags.define("peer", BOOLEAN, "With --nopeer, run only our side.", True)
+    flags.define("unclipped", BOOLEAN, "With --nounclipped, skip the recipes without a clip.", True)
     experiment.parse(arguments)
     flags.require("data_dir")
     jax.config.update("jax_enable_compilation_cache", False)
@@ -157,7 +160,11 @@ def main(arguments: list[str]) -> None:
         if not (path := store / f"{name}_{noise}_{seed}.json").exists():
             case = problem(folder, name, noise, int(seed), 100 if experiment.quick else rows)
             storage.write_json(
-                path, {"ours": ours(case), "peers": peers(case) if flags["peer"] else {}}
+                path,
+                {
+                    "ours": ours(case, flags["unclipped"]),
+                    "peers": peers(case) if flags["peer"] else {},
+                },
             )
             print(f"Finished {path.stem}", flush=True)
     found = {cell: sorted(store.glob("{}_{}_*.json".format(*cell))) for cell in CELLS}

@@ -122,7 +122,7 @@ def test_the_label_noise_benchmark_runs(script):
 @pytest.mark.slow
 def test_the_ablations_run(script):
     rows = script("benchmarks/ablations.py", "ablations")
-    assert len(rows) == 9 and all(float(row["digits, symmetric 0.8"]) > 0 for row in rows)
+    assert len(rows) == 10 and all(float(row["digits, symmetric 0.8"]) > 0 for row in rows)
 
 
 @pytest.mark.slow

@@ -22,6 +22,11 @@ _STANDARD_ERRORS, _FULL_GAP = 1.5, 0.06
 # The power of p at which a clipped weight fades, at no firmness and at full. Below this estimated
 # noise rate the fade flattens, so that clean labels are learnt as under cross-entropy.
 _FADES, _FULL_NOISE = (1.25, 2.0), 0.2
+# Between these shares of the right labels fitted, a network goes from underfitting to fitting. One
+# that underfits rejects many right labels, so firmness is waived and the fade is this gentle one.
+_UNDERFIT, _FIT, _UNDERFIT_FADE = 0.7, 0.85, 0.8
+# Every network underfits at first, and one that memorises quickly needs its clip by then.
+_STEPS_TO_FIT = 200
 # A network that does not memorise gains from small logits, which let hard examples return.
 _SMOOTHING = 0.03
 # The weight of an example's own averaged prediction, and the share of the steps it rises over.
@@ -97,14 +102,15 @@ class Adaptive:
         )
 
         state = state._replace(noise_rate=_noise_rate(state.noise_rate, logits, batch, real))
-        weights = _by_class.caps(clip, log_p, labels, self._fade(state), state.firmness).clip(max=1)
+        firmness, fade = _strength(state)
+        weights = _by_class.caps(clip, log_p, labels, fade, firmness).clip(max=1)
         beliefs, stored = follow(state.beliefs, batch, jnp.exp(log_softmax), _MOMENTUM)
         targets = beliefs**2 / jnp.square(beliefs).sum(-1, keepdims=True)
-        trust = _SELF_TRAINING * state.firmness * jnp.minimum(progress / _RISE, 1) * (1 - weights)
+        trust = _SELF_TRAINING * firmness * jnp.minimum(progress / _RISE, 1) * (1 - weights)
         possible = jnp.where(jnp.isneginf(log_softmax), 0, log_softmax)
         losses = -(
             weights * log_p
-            + _SMOOTHING * (1 - state.firmness) ** 2 * possible.mean(-1)
+            + _SMOOTHING * (1 - firmness) ** 2 * possible.mean(-1)
             + trust * (targets * possible).sum(-1)
         )
         # A label counts as rejected once it has lost half its weight.
@@ -113,12 +119,6 @@ class Adaptive:
             clipped=state.clip.clipped + (rejected - state.clip.clipped) * _rate(batch.step)
         )
         return jnp.where(held, 0, losses), state._replace(clip=clip, beliefs=stored)
-
-    def _fade(self, state: AdaptiveState) -> jax.Array:
-        low, high = _FADES
-        # A network that memorises soon agrees with wrong labels, which the estimate then misses.
-        noisy = jnp.clip((state.noise_rate / _FULL_NOISE) ** 2, state.firmness, 1)
-        return noisy * (low + (high - low) * state.firmness)
 
     def metrics(self, state: AdaptiveState) -> dict[str, Any]:
         """What it has measured, for logging."""
@@ -147,6 +147,19 @@ class Adaptive:
 
 def _rate(step: Any) -> Any:
     return _descent.RECENT / (step + _descent.RECENT)
+
+
+def _strength(state: AdaptiveState) -> tuple[jax.Array, jax.Array]:
+    """The firmness in force, and the power at which a clipped weight fades."""
+    agreeing = divide_or_zero(state.agreement[0, 0], state.agreement[0, 1])
+    fitted = agreeing / jnp.maximum(1 - state.noise_rate, 1e-3)
+    fits = jnp.clip((fitted - _UNDERFIT) / (_FIT - _UNDERFIT), 0, 1)
+    fits = jnp.maximum(fits, jnp.where(state.clip.step < _STEPS_TO_FIT, 1, state.firmness**2))
+    firmness, (low, high) = fits * state.firmness, _FADES
+    # A network that memorises soon agrees with wrong labels, which the estimate then misses.
+    noisy = jnp.clip((state.noise_rate / _FULL_NOISE) ** 2, firmness, 1)
+    fade = _UNDERFIT_FADE + fits * (low - _UNDERFIT_FADE) + firmness * (high - low)
+    return firmness, noisy * fade
 
 
 def _noise_rate(earlier: jax.Array, logits: jax.Array, batch: Batch, real: jax.Array) -> jax.Array:
