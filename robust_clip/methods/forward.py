@@ -30,7 +30,8 @@ class Forward:
 
     Unless T is given, the run begins with plain cross-entropy, for the share `warmup` of its
     epochs. Row i of T is then the model's p on the example at the 97th percentile of p_i, and the
-    same network goes on under the corrected loss.
+    same network goes on under the corrected loss. A class with under 6% of the examples takes the
+    middle of its own share instead.
 
     >>> method = rc.methods.Forward(transition=[[0.6, 0.4], [0.0, 1.0]])
     >>> batch = rc.methods.Batch(labels=jnp.array([1]), rows=jnp.array([0]), step=0)
@@ -78,7 +79,11 @@ class Forward:
 
 
 def _anchors(predictions: jax.Array) -> jax.Array:
-    return predictions[predictions.argsort(0)[round(_ANCHOR_PERCENTILE * (len(predictions) - 1))]]
+    # The 97th percentile lies outside a class that has under 3% of the examples.
+    ranks = jnp.maximum(_ANCHOR_PERCENTILE, 1 - predictions.mean(0) / 2) * (len(predictions) - 1)
+    return predictions[
+        jnp.take_along_axis(predictions.argsort(0), ranks.round().astype(int)[None], 0)[0]
+    ]
 
 
 CHOICE = MethodChoice(

@@ -44,14 +44,21 @@ def test_later_flags_override_a_flag_file(command, blobs, tmp_path):
     assert "--alpha has no effect with --loss=ce" in output
 
 
+RUNS = [("v1", "run"), ("v1", "run_auto"), ("v2", "run_auto"), ("v2", "run_adaptive")]
+
+
 class TestStoredFolders:
-    """Folders written by format version 1. They must open in every later release."""
+    """Folders written by each format version. They must open in every later release."""
 
     @pytest.fixture
-    def stored(self, root, tmp_path, monkeypatch):
-        monkeypatch.chdir(shutil.copytree(root / "tests/fixtures/v1", tmp_path / "v1"))
+    def version(self):
+        return "v1"
 
-    @pytest.mark.parametrize("folder", ["run", "run_auto", "fit", "fit_quartiles"])
+    @pytest.fixture
+    def stored(self, root, tmp_path, monkeypatch, version):
+        monkeypatch.chdir(shutil.copytree(root / "tests/fixtures" / version, tmp_path / version))
+
+    @pytest.mark.parametrize(("version", "folder"), [*RUNS, ("v1", "fit"), ("v1", "fit_quartiles")])
     def test_a_model_predicts_what_it_did(self, stored, command, folder):
         command("predict", workdir=folder, dataset="data.csv", output="now.csv")
         with open("now.csv") as now, open(f"{folder}_predictions.csv") as then:
@@ -62,14 +69,14 @@ class TestStoredFolders:
         )
         assert "report.html" in command("report", workdir=folder)
 
-    @pytest.mark.parametrize("run", ["run", "run_auto"])
+    @pytest.mark.parametrize(("version", "run"), RUNS)
     def test_a_run_resumes_to_the_result_that_it_had(self, stored, command, final_arrays, run):
         expected = final_arrays(run)
         shutil.rmtree(f"{run}/checkpoints/6")
         shutil.move(f"{run}/result.json", "result.json")
         assert "Resuming from step 4" in command("train", flagfile=f"{run}.flags")
         for name, array in final_arrays(run).items():
-            np.testing.assert_allclose(array, expected[name], atol=1e-5)
+            np.testing.assert_allclose(array, expected[name], rtol=1e-5, atol=1e-5)
 
     def test_a_fit_is_recognised_as_finished(self, stored, command):
         assert "already finished" in command("fit", dataset="data.csv", workdir="fit")

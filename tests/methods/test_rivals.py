@@ -95,3 +95,10 @@ def test_forward_correction_estimates_its_matrix_from_the_97th_percentile():
         )
         anchors = [np.abs(p[:, i] - np.percentile(p[:, i], 97)).argmin() for i in range(3)]
         assert_allclose(losses, -np.log((p @ p[anchors] if step == 2 else p)[:, 0]), rtol=1e-4)
+
+
+def test_forward_correction_finds_an_anchor_within_each_of_many_classes():
+    labels, method = jnp.arange(1000) % 100, rc.methods.Forward()
+    state = method.init(Setup(1000, 100, 1, 2))
+    state = method.apply(20.0 * jnp.eye(100)[labels], Batch(labels, jnp.arange(1000), 0), state)[1]
+    assert_allclose(state.transition, np.eye(100), atol=1e-4)

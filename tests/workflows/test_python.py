@@ -126,8 +126,9 @@ def test_a_bad_call_gets_one_message(flags, message):
         rc.train(**flags)
 
 
-def test_an_estimator_pickled_by_version_1_opens_and_is_pickled_as_files(root):
-    stored = root / "tests/fixtures/v1"
+@pytest.mark.parametrize("version", ["v1", "v2"])
+def test_a_pickled_estimator_opens_and_is_pickled_again_as_files(root, version):
+    stored = root / "tests/fixtures" / version
     model = pickle.loads((stored / "estimator.pickle").read_bytes())
     expected, x = (
         pd.read_csv(stored / "estimator_predictions.csv"),
@@ -138,7 +139,10 @@ def test_an_estimator_pickled_by_version_1_opens_and_is_pickled_as_files(root):
     for opened in (model, pickle.loads(again)):
         assert_allclose(opened.predict_proba(x), expected[model.classes_], atol=1e-5)
         assert_allclose(opened.label_scores_, expected.score)
-    assert (
-        rc.load(stored / "fit").predict(x).tolist()
-        == pd.read_csv(stored / "fit_predictions.csv").prediction.tolist()
-    )
+
+
+def test_a_fit_workdir_loads(root):
+    stored = root / "tests/fixtures/v1"
+    run, expected = rc.load(stored / "fit"), pd.read_csv(stored / "fit_predictions.csv")
+    assert run.predict(pd.read_csv(stored / "data.csv")).tolist() == expected.prediction.tolist()
+    assert run.suspects.score.is_monotonic_decreasing
