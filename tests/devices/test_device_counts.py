@@ -21,6 +21,11 @@ SGD = {"optimizer": "sgd", "learning_rate": 0.05, "noise_rate": 0.3, "epochs": 2
         ),
         pytest.param(
             (6,),
+            {"mixup": 1, "label_smoothing": 0.1, "clip": "cl", "hidden": 5, "batch_size": 13},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            (6,),
             {"objective": "ber,auc", "clip": "cl", "model": "linear", "batch_size": 6},
             marks=pytest.mark.slow,
         ),
@@ -64,12 +69,16 @@ def test_same_parameters_and_metrics(command, python, blobs, final_arrays, tmp_p
     )
     names = [path.parent.name for path in tmp_path.glob("one/*/result.json")]
     assert len(names) == np.prod([len(str(value).split(",")) for value in flags.values()])
+    # fastnet starts with many ties in its pools, which rounding breaks either way.
+    slack = 50 if flags.get("model") == "fastnet" else 1
     for name in names:
         one, four = (tmp_path / count / name for count in ("one", "four"))
         theirs = final_arrays(four)
         for key, array in final_arrays(one).items():
-            assert_allclose(theirs[key], array, rtol=1e-3, atol=2e-5, err_msg=f"{name} {key}")
+            assert_allclose(
+                theirs[key], array, rtol=1e-3, atol=2e-5 * slack, err_msg=f"{name} {key}"
+            )
         last = [
             json.loads((run / "metrics.jsonl").read_text().splitlines()[-1]) for run in (one, four)
         ]
-        assert last[1] == pytest.approx(last[0], abs=1e-4)
+        assert last[1] == pytest.approx(last[0], abs=1e-4 * slack)
