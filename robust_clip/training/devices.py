@@ -9,6 +9,10 @@ import jax
 import numpy as np
 
 AXIS = "devices"
+# A CPU program takes hundreds of the 65,530 memory maps that Linux allows a process. JAX keeps
+# every one, so a long sweep or notebook would crash unless they were dropped now and then.
+_MOST_PROGRAMS = 48
+_held: set[Any] = set()
 
 
 def axis_name() -> str | None:
@@ -39,7 +43,18 @@ _place = jax.pmap(lambda tree: tree)
 
 def on_each(function: Callable[..., Any], donate_argnums: Any = ()) -> Callable[..., Any]:
     """Runs a function on every device. Its arguments and results have a leading device axis."""
-    return jax.pmap(function, AXIS, donate_argnums=donate_argnums)
+    compiled = jax.pmap(function, AXIS, donate_argnums=donate_argnums)
+
+    def call(*arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        signature = function, structure, *(leaf.shape for leaf in leaves)
+        if signature not in _held and len(_held) >= _MOST_PROGRAMS:
+            jax.clear_caches()
+            _held.clear()
+        _held.add(signature)
+        return compiled(*arguments)
+
+    return call
 
 
 def cpu_cores() -> int:

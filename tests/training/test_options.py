@@ -1,5 +1,7 @@
 """AdamW, soft labels, long tails, the ceiling and each example's history."""
 
+import gc
+
 import jax
 import numpy as np
 import optax
@@ -8,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
 import robust_clip as rc
-from robust_clip.training import feed
+from robust_clip.training import devices, feed
 from robust_clip.workflows import task
 from robust_clip.workflows.config import Config
 
@@ -83,3 +85,14 @@ def test_the_ceiling_masks_exactly_the_wrong_labels(blobs):
     ready = task.prepare(Config(dataset=blobs(), noise_rate=0.5, intact_only=True, epochs=1))
     ((portion, _),) = feed.stacks(ready.job, 0)
     assert sorted(portion.rows[portion.mask]) == np.flatnonzero(~ready.corrupted).tolist()
+
+
+def test_old_programs_are_freed_so_that_a_long_sweep_can_go_on_compiling(monkeypatch):
+    monkeypatch.setattr(devices, "_MOST_PROGRAMS", 2)
+    run, client = devices.on_each(lambda x: x.sum()), jax.devices()[0].client
+    counts = []
+    for size in range(1, 9):
+        assert run(np.ones((jax.local_device_count(), size)))[0] == size
+        gc.collect()
+        counts.append(len(client.live_executables()))
+    assert counts[-1] <= min(counts) + 1

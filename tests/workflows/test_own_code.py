@@ -127,6 +127,7 @@ def test_a_mistake_is_one_message_before_anything_is_written(
 def test_a_sweep_of_own_code_traces_the_step_once(command, blobs, tmp_path, monkeypatch):
     from robust_clip.training import step
 
+    monkeypatch.setattr("robust_clip.training.devices._held", set())
     traces, real = [], step.train_step
     monkeypatch.setattr(step, "train_step", lambda *args: traces.append(1) or real(*args))
     command("sweep", dataset=blobs(), seed="0,1", noise_rate="0,0.2", epochs=1, workdir="s", **OWN)
