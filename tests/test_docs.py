@@ -17,6 +17,7 @@ from robust_clip.cli.main import dispatch
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOW = ("fit", "extending", "methods", "training")
 
 
 def blocks(page, *languages):
@@ -34,7 +35,7 @@ def commands(code):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name == "fit.md"))
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in SLOW))
         for page in PAGES
         if blocks(page, "python", "bash")
     ],

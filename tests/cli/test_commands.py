@@ -81,6 +81,7 @@ class TestStoredFolders:
     def test_a_fit_is_recognised_as_finished(self, stored, command):
         assert "already finished" in command("fit", dataset="data.csv", workdir="fit")
 
+    @pytest.mark.slow
     def test_an_unfinished_fit_is_finished_and_its_parts_are_left(self, stored, command):
         output = command("fit", dataset="data.csv", epochs=1, workdir="fit_unfinished")
         assert "trained again" in output and os.listdir("fit_unfinished/parts")

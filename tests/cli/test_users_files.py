@@ -32,6 +32,7 @@ def test_a_file_in_the_way_is_named_and_kept(command, blobs, tmp_path, name, fil
     assert (tmp_path / file).read_text() == "mine" and not (tmp_path / "config.json").exists()
 
 
+@pytest.mark.slow
 def test_fit_leaves_a_folder_called_parts(command, stored, tmp_path):
     (tmp_path / "parts").mkdir()
     data = shutil.copy(stored / "data.csv", tmp_path / "parts")

@@ -42,6 +42,7 @@ def test_firmness_follows_the_gap_between_trained_rows_and_the_probe(on_probe, f
     assert towards_own.all() if firmness else not towards_own.any()
 
 
+@pytest.mark.slow
 def test_it_resists_noise_and_ranks_the_wrong_labels():
     flags = {"dataset": "digits", "noise_rate": 0.6, "epochs": 60, "eval_every": 60}
     plain, run = (rc.train(method=method, **flags) for method in ("supervised", "adaptive"))

@@ -81,6 +81,7 @@ def test_predict_finds_columns_by_name_and_replaces_only_predictions(fitted, com
         command("predict", workdir=fitted, dataset=new, output=new)
 
 
+@pytest.mark.slow
 def test_a_stopped_fit_keeps_its_finished_candidates(fitted, command, tmp_path, monkeypatch):
     real, trained = candidate_training.train, []
 
