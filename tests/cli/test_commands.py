@@ -86,6 +86,7 @@ class TestStoredFolders:
         output = command("fit", dataset="data.csv", epochs=1, workdir="fit_unfinished")
         assert "trained again" in output and os.listdir("fit_unfinished/parts")
 
+    @pytest.mark.slow
     def test_a_sweep_keeps_its_runs_and_pools_them_with_new_seeds(self, stored, command):
         flags = {"dataset": "data.csv", "hidden": 4, "epochs": 2, "noise_rate": 0.2}
         command("report", workdir="sweep")
@@ -97,6 +98,7 @@ class TestStoredFolders:
         assert rc.load("sweep/clip=none,seed=0").result["format_version"] == 1
         assert rc.load("sweep/clip=cl,tau=auto,seed=0").config["tau_rule"] == "by_class"
 
+    @pytest.mark.slow
     def test_the_two_automatic_rules_are_reported_apart(self, stored, command):
         os.mkdir("both")
         shutil.move("run_auto", "both")

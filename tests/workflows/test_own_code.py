@@ -124,6 +124,7 @@ def test_a_mistake_is_one_message_before_anything_is_written(
     assert "\n" not in str(error.value) and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_of_own_code_traces_the_step_once(command, blobs, tmp_path, monkeypatch):
     from robust_clip.training import step
 

@@ -62,6 +62,7 @@ def test_a_test_split_may_be_given_and_a_lost_class_is_named(caplog):
     assert "never predicted on the test set: '2'" in caplog.text and run.result["warnings"]
 
 
+@pytest.mark.slow
 def test_a_sweep_crosses_lists_and_keeps_two_lambdas_apart(tmp_path):
     plain = optax.softmax_cross_entropy_with_integer_labels
     losses = [lambda z, y: plain(z, y), lambda z, y: -plain(z, y)]
@@ -98,6 +99,7 @@ def test_training_starts_from_saved_weights(source, tmp_path):
         rc.train(dataset=(X, Y), init_from=start, **QUICK | {"model": "mlp"})
 
 
+@pytest.mark.slow
 def test_saved_weights_keep_their_encoding_and_a_new_head_starts_afresh(caplog):
     flags = QUICK | {"model": "mlp", "hidden": 4, "quiet": False}
     first = rc.train(dataset=(FRAME, Y), **flags)
