@@ -15,9 +15,11 @@ SGD = {"optimizer": "sgd", "learning_rate": 0.05, "noise_rate": 0.3, "epochs": 2
     ("shape", "flags"),
     [
         # 13 divides neither the devices nor the data, so there is padding of both kinds.
-        (
+        ((6,), {"clip": "cl", "hidden": 5, "dropout": 0.3, "batch_size": 13}),
+        pytest.param(
             (6,),
-            {"clip": "none,global,per_example,l,cl", "hidden": 5, "dropout": 0.3, "batch_size": 13},
+            {"clip": "none,global,per_example,l", "hidden": 5, "dropout": 0.3, "batch_size": 13},
+            marks=pytest.mark.slow,
         ),
         pytest.param(
             (6,),

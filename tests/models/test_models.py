@@ -58,6 +58,7 @@ def test_products_and_native_layers_give_the_same_outputs_and_gradients(layer, s
     assert_paths_agree(layer, x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bottleneck", [False, True])
 def test_both_paths_of_a_resnet_agree(bottleneck):
     x = np.random.RandomState(1).randn(4, 6, 6, 3).astype(np.float32)

@@ -210,6 +210,7 @@ def test_a_sweep_over_numbers_traces_the_step_once(command, blobs, tmp_path, mon
     assert (len(traces), len(list(tmp_path.glob("*/result.json")))) == (1, 16)
 
 
+@pytest.mark.slow
 def test_bfloat16_lenet_learns_with_float32_parameters(command, blobs, final_arrays, tmp_path):
     flags = {"dtype": "bfloat16", "learning_rate": 0.01, "epochs": 6, "validation_fraction": 0.2}
     command("train", dataset=blobs(2, (16, 16, 1)), workdir=tmp_path, **flags)

@@ -37,6 +37,7 @@ def test_shards_share_the_work_and_changed_data_is_refused(command, blobs, tmp_p
         command("sweep", **flags)
 
 
+@pytest.mark.slow
 def test_impossible_combinations_are_skipped_and_named(command, blobs, tmp_path):
     flags = FLAGS | {"dataset": blobs(), "loss": "ce,sce", "clip": "none,cl", "seed": "0,1"}
     output = command("sweep", workdir=tmp_path, **flags)
