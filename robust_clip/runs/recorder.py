@@ -26,7 +26,11 @@ class Recorder(Observer):
     """
 
     def __init__(
-        self, directory: RunDirectory | None, checkpoint_seconds: float, start: Progress, then: Observer
+        self,
+        directory: RunDirectory | None,
+        checkpoint_seconds: float,
+        start: Progress,
+        then: Observer,
     ) -> None:
         self._directory, self._checkpoint_seconds, self._then = directory, checkpoint_seconds, then
         self._logged, self._step, self._saved_at = len(start.history), start.step, time.monotonic()

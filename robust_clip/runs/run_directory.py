@@ -7,9 +7,8 @@ from typing import Any
 
 import robust_clip
 from robust_clip._errors import InputError
-from robust_clip.runs import ownership, version1
-from robust_clip.runs import storage
 from robust_clip._settings import as_text
+from robust_clip.runs import ownership, storage, version1
 
 EVENTS = "events.out.tfevents.robust_clip"
 PARTS = ".robust_clip_parts"
@@ -117,7 +116,9 @@ class RunDirectory:
 def identity(description: Record) -> str:
     """Equal for two descriptions exactly when they are of the same run."""
     settings = description["config"].items()
-    applying = {name: value for name, value in settings if name not in LOCATIONS and value is not None}
+    applying = {
+        name: value for name, value in settings if name not in LOCATIONS and value is not None
+    }
     return json.dumps([applying, description["data"]["fingerprint"]], sort_keys=True)
 
 
@@ -142,5 +143,8 @@ def _difference(stored: Record, description: Record, defaults: Record) -> str | 
 
 def sources(settings: Record) -> str:
     """The files that a fingerprint covers."""
-    files = [settings.get(name) for name in ("dataset", "noisy_labels", "init_from", "transition", "noise")]
+    files = [
+        settings.get(name)
+        for name in ("dataset", "noisy_labels", "init_from", "transition", "noise")
+    ]
     return " or ".join(f for f in files if f and f not in ("symmetric", "pair", "instance"))

@@ -1,0 +1,1 @@
+"""The stored formats: folders, checkpoints, locks and readers of older versions. Internal."""
