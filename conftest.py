@@ -13,6 +13,8 @@ def pytest_configure(config: pytest.Config) -> None:
         config.add_cleanup(cache.cleanup)
         os.environ["ROBUST_CLIP_TEST_CACHE"] = cache.name
     os.environ["XDG_CACHE_HOME"] = os.environ["ROBUST_CLIP_TEST_CACHE"]
+    # gcsfs reads this on import. With it on, it would ask Google what type a bucket is.
+    os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
     # Tiny programs spend their time being optimised, not running.
     os.environ.setdefault(
         "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"

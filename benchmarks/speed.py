@@ -36,7 +36,7 @@ from robust_clip.workflows.config import Config
 
 Row = dict[str, Any]
 # Multiply-adds in one example's forward pass by direct convolution. A step takes three times that.
-MULTIPLY_ADDS = {"lenet": 416_520, "resnet18": 555_422_720}
+MULTIPLY_ADDS = {"lenet": 416_520, "resnet18": 555_422_720, "fastnet": 9_806_336}
 
 
 def row(measure: str, values: Sequence[float], unit: str, detail: str = "") -> Row:
@@ -225,7 +225,10 @@ def main(arguments: list[str]) -> None:
     flags.define("cifar", TEXT, "A file of CIFAR-10 images to use in its place.", "cifar10")
     flags.define("rounds", COUNT, "Turns that each side gets.", 5)
     flags.define(
-        "parts", TEXT, "What to measure.", "lenet,resnet18,clips,adaptive,loss,start,scaling"
+        "parts",
+        TEXT,
+        "What to measure.",
+        "lenet,fastnet,resnet18,clips,adaptive,loss,start,scaling",
     )
     experiment.parse(arguments)
     rounds, small = (1, 64) if experiment.quick else (flags["rounds"], None)
@@ -233,11 +236,14 @@ def main(arguments: list[str]) -> None:
     lenet = Config(dataset="mnist", model="lenet", epochs=2, train_size=small, **common)
     # CIFAR's own proportion of test to training examples.
     sizes: Row = {"train_size": small or 640, "test_size": 128, "epochs": 1}
+    quick: Row = {"first_rows": f"{small or 4000}:{small or 500}", "epochs": 2, "clip": "cl"}
+    fastnet = Config(dataset=flags["cifar"], data_dir=flags["data_dir"], model="fastnet", **quick)
     resnet = Config(dataset=flags["cifar"], model="resnet18", **sizes, **common)
     with tempfile.TemporaryDirectory() as name:
         scratch = pathlib.Path(name)
         parts: dict[str, Callable[[], Any]] = {
             "lenet": lambda: alone(throughput, lenet, rounds, scratch),
+            "fastnet": lambda: alone(throughput, fastnet, rounds, scratch),
             "resnet18": lambda: alone(throughput, resnet, rounds, scratch),
             "clips": lambda: clipping(rounds),
             "adaptive": lambda: adaptive(flags["data_dir"], rounds, small),

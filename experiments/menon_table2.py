@@ -34,7 +34,10 @@ def main(arguments: list[str]) -> None:
     experiment = Experiment(__file__, __doc__)
     flags = experiment.flags
     flags.define(
-        "recipe", one_of("mnist", "cifar10", "cifar100", "standin"), "What to run.", "mnist"
+        "recipe",
+        one_of("mnist", "cifar10", "cifar100", "standin"),
+        "What to run. standin is too short to show anything; cifar_table.py replaces it.",
+        "mnist",
     )
     flags.define("dataset", TEXT, "A file to use in place of the recipe's data set.")
     flags.define("tau", one_of("published", "validated"), "The tau of PHuber rows.", "published")
@@ -72,9 +75,7 @@ def main(arguments: list[str]) -> None:
             )
     experiment.save_table(name, rows)
     with pages.style():
-        experiment.save_figure(
-            name, draw_standin(rows) if recipe == "standin" else draw(rows, recipe)
-        )
+        experiment.save_figure(name, draw(rows, recipe))
 
 
 def choose_tau(runs: list[Entry]) -> list[dict[str, Any]]:
@@ -111,24 +112,6 @@ def draw(rows: list[dict[str, Any]], recipe: str) -> Figure:
             axes.set_ylim(min(94, axes.get_ylim()[0]), max(99.5, axes.get_ylim()[1]))
     names = ["robust_clip", "Menon et al. (2020)", "Mizrahi et al. (2021)"]
     figure.legend(axes.containers, names, loc="outside lower center", ncols=3)
-    return figure
-
-
-def draw_standin(rows: list[dict[str, Any]]) -> Figure:
-    figure = Figure(figsize=(8, 3.8))
-    axes, places = figure.subplots(), np.arange(len(rows))
-    labels = {
-        "ours": "Stand-in: narrow ResNet-18, 5,000 images",
-        "paper": "Paper: ResNet-50, 50,000",
-    }
-    for shift, (source, label) in zip((-0.2, 0.2), labels.items(), strict=True):
-        axes.bar_label(
-            axes.bar(places + shift, [r[source] for r in rows], 0.4, label=label), fmt="%.1f"
-        )
-    axes.set_xticks(places, [row["method"] for row in rows])
-    title = f"A stand-in for CIFAR-10 at noise rate {rows[0]['noise_rate']}, not a reproduction"
-    axes.set(title=title, ylabel="Test accuracy (%)", ylim=(0, 100))
-    figure.legend(loc="outside lower center", ncols=2)
     return figure
 
 

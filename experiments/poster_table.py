@@ -15,7 +15,7 @@ from scipy import stats
 from robust_clip._errors import InputError
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment, matching, percent
-from robust_clip.data.download import Remote, cache_folder, download
+from robust_clip.data.download import Remote, cache_folder, download, local_folder
 from robust_clip.runs import storage
 from robust_clip.training.objectives import OBJECTIVES
 from robust_clip.workflows import pages
@@ -27,6 +27,8 @@ class Source(NamedTuple):
     shape: tuple[int, int]
     label_column: int
     positive: str
+    size: int | None = None
+    sha256: str | None = None
 
 
 UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases"
@@ -34,8 +36,22 @@ PMLB = "https://github.com/EpistasisLab/pmlb/raw/master/datasets"
 SOURCES = {
     "spambase": Source(f"{UCI}/spambase/spambase.data", (4601, 58), -1, "1"),
     # The poster does not say how it made three classes into two.
-    "waveform": Source(f"{PMLB}/waveform_21/waveform_21.tsv.gz", (5000, 22), -1, "0"),
-    "twonorm": Source(f"{PMLB}/twonorm/twonorm.tsv.gz", (7400, 21), -1, "1"),
+    "waveform": Source(
+        f"{PMLB}/waveform_21/waveform_21.tsv.gz",
+        (5000, 22),
+        -1,
+        "0",
+        180_509,
+        "7c2cc6b218c3c4868ccc2edcf6a637c796f4e6bf4ad9f0994e95a260bfe3aabc",
+    ),
+    "twonorm": Source(
+        f"{PMLB}/twonorm/twonorm.tsv.gz",
+        (7400, 21),
+        -1,
+        "1",
+        416_280,
+        "00e254e3cc6879b3c08cfc5a96ad882a6b1b0a232afcff4934bc1555e05f7168",
+    ),
     "mushroom": Source(f"{UCI}/mushroom/agaricus-lepiota.data", (8124, 23), 0, "p"),
 }
 QUICK = {"seed": "0,1", "epochs": "2", "train_size": "40", "test_size": "10"}
@@ -44,7 +60,7 @@ QUICK = {"seed": "0,1", "epochs": "2", "train_size": "40", "test_size": "10"}
 def main(arguments: list[str]) -> None:
     experiment = Experiment(__file__, __doc__)
     experiment.parse(arguments)
-    folder = pathlib.Path(experiment.flags["data_dir"] or cache_folder() / "tables").expanduser()
+    folder = local_folder(experiment.flags["data_dir"] or cache_folder() / "tables")
     names = ["spambase"] if experiment.quick else list(SOURCES)
     changes = QUICK | {"loss": "barrier_hinge,ce"} if experiment.quick else {}
     files = {name: str(table_file(name, folder)) for name in names}
@@ -82,11 +98,11 @@ def leaders(trials: list[list[float]]) -> list[bool]:
 
 
 def table_file(name: str, folder: pathlib.Path) -> pathlib.Path:
-    """The table as a CSV file. Its sources publish no checksums, so its shape is checked."""
+    """The table as a CSV file. UCI publishes no checksums, so its shape is checked too."""
     path, source = folder / f"{name}.csv", SOURCES[name]
     if path.exists():
         return path
-    remote, tabbed = Remote(source.url), ".tsv" in source.url
+    remote, tabbed = Remote(source.url, source.size, source.sha256), ".tsv" in source.url
     raw = folder / remote.name
     if not raw.exists():
         download([remote], folder)

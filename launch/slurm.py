@@ -20,13 +20,17 @@ SCRIPT = """\
 #!/bin/bash
 job=$SLURM_JOB_ID
 [[ -n $SLURM_ARRAY_JOB_ID ]] && job=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID
-# USR1 warns of the time limit. On preemption the tasks get TERM, and Slurm requeues the job itself.
+# USR1 warns of the time limit, and on preemption the tasks get TERM. Before 24.05, Slurm does not
+# requeue a job that exits within its grace time, so in both cases the job requeues itself.
 trap 'out_of_time=1; scancel --signal=TERM "$job"' USR1
 trap : TERM
 {command} &
 step=$!
 until wait $step; status=$?; ! kill -0 $step 2>/dev/null; do :; done
-[[ -n $out_of_time && $status != 0 ]] && scontrol requeue "$job"
+if [[ $status != 0 ]]; then
+  [[ $(scontrol show job "$job") =~ PreemptTime=[0-9] ]] && preempted=1
+  [[ -n $out_of_time$preempted ]] && scontrol requeue "$job"
+fi
 exit $status
 """
 

@@ -62,6 +62,25 @@ def test_table_2(script, data_dir):
     assert [(row["paper"], row["runs"]) for row in rows][::5] == [("91.1", "1"), ("97.8", "1")]
 
 
+@pytest.mark.slow
+def test_the_cifar_table(script, blobs, tmp_path):
+    arrays = dict(np.load(blobs(10, (8, 8, 3))))
+    np.savez(tmp_path / "c.npz", y_worst=np.roll(arrays["y_train"], 1), **arrays)
+    rows = script("experiments/cifar_table.py", "cifar_table", f"--dataset={tmp_path}/c.npz")
+    assert [(row["noise"], row["runs"], row["paper"]) for row in rows][2::2] == [
+        ("0.4", "1", "61.4"),
+        ("human", "1", ""),
+    ]
+
+
+@pytest.mark.slow
+def test_the_accelerator_check(python, root, tmp_path):
+    python.run(root / "benchmarks/accelerator.py", "--quick", f"--workdir={tmp_path}")
+    (path,) = tmp_path.glob("quick/results/accelerator_*.csv")
+    check, *timed = csv.DictReader(path.read_text().splitlines())
+    assert check["agrees"] == "True" and [float(row["ours"]) > 0 for row in timed] == [True] * 4
+
+
 def test_table_2_reports_cells_that_have_not_run(script, data_dir):
     rows = script("experiments/menon_table2.py", "table2_mnist", data_dir, "--notrain")
     assert [(row["ours"], row["runs"]) for row in rows] == [("", "0")] * 6

@@ -143,13 +143,13 @@ wait_for() {
 }
 lines() { cat job/metrics.jsonl 2>/dev/null | wc -l; }
 start_again() {
-  wait_for '[[ $(squeue -h -o %t) == PD ]]'
+  wait_for '[[ $(squeue -h -j 1 -o %t) == PD ]]'
   # A requeued job is held back for two minutes, and its first credential stays revoked a while.
   sleep 2; scontrol update JobId=1 StartTime=now
 }
 "$@" train $FLAGS --epochs=150 --checkpoint_seconds=0 --tasks_per_node=2 --workdir=job
 wait_for '(($(lines) > 2))'
-scontrol requeue 1
+sbatch --partition=urgent --ntasks=2 --output=/dev/null --wrap=true
 start_again
 wait_for 'grep -q Resuming job/slurm-1.out'
 before=$(lines); wait_for '(($(lines) > before + 2))'
@@ -162,7 +162,7 @@ wait_for '[[ -z $(squeue -h) ]]'
 
 
 @pytest.mark.slow
-def test_real_slurm_a_two_task_job_that_is_requeued_twice_and_an_array(
+def test_real_slurm_a_two_task_job_that_is_preempted_and_then_runs_out_of_time_and_an_array(
     python, root, blobs, tmp_path
 ):
     if not (shutil.which("slurmctld") and os.geteuid() == 0):

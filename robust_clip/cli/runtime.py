@@ -16,6 +16,7 @@ from robust_clip._settings import BOOLEAN, COUNT, NON_NEGATIVE, SEED, TEXT, Kind
 from robust_clip.cli.flags import Flags
 from robust_clip.data.download import cache_folder
 from robust_clip.models import MODELS
+from robust_clip.runs import storage
 from robust_clip.runs.recorder import CHECKPOINT_SECONDS
 from robust_clip.training import cluster, devices
 from robust_clip.workflows.config import Config
@@ -34,7 +35,7 @@ def define_flags(flags: Flags, sharded: bool = False) -> None:
     flags.define(
         "checkpoint_seconds",
         NON_NEGATIVE,
-        "Longest time between checkpoints within an epoch.",
+        "Longest time between checkpoints.",
         CHECKPOINT_SECONDS,
     )
     flags.define("export_labels", BOOLEAN, "Also write labels.csv: true and given labels.", False)
@@ -118,7 +119,8 @@ def run(command: Callable[[list[str]], int | None]) -> NoReturn:
     except (InputError, RunError, OSError) as error:
         message, code = f"Error: {error}", 2 if isinstance(error, InputError) else 1
     except Exception as error:
-        message, code = cluster.explain(error) or traceback.format_exc(), 1
+        known = cluster.explain(error) or storage.explain(error)
+        message, code = known or traceback.format_exc(), 1
     print(message, file=sys.stderr, flush=True)
     if jax.distributed.is_initialized():
         # A normal exit would wait five minutes for processes that are waiting for this one.

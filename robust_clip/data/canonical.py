@@ -10,7 +10,7 @@ import numpy as np
 
 from robust_clip._errors import InputError
 from robust_clip.data.dataset import Dataset, Split
-from robust_clip.data.download import Remote, cache_folder, download
+from robust_clip.data.download import Remote, cache_folder, download, is_url, local_folder, mirror
 
 _MNIST = "https://storage.googleapis.com/cvdf-datasets/mnist/"
 _FASHION = "http://fashion-mnist.s3-website.eu-central-1.amazonaws.com/"
@@ -83,10 +83,19 @@ def read_digits() -> Dataset:
 
 def read_canonical(name: str, data_dir: str | None) -> Dataset:
     """Reads a set from `data_dir` or its subfolder of that name, downloading what is missing."""
-    root = pathlib.Path(data_dir).expanduser() if data_dir else cache_folder()
+    root = folder_for(name, SOURCES[name], data_dir)
+    return _read_cifar(name, root) if name in _CIFAR_LAYOUT else _read_idx_set(name, root)
+
+
+def folder_for(name: str, files: list[Remote], data_dir: str | None) -> pathlib.Path:
+    """Where on a disk to look for a set. A bucket's files are first copied to the cache."""
+    if is_url(data_dir):
+        mirror(files, str(data_dir), name)
+        return cache_folder()
+    root = local_folder(data_dir or cache_folder())
     if root.is_file():
         raise InputError(f"--data_dir={root} is a file; it must be a folder.")
-    return _read_cifar(name, root) if name in _CIFAR_LAYOUT else _read_idx_set(name, root)
+    return root
 
 
 def _read_idx_set(name: str, root: pathlib.Path) -> Dataset:

@@ -1,21 +1,20 @@
 """Fetches a file whole and verified, or not at all."""
 
 import dataclasses
-import hashlib
-import http.client
 import os
 import pathlib
-import urllib.request
-import uuid
-
-import tqdm
+import sys
+from collections.abc import Sequence
+from typing import Any
 
 from robust_clip._errors import InputError
+
+RETRIES = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Remote:
-    """A file to fetch. With no size and checksum, its reader must check what arrives."""
+    """A file to fetch. With no checksum, its reader must check what arrives."""
 
     url: str
     size: int | None = None
@@ -32,41 +31,62 @@ def cache_folder() -> pathlib.Path:
     return pathlib.Path(root) / "robust_clip"
 
 
-def download(files: list[Remote], folder: pathlib.Path) -> None:
+def is_url(location: object) -> bool:
+    return "://" in str(location)
+
+
+def local_folder(location: str | os.PathLike[str]) -> pathlib.Path:
+    if is_url(location):
+        raise InputError(f"--data_dir={location}: here it must be a folder on a disk.")
+    return pathlib.Path(location).expanduser()
+
+
+def download(files: Sequence[Remote], folder: pathlib.Path) -> None:
     """Fetches each file into `folder`. If one fails, the message lists those still missing."""
     for index, remote in enumerate(files):
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            _fetch(remote, folder / remote.name)
-        except (OSError, http.client.HTTPException) as error:
+            _fetch(remote, folder)
+        except (OSError, ValueError) as error:
             missing = "".join(f"\n  {file.url}" for file in files[index:])
             raise InputError(
-                f"Could not download {remote.name} ({error}). Put these files in {folder}, or "
-                f"name a folder that has them with --data_dir:{missing}"
+                f"Could not download {remote.name} ({str(error).split('. ')[0]}). Put these files "
+                f"in {folder}, or name a folder that has them with --data_dir:{missing}"
             ) from error
 
 
-def _fetch(remote: Remote, target: pathlib.Path) -> None:
-    # A name of its own, because the jobs of a sweep may all download at once.
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    digest, size = hashlib.sha256(), 0
+def mirror(files: Sequence[Remote], url: str, name: str) -> None:
+    """Brings a set's files into the cache from a bucket, and adds to the bucket those it lacks."""
+    import upath  # noqa: PLC0415 - only buckets need it.
+
+    folder = cache_folder() / name
     try:
-        with (
-            urllib.request.urlopen(remote.url, timeout=30) as response,
-            partial.open("wb") as file,
-            tqdm.tqdm(
-                desc=remote.name, total=remote.size, unit="B", unit_scale=True, disable=None
-            ) as bar,
-        ):
-            expected = remote.size or int(response.headers.get("Content-Length", 0))
-            while size <= (expected or 2**30) and (block := response.read(2**18)):
-                digest.update(block)
-                size += file.write(block)
-                bar.update(len(block))
-        if expected and size != expected:
-            raise OSError(f"got {size:,} bytes, expected {expected:,}")
-        if remote.sha256 and digest.hexdigest() != remote.sha256:
-            raise OSError("its SHA-256 checksum is wrong")
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+        root: Any = upath.UPath(url)
+        for remote in files:
+            local, places = folder / remote.name, (root / name / remote.name, root / remote.name)
+            stored = next((place for place in places if place.exists()), None)
+            if not local.exists():
+                _fetch(remote, folder, stored) if stored else download([remote], folder)
+            if not stored:
+                root.fs.put_file(str(local), places[0].path)
+    except InputError:
+        raise
+    except Exception as error:  # A bucket's failures are of many types.
+        raise InputError(f"--data_dir={url} cannot be used: {error}") from error
+
+
+def _fetch(remote: Remote, folder: pathlib.Path, stored: Any = None) -> None:
+    import pooch  # noqa: PLC0415 - only a first run needs it.
+
+    def from_bucket(url: str, target: str, *_: Any) -> None:
+        stored.fs.get_file(stored.path, target)
+
+    pooch.get_logger().setLevel("WARNING")
+    fetcher = pooch.create(
+        folder,
+        base_url="",
+        registry={remote.name: remote.sha256},
+        urls={remote.name: remote.url},
+        retry_if_failed=RETRIES,
+    )
+    from_web = pooch.HTTPDownloader(progressbar=sys.stderr.isatty())
+    fetcher.fetch(remote.name, downloader=from_bucket if stored else from_web)

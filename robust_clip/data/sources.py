@@ -9,6 +9,7 @@ from typing import Any
 from robust_clip._errors import InputError, suggestion
 from robust_clip.data import arrays, canonical, memory
 from robust_clip.data.dataset import Dataset
+from robust_clip.data.download import is_url
 
 NAMES = ("digits", *canonical.SOURCES)
 
@@ -33,6 +34,10 @@ def read(
     if source in NAMES:
         if clean_label:
             raise only_one
+        if source == "cifar10" and label is not None and label != "label":
+            from robust_clip.data import cifar10n
+
+            return cifar10n.read(label, data_dir)
         if label not in (None, "label"):
             raise InputError(f"--label={label}: {source} has only its own labels.")
         if source == "digits":
@@ -77,6 +82,8 @@ def read_examples(source: Any, data_dir: str | None, columns: list[str], notes: 
 
 
 def _existing(source: str) -> pathlib.Path:
+    if is_url(source):
+        raise InputError(f"--dataset={source}: it must be on a disk. Copy it there first.")
     path = pathlib.Path(source).expanduser()
     if not path.exists():
         raise InputError(

@@ -28,6 +28,18 @@ def hold_out(
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
+def first_rows(dataset: Dataset, train: int, test: int | None = None) -> Dataset:
+    """The start of each split, as a file that held only that much would give it."""
+    for split, size in ((dataset.train, train), (dataset.test, test or 0)):
+        if size > len(split or ()):
+            raise InputError(f"--first_rows asks for {size:,} of a split of {len(split or ()):,}.")
+    return dataclasses.replace(
+        dataset,
+        train=dataset.train.take(slice(train)),
+        test=dataset.test and dataset.test.take(slice(test)),
+    )
+
+
 def balanced_sample(split: Split, size: int, random: np.random.RandomState) -> Split:
     """`size` rows, shared equally among the classes present."""
     counts = np.unique(split.labels, return_counts=True)[1]

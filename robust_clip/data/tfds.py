@@ -1,15 +1,18 @@
 """Data sets from tensorflow-datasets. Reading them needs no TensorFlow; preparing most does."""
 
+import contextlib
 import dataclasses
 import math
 import os
-import pathlib
 import struct
+import unittest.mock
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
 from PIL import Image
+from tensorboardX.record_writer import RecordWriter
 
 from robust_clip._errors import InputError, listing
 from robust_clip.data import arrays, pixels
@@ -44,7 +47,7 @@ class _TFRecords:
 
     def __init__(self, info: Any, split: str) -> None:
         self._features = info.features
-        self._paths = [pathlib.Path(path) for path in info.splits[split].filepaths]
+        self._paths = [tfds.core.Path(path) for path in info.splits[split].filepaths]
         places = []
         for shard, path in enumerate(self._paths):
             with path.open("rb") as file:
@@ -104,11 +107,19 @@ def _with_truth(noisy: Dataset, clean: Dataset) -> Dataset:
 def _prepared_builder(name: str, data_dir: str | None) -> Any:
     builder = tfds.builder(name, data_dir=data_dir and os.path.expanduser(data_dir), try_gcs=False)
     if not builder.is_prepared():
-        builder.download_and_prepare(
-            download_config=tfds.download.DownloadConfig(try_download_gcs=False),
-            file_format="array_record",
-        )
+        # The folder is shared with `tfds.load`, which reads only the default format. TFDS would
+        # need TensorFlow to write that, even for a set that needs it for nothing else.
+        adapter = tfds.core.file_adapters.TfRecordFileAdapter
+        with unittest.mock.patch.object(adapter, "write_examples", _write_records):
+            config = tfds.download.DownloadConfig(try_download_gcs=False)
+            builder.download_and_prepare(download_config=config)
     return builder
+
+
+def _write_records(path: Any, examples: Iterable[tuple[Any, bytes]]) -> None:
+    with contextlib.closing(RecordWriter(os.fspath(path))) as writer:
+        for _, example in examples:
+            writer.write(example)
 
 
 def _read(builder: Any, label: str | None) -> Dataset:

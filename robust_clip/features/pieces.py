@@ -1,7 +1,7 @@
 """Extra inputs that let a small network bend where a tree would split."""
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,8 @@ def find(sample: np.ndarray) -> list[Piece]:
     return found
 
 
-def append(x: np.ndarray, pieces: list[Piece]) -> np.ndarray:
-    features, low, high, mean, scale = np.array(pieces, np.float32).T
-    return np.concatenate([x, (x[..., features.astype(int)].clip(low, high) - mean) / scale], -1)
+def append(x: Any, pieces: Any) -> Any:
+    """NumPy or JAX features, followed by their pieces. Those are `Piece`s, or an array of them."""
+    xp = x.__array_namespace__()
+    features, low, high, mean, scale = xp.asarray(pieces, dtype=xp.float32).T
+    return xp.concat([x, (x[..., features.astype(int)].clip(low, high) - mean) / scale], axis=-1)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,16 @@ from robust_clip._descent import starting_tau
 from robust_clip._errors import DivergenceError
 from robust_clip._random import stream
 from robust_clip.data.dataset import Split
-from robust_clip.features.pieces import Piece, append
+from robust_clip.features.pieces import Piece
 from robust_clip.features.scaling import Scaling
 from robust_clip.fitting.candidates import Candidate
 from robust_clip.methods import Supervised
 from robust_clip.models import MODELS, mlp
 from robust_clip.models.model import Model, Problem
-from robust_clip.training import clips, loop, optimizers, schedules
+from robust_clip.training import calls, clips, loop, optimizers, schedules
 from robust_clip.training.job import Data, Job
 from robust_clip.training.objectives import OBJECTIVES
+from robust_clip.training.perturbation import Perturbation
 from robust_clip.training.progress import Arrays, flatten
 
 # A smaller set is repeated up to this size, so that every call to the device is a full one.
@@ -76,15 +77,26 @@ def network(architecture: dict[str, Any], num_classes: int) -> Model:
     return MODELS[architecture["model"]].make(settings, Problem((), num_classes))
 
 
-def train(
+def train(jobs: Sequence[Job], name: str) -> list[Arrays]:
+    """The parameters of each job's network, by name. Several jobs train side by side."""
+    try:
+        states = calls.together(jobs) if len(jobs) > 1 else [loop.train(jobs[0]).state]
+        members = [flatten(state["params"]) for state in states]
+        if not all(np.isfinite(array).all() for member in members for array in member.values()):
+            raise DivergenceError
+    except DivergenceError as error:
+        raise DivergenceError(f"Training with {name} diverged.") from error
+    return members
+
+
+def job(
     candidate: Candidate,
     basis: Basis,
     split: Split,
     scaling: Scaling,
     pieces: list[Piece],
     num_classes: int,
-) -> Arrays:
-    """The parameters after training on `split`, by name."""
+) -> Job:
     steps, size = basis.steps * (2 if candidate.long else 1), len(split)
     optimizer = optimizers.Optimizer(
         optimizers.adam,
@@ -102,40 +114,16 @@ def train(
         tau=_tau(candidate, num_classes),
     )
     repeated = split.take(np.tile(np.arange(size), math.ceil(_ROWS_PER_PASS / size)))
-    perturb = _perturbation(candidate, basis.seed, split.example_shape, scaling, pieces)
-    data = Data(repeated, num_classes, scaling, perturb=perturb)
+    perturbation = Perturbation.draw(
+        stream(basis.seed, "input noise"),
+        split.example_shape,
+        candidate.swaps,
+        pieces if candidate.pieces else [],
+        candidate.input_noise,
+    )
+    data = Data(repeated, num_classes, scaling, perturbation=perturbation)
     model, objective = network(basis.architecture, num_classes), OBJECTIVES[basis.objective]
-    try:
-        trained = loop.train(
-            Job(model, Supervised(), optimizer, data, schedule, objective, basis.seed)
-        )
-    except DivergenceError as error:
-        raise DivergenceError(f"Training with {candidate.name} diverged.") from error
-    return flatten(trained.classifier.weights["params"])
-
-
-def _perturbation(
-    candidate: Candidate, seed: int, shape: tuple[int, ...], scaling: Scaling, pieces: list[Piece]
-) -> Callable[[np.ndarray], np.ndarray]:
-    random = stream(seed, "input noise")
-    wide = (shape[0] + len(pieces),) if candidate.pieces else shape
-    # Rows of fixed tables stand in for fresh draws, which would take longer than the step.
-    rows = int(np.clip(2**18 // math.prod(wide), 64, 4096))
-    noise = (candidate.input_noise * random.standard_normal((rows, *wide))).astype(np.float32)
-    swapped = random.random_sample((rows, *shape)) < candidate.swaps
-
-    def perturb(x: np.ndarray) -> np.ndarray:
-        stack = x.shape[:3]
-        x = scaling.on_host(x.astype(np.float32)) if x.dtype == np.uint8 else x
-        if candidate.swaps:  # The rows are shuffled, so a neighbour in the batch is a random one.
-            x = np.where(swapped[random.randint(rows, size=stack)], np.roll(x, 1, axis=2), x)
-        if candidate.pieces:
-            x = append(x, pieces)
-        if candidate.input_noise:
-            x += noise[random.randint(rows, size=stack)]
-        return x
-
-    return perturb
+    return Job(model, Supervised(), optimizer, data, schedule, objective, basis.seed)
 
 
 def _tau(candidate: Candidate, num_classes: int) -> schedules.Curve:

@@ -81,28 +81,32 @@ class CrossValidation:
         tried = [candidate.suited_to(*case) for candidate in tried]
         paths = [parts and parts / f"{c.key}.npz" for c in tried]
         saved, trials = [_saved_members(path) for path in paths], []
-        # These networks are too small for XLA to spread over cores, so several train side by side.
-        workers = min(devices.cpu_cores(), 2 * FOLDS) if jax.device_count() == 1 else 1
+        # One network is too small to fill a device. So a CPU gives each a thread of its own, and an
+        # accelerator trains all the folds in one program.
+        folds, together = range(self.folds.max() + 1), devices.is_accelerator()
+        alone = together or jax.device_count() > 1
+        workers = 1 if alone else min(devices.cpu_cores(), 2 * FOLDS)
         pool = concurrent.futures.ThreadPoolExecutor(workers)
+        parts_of_folds = [folds] if together else [[fold] for fold in folds]
 
-        def start(candidate: Candidate, fold: int) -> concurrent.futures.Future[Arrays]:
-            job = pool.submit(self._train, candidate, fold)
-            if candidate == Candidate() and fold == 0:
+        def start(candidate: Candidate, own: Sequence[int]) -> concurrent.futures.Future[Any]:
+            job = pool.submit(self._train, candidate, own)
+            if candidate == Candidate() and own[0] == 0:
                 # The very first goes alone, or each thread would compile the program. Meanwhile
                 # a spare core compiles the second round's.
                 if workers > 1 and self.preprocessing.pieces:
-                    pool.submit(self._compile_for_pieces)
+                    pool.submit(self._train, Candidate(pieces=True), [0], steps=1)
                 job.result()
             return job
 
         try:
             with ProgressBar(title, 0, len(tried), "candidate") as bar:
                 jobs = [
-                    [] if members else [start(c, fold) for fold in range(self.folds.max() + 1)]
+                    [] if members else [start(c, own) for own in parts_of_folds]
                     for c, members in zip(tried, saved, strict=True)
                 ]
                 for candidate, path, members, own in zip(tried, paths, saved, jobs, strict=True):
-                    members = members or [job.result() for job in own]
+                    members = members or [member for job in own for member in job.result()]
                     if path and own:
                         storage.write(path, ensemble.pack(members))
                     trials.append(Trial(candidate, members, self._out_of_fold(members)))
@@ -158,23 +162,21 @@ class CrossValidation:
     def _score(self, logits: np.ndarray) -> float:
         return evaluation.scores(logits, self.split.labels, "fold")[f"fold_{self.objective.metric}"]
 
-    def _train(self, candidate: Candidate, fold: int) -> Arrays:
-        seed = stream(self.basis.seed, candidate.key).randint(2**31, size=FOLDS)[fold]
-        basis = dataclasses.replace(self.basis, seed=int(seed))
-        split, pieces = self.split.take(self.folds != fold), self.preprocessing.pieces
-        member = candidate_training.train(
-            candidate, basis, split, self.scaling, pieces, self.num_classes
-        )
-        if self.objective.pairs:
-            # AUC leaves the offset free, and the folds' scores must be comparable.
+    def _train(self, candidate: Candidate, folds: Sequence[int], **changes: Any) -> list[Arrays]:
+        seeds = stream(self.basis.seed, candidate.key).randint(2**31, size=FOLDS).tolist()
+        splits = [self.split.take(self.folds != fold) for fold in folds]
+        shared = self.scaling, self.preprocessing.pieces, self.num_classes
+        bases = [dataclasses.replace(self.basis, seed=seeds[fold], **changes) for fold in folds]
+        jobs = [
+            candidate_training.job(candidate, *own, *shared)
+            for own in zip(bases, splits, strict=True)
+        ]
+        members = candidate_training.train(jobs, candidate.name)
+        # AUC leaves the offset free, and the folds' scores must be comparable.
+        for member, split in zip(members, splits, strict=True) if self.objective.pairs else ():
             (bias,) = (name for name in member if name.endswith("output.bias"))
             member[bias] = member[bias] - self._outputs(member, split.spread(4096)).mean()
-        return member
-
-    def _compile_for_pieces(self) -> None:
-        basis = dataclasses.replace(self.basis, steps=1)
-        inputs = self.split.take(self.folds != 0), self.scaling, self.preprocessing.pieces
-        candidate_training.train(Candidate(pieces=True), basis, *inputs, self.num_classes)
+        return members
 
     def _outputs(self, member: Arrays, split: Split) -> np.ndarray:
         inputs = split, self.scaling, self.preprocessing.pieces

@@ -13,18 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 
 
-def convolve(x: jax.Array, kernel: jax.Array, stride: int, padding: int) -> jax.Array:
-    """The same result as `lax.conv_general_dilated`, for a square kernel."""
+def convolve(
+    x: jax.Array, kernel: jax.Array, stride: int, padding: int, pool: bool = False
+) -> jax.Array:
+    """As `lax.conv_general_dilated` with a square kernel, and then perhaps a 2x2 max pool."""
     size, _, channels, features = kernel.shape
     x = x.transpose(1, 2, 0, 3)  # Rows and columns first, so that windows copy long runs.
     # Winograd's transforms lose too many digits in bfloat16, and do not pay on a few channels.
     if (size, stride, padding) == (3, 1, 1) and channels >= 16 and x.dtype.itemsize >= 4:
-        y = _winograd(x, kernel)
-    else:
-        x = jnp.pad(x, [(padding, padding)] * 2 + [(0, 0)] * 2)
-        windows = _windows(_windows(x, size, stride, 1, 3), size, stride, 0, 3)
-        y = windows.reshape(-1, size * size * channels) @ kernel.reshape(-1, features)
-        y = y.reshape(*windows.shape[:3], features)
+        return _winograd(x, kernel, pool).transpose(2, 0, 1, 3)
+    x = jnp.pad(x, [(padding, padding)] * 2 + [(0, 0)] * 2)
+    windows = _windows(_windows(x, size, stride, 1, 3), size, stride, 0, 3)
+    y = windows.reshape(-1, size * size * channels) @ kernel.reshape(-1, features)
+    y = y.reshape(*windows.shape[:3], features)
+    if pool:
+        y = y[: len(y) // 2 * 2, : y.shape[1] // 2 * 2]
+        corners = jnp.stack([y[i::2, j::2] for i in (0, 1) for j in (0, 1)])
+        y = _max_of_corners(corners.reshape(4, -1)).reshape(corners.shape[1:])
     return y.transpose(2, 0, 1, 3)
 
 
@@ -69,11 +74,8 @@ def _pool_backward(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     kernel, windows, bias, corners = saved
     if use_max:
-        # The first of equal corners wins, as in the stock pool.
-        a, b, c, d = corners
-        top, bottom = jnp.maximum(a, b), jnp.maximum(c, d)
-        winner = jnp.where(top >= bottom, jnp.where(a >= b, 0, 1), jnp.where(c >= d, 2, 3))
-        cotangent = jnp.where(jnp.maximum(top, bottom) + bias[:, None] > 0, cotangent, 0)
+        pooled, winner = _largest(*corners)
+        cotangent = jnp.where(pooled + bias[:, None] > 0, cotangent, 0)
         grads = jnp.where(winner == jnp.arange(4)[:, None, None], cotangent, 0)
     else:
         grads = jnp.where(corners + bias[:, None] > 0, cotangent / 4, 0)
@@ -83,6 +85,32 @@ def _pool_backward(
 
 
 _multiply_and_pool.defvjp(_pool_forward, _pool_backward)
+
+
+@jax.custom_vjp
+def _max_of_corners(corners: jax.Array) -> jax.Array:
+    """The largest of [4, outputs]. Its backward pass reads one byte for each output."""
+    return _largest(*corners)[0]
+
+
+def _max_forward(corners: jax.Array) -> tuple[jax.Array, jax.Array]:
+    pooled, winner = _largest(*corners)
+    return pooled, winner.astype(jnp.int8)
+
+
+def _max_backward(winner: jax.Array, cotangent: jax.Array) -> tuple[jax.Array]:
+    return (jnp.where(winner == jnp.arange(4, dtype=jnp.int8)[:, None], cotangent, 0),)
+
+
+_max_of_corners.defvjp(_max_forward, _max_backward)
+
+
+def _largest(*corners: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The largest of four arrays, and which it is. The first of equals wins, as in XLA's pool."""
+    a, b, c, d = corners
+    top, bottom = jnp.maximum(a, b), jnp.maximum(c, d)
+    winner = jnp.where(top >= bottom, jnp.where(a >= b, 0, 1), jnp.where(c >= d, 2, 3))
+    return jnp.maximum(top, bottom), winner
 
 
 def _windows(x: jax.Array, size: int, stride: int, axis: int, new_axis: int) -> jax.Array:
@@ -133,9 +161,11 @@ def _toom_cook(points: list[float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]
 
 _TILE = 4
 _INPUT, _KERNEL, _OUTPUT = _toom_cook([0, 2 / 3, -2 / 3, 1.5, -1.5])
+# The same outputs, ordered by their corner of a 2x2 pool, so that pooling needs no transpose.
+_OUTPUT_BY_CORNER = _OUTPUT.reshape(2, 2, 2, 2, -1).transpose(1, 3, 0, 2, 4).reshape(_OUTPUT.shape)
 
 
-def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _winograd(x: jax.Array, kernel: jax.Array, pool: bool) -> jax.Array:
     """A padded 3x3 convolution of HWNC images, with 36 products per 4x4 tile in place of 144."""
     height, width, batch, channels = x.shape
     features, window = kernel.shape[-1], _TILE + 2
@@ -145,6 +175,8 @@ def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
     tiles = jnp.asarray(_INPUT, x.dtype) @ tiles.reshape(window**2, -1)
     kernel = jnp.asarray(_KERNEL, x.dtype) @ kernel.reshape(9, -1)
     y = tiles.reshape(window**2, -1, channels) @ kernel.reshape(-1, channels, features)
-    y = jnp.asarray(_OUTPUT, x.dtype) @ y.reshape(window**2, -1)
-    y = y.reshape(_TILE, _TILE, rows, columns, batch, features).transpose(2, 0, 3, 1, 4, 5)
-    return y.reshape(rows * _TILE, columns * _TILE, batch, features)[:height, :width]
+    y = jnp.asarray(_OUTPUT_BY_CORNER if pool else _OUTPUT, x.dtype) @ y.reshape(window**2, -1)
+    y, side = (_max_of_corners(y.reshape(4, -1)), _TILE // 2) if pool else (y, _TILE)
+    y = y.reshape(side, side, rows, columns, batch, features).transpose(2, 0, 3, 1, 4, 5)
+    y = y.reshape(rows * side, columns * side, batch, features)
+    return y[: height * side // _TILE, : width * side // _TILE]

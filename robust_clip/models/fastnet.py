@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robust_clip._settings import COUNT, Setting
+from robust_clip._settings import BOOLEAN, COUNT, Setting
+from robust_clip.models.augmentation import Shift
 from robust_clip.models.layers import Conv, dense, normalize, uniform
 from robust_clip.models.model import Architecture, Model, Problem
 
@@ -17,21 +18,28 @@ class FastNet(nn.Module):
 
     outputs: int
     width: int = 48
+    mirror: bool = False
     axis_name: str | None = None
     native: bool = True
 
-    @nn.compact
     def __call__(self, x: jax.Array, keys: jax.Array | None = None) -> jax.Array:
-        x = _blocks(x).transpose(0, 1, 3, 2, 4, 5)
-        x = x.reshape(*x.shape[:3], -1)
+        if keys is not None or not self.mirror or self.is_initializing():
+            return self._logits(x, keys)
+        both = self._logits(jnp.concatenate([x, x[:, :, ::-1]]), None)
+        return (both[: len(x)] + both[len(x) :]) / 2
+
+    @nn.compact
+    def _logits(self, x: jax.Array, keys: jax.Array | None) -> jax.Array:
+        rows, columns = x.shape[1] // 2, x.shape[2] // 2
+        x = x[:, : 2 * rows, : 2 * columns].reshape(len(x), rows, 2, columns, 2, -1)
+        x = x.transpose(0, 1, 3, 2, 4, 5).reshape(len(x), rows, columns, -1)
         # It is kept with the statistics, which are saved and never trained.
         x = x @ self.variable("batch_stats", "whitening", _whitening, x).value.astype(x.dtype)
         x = nn.relu(jnp.concatenate([x, -x], -1))
         for index, thirds in enumerate((3, 3, 6, 6, 8)):
             features = max(1, self.width * thirds // 3)
-            x = Conv(features, 3, 1, self.native, _identity_first, name=f"conv{index}")(x)
-            if index in (0, 2):
-                x = _blocks(x).max((2, 4))
+            pool = index in (0, 2)
+            x = Conv(features, 3, 1, self.native, _identity_first, pool, name=f"conv{index}")(x)
             norm = nn.BatchNorm(
                 use_running_average=keys is None,
                 momentum=0.6,
@@ -41,14 +49,8 @@ class FastNet(nn.Module):
                 name=f"norm{index}",
             )
             x = nn.relu(normalize(norm, x, self.native))
-        # Without the division the logits jump in the first steps, and a clip mutes most labels.
-        return dense(self.outputs, jnp.float32, "output")(x.max((1, 2))) / 8
-
-
-def _blocks(x: jax.Array) -> jax.Array:
-    """Images as [batch, row, 2, column, 2, channel]. An odd last row or column is left out."""
-    rows, columns = x.shape[1] // 2, x.shape[2] // 2
-    return x[:, : 2 * rows, : 2 * columns].reshape(len(x), rows, 2, columns, 2, -1)
+        # Larger logits would leave a clip no middle ground: it would mute every hard example.
+        return dense(self.outputs, jnp.float32, "output")(x.max((1, 2))) / 16
 
 
 def _whitening(patches: jax.Array) -> jax.Array:
@@ -65,8 +67,8 @@ def _identity_first(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.where(np.arange(outputs) < inputs, identity, uniform(key, shape))
 
 
-def _build(problem: Problem, width: int) -> Model:
-    module = FastNet(problem.outputs, width, problem.axis_name, problem.native)
+def _build(problem: Problem, width: int, mirror: bool) -> Model:
+    module = FastNet(problem.outputs, width, mirror, problem.axis_name, problem.native)
     return Model(module, batch_norm=True, examples_per_call=2000, sample_size=500)
 
 
@@ -74,13 +76,20 @@ _RECIPE: dict[str, Any] = {
     "optimizer": "muon",
     "schedule": "linear",
     "epochs": 25,
-    "batch_size": 128,
+    "batch_size": 250,
 }
 FASTNET = Architecture(
     _build,
-    {"width": Setting(COUNT, "Channels in the first stage.", 48)},
+    {
+        "width": Setting(COUNT, "Channels in the first stage.", 48),
+        "mirror": Setting(
+            BOOLEAN,
+            "Average each prediction with the mirror image's. It follows --augment.",
+            lambda settings: settings["augment"],
+        ),
+    },
     _RECIPE,
     lambda problem: {"augment": problem.colour},
     smallest_image=8,
-    shift=2,
+    shift=Shift(2, "reflect"),
 )

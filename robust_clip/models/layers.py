@@ -20,20 +20,23 @@ def dense(features: int, dtype: Any, name: str) -> nn.Dense:
 
 
 class Conv(nn.Module):
-    """A square convolution with no bias, padded by half its size."""
+    """A square convolution with no bias, padded by half its size, and perhaps a 2x2 max pool."""
 
     features: int
     size: int
     stride: int = 1
     native: bool = True
     kernel_init: Any = uniform
+    pool: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = (self.size, self.size, x.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape).astype(x.dtype)
-        convolve = _convolve_natively if self.native else _products.convolve
-        return convolve(x, kernel, self.stride, self.size // 2)
+        if not self.native:
+            return _products.convolve(x, kernel, self.stride, self.size // 2, self.pool)
+        x = _convolve_natively(x, kernel, self.stride, self.size // 2)
+        return nn.max_pool(x, (2, 2), (2, 2)) if self.pool else x
 
 
 class ConvPool(nn.Module):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from robust_clip._settings import PART, Choice, Setting
+from robust_clip.models.augmentation import Shift
 
 Weights = dict[str, Any]
 COLLECTIONS = ("params", "batch_stats")
@@ -142,11 +143,11 @@ class Architecture(Choice):
       recipe_for: The defaults that depend on the problem. `learning_rates` is by optimiser, and
         `decay_shares` puts the steps of a schedule at shares of the run.
       smallest_image: The fewest pixels a side that it takes, or None if it takes vectors too.
-      shift: How many pixels --augment moves an image by, at most.
+      shift: How --augment moves an image.
       narrow: Whether its products are too small for XLA to share among a CPU's cores.
     """
 
     recipe_for: Callable[[Problem], dict[str, Any]] = lambda _: {}
     smallest_image: int | None = None
-    shift: int = 4
+    shift: Shift = dataclasses.field(default_factory=Shift)
     narrow: bool = False

@@ -27,7 +27,7 @@ def save(folder: storage.Folder, step: int, arrays: Arrays, progress: dict[str, 
     """Writes a checkpoint whole, and only then drops all but the newest two."""
     remote, target = storage.is_remote(folder), folder / str(step)
     with storage.writing(target):
-        folder.mkdir(parents=True, exist_ok=True)
+        storage.make_folder(folder)
         staging = pathlib.Path(tempfile.mkdtemp(prefix=".partial", dir=None if remote else folder))
         try:
             try:
@@ -113,7 +113,7 @@ def _steps(folder: storage.Folder) -> list[int]:
 
 def _copy(source: storage.Folder, target: storage.Folder) -> None:
     """Copies a tree to or from a bucket. The manifest goes last, and marks it as complete."""
-    target.mkdir(parents=True, exist_ok=True)
+    storage.make_folder(target)
     for path in sorted(source.iterdir(), key=lambda path: path.name == _MANIFEST):
         if path.is_dir():
             _copy(path, target / path.name)

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import copy
+import math
 import time
 from typing import Any, Self
 
@@ -17,6 +18,8 @@ from robust_clip.training.step import State
 CHECKPOINT_SECONDS = 600.0
 # An epoch of a small data set is far shorter than a save, so not every one ends in a checkpoint.
 _SHORTEST_GAP_SECONDS = 2.0
+# Saves are further apart where they would otherwise pass these shares of the time, or this rate.
+_MOST_TIME_SAVING, _MOST_BYTES_A_SECOND = 0.1, 2**19
 
 
 class Recorder(Observer):
@@ -34,7 +37,8 @@ class Recorder(Observer):
     ) -> None:
         self._directory, self._checkpoint_seconds, self._then = directory, checkpoint_seconds, then
         self._logged, self._step, self._saved_at = len(start.history), start.step, time.monotonic()
-        self._pending: concurrent.futures.Future[None] | None = None
+        self._pending: concurrent.futures.Future[float] | None = None
+        self._cost = 0.0
 
     def __enter__(self) -> Self:
         self._stack = contextlib.ExitStack()
@@ -55,8 +59,9 @@ class Recorder(Observer):
     def stepped(self, progress: Progress, state: State, selected: Arrays, final: bool) -> None:
         gap, self._step = self._checkpoint_seconds, progress.step
         if len(progress.history) > self._logged:
-            gap, self._logged = min(gap, _SHORTEST_GAP_SECONDS), len(progress.history)
-            if self._directory:
+            gap, self._logged = min(gap, self._gap(state)), len(progress.history)
+            # A bucket cannot append, and allows one write a second, so it gets them with each save.
+            if self._directory and not storage.is_remote(self._directory.path):
                 self._directory.append(progress.history)
         if final or time.monotonic() - self._saved_at >= gap:
             self.save(progress, state, selected)
@@ -68,15 +73,27 @@ class Recorder(Observer):
             self._wait()
             arrays = flatten(devices.fetch(state)) | selected
             snapshot = {name: copy.copy(value) for name, value in vars(progress).items()}
-            self._pending = self._pool.submit(_write, self._directory.path, arrays, snapshot)
+            self._pending = self._pool.submit(_write, self._directory, arrays, snapshot)
         self._saved_at = time.monotonic()
+
+    def _gap(self, state: State) -> float:
+        if self._pending and self._pending.done():
+            self._wait()
+        size = sum(leaf.nbytes // len(leaf) for leaf in jax.tree.leaves(state))
+        spacings = self._cost / _MOST_TIME_SAVING, size / _MOST_BYTES_A_SECOND
+        return math.inf if self._pending else max(_SHORTEST_GAP_SECONDS, *spacings)
 
     def _wait(self) -> None:
         pending, self._pending = self._pending, None
         if pending:
-            pending.result()
+            self._cost = pending.result()
 
 
-def _write(folder: storage.Folder, arrays: Arrays, progress: dict[str, Any]) -> None:
+def _write(directory: RunDirectory, arrays: Arrays, progress: dict[str, Any]) -> float:
+    """Saves, and returns the seconds that it took."""
+    started, folder = time.monotonic(), directory.path
     checkpoints.save(folder / "checkpoints", progress["step"], arrays, progress)
     storage.write(folder / EVENTS, tensorboard.events(progress["history"], time.time()))
+    if storage.is_remote(folder):
+        directory.write_history(progress["history"])
+    return time.monotonic() - started

@@ -92,11 +92,8 @@ class RunDirectory:
         storage.write(self.path / "metrics.jsonl", "".join(map(storage.to_json, history)))
 
     def append(self, history: list[Record]) -> None:
-        """Adds the newest record to metrics.jsonl. A bucket cannot append, so it gets them all."""
+        """Adds the newest record to metrics.jsonl, which must be on a disk."""
         path = self.path / "metrics.jsonl"
-        if storage.is_remote(path):
-            self.write_history(history)
-            return
         with storage.writing(path), path.open("a", encoding="utf-8") as file:
             file.write(storage.to_json(history[-1]))
 

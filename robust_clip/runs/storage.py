@@ -21,6 +21,8 @@ LEASE_SECONDS = 60.0
 
 # A pathlib.Path, or for a URL a upath.UPath, which has the same methods.
 Folder = pathlib.Path
+# The buckets' folders whose lease lapsed, and went to another command, while this one held it.
+_taken_over: set[str] = set()
 
 
 def as_folder(location: str | os.PathLike[str]) -> Folder:
@@ -43,20 +45,34 @@ def is_remote(path: Folder) -> bool:
 @contextlib.contextmanager
 def writing(path: Folder) -> Iterator[None]:
     """Reports a full disk, or any other failure to write, as one message."""
+    if taken := [folder for folder in _taken_over if str(path).startswith(folder)]:
+        raise RunError(f"Another command took over {taken[0]} while it was out of reach.")
     try:
         yield
-    except OSError as error:
+    except Exception as error:
+        # A bucket's failures are of many types, and few of them are OSErrors.
+        if isinstance(error, RunError) or not (is_remote(path) or isinstance(error, OSError)):
+            raise
+        reason = getattr(error, "strerror", None) or error
+        if is_remote(path) and isinstance(error, FileNotFoundError):
+            reason = "there is no such bucket"
         raise RunError(
-            f"Could not write {path}: {error.strerror or error}. What was saved before is intact; "
-            "fix the cause and run the same command again."
+            f"Could not write {path}: {reason}. What was saved before is intact; fix the cause "
+            "and run the same command again."
         ) from error
+
+
+def make_folder(folder: Folder) -> None:
+    """A bucket has no folders, and asking it for one would try to create the bucket itself."""
+    if not is_remote(folder):
+        folder.mkdir(parents=True, exist_ok=True)
 
 
 def write(path: Folder, content: str | bytes) -> None:
     """Replaces a file at once, so that a kill or a full disk leaves the old one whole."""
     data = content.encode() if isinstance(content, str) else content
     with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         if is_remote(path):
             path.write_bytes(data)  # An object appears only when its upload is complete.
             return
@@ -117,7 +133,7 @@ def check_version(source: object, version: int) -> None:
 def locked(folder: Folder, name: str = ".lock", wait: float = 0) -> Iterator[None]:
     """Creates the folder and holds it against other commands. A killed holder releases it."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         with contextlib.suppress(FileNotFoundError):  # Taking a lock empties its file.
             if not re.fullmatch(b"([0-9a-f]{32})?", (folder / name).read_bytes()):
                 raise InputError(f"{folder / name} is not robust-clip's. Use another --workdir.")
@@ -152,18 +168,24 @@ def _lease(path: Folder, wait: float) -> Iterator[None]:
         if (latest := holder()) not in (seen, None) and time.monotonic() > give_up:
             raise _busy(path.parent)
         seen, since = latest, since if latest == seen else time.monotonic()
-    claim = uuid.uuid4().hex.encode()
-    write(path, claim)
+    ours = uuid.uuid4().hex[:16].encode()
+
+    def claim() -> None:
+        write(path, ours + uuid.uuid4().hex[:16].encode())
+
+    claim()
     time.sleep(LEASE_SECONDS / 30)  # Of two commands that start together, the later write wins.
-    if holder() != claim:
+    if not (holder() or b"").startswith(ours):
         raise _busy(path.parent)
 
-    released = threading.Event()
+    released, folder = threading.Event(), f"{path.parent}/"
 
     def renew() -> None:
         while not released.wait(LEASE_SECONDS / 6):
-            with contextlib.suppress(RunError):
-                write(path, uuid.uuid4().hex)
+            with contextlib.suppress(RunError), writing(path):  # An outage may pass.
+                if not (holder() or b"").startswith(ours):
+                    _taken_over.add(folder)
+                claim()
 
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
@@ -172,7 +194,16 @@ def _lease(path: Folder, wait: float) -> Iterator[None]:
     finally:
         released.set()
         renewer.join()
-        path.unlink(missing_ok=True)
+        with contextlib.suppress(RunError), writing(path):  # Left behind, it lapses.
+            path.unlink(missing_ok=True)
+        _taken_over.discard(folder)
+
+
+def explain(error: Exception) -> str | None:
+    """A plain message, if the error is a bucket's."""
+    if type(error).__module__.partition(".")[0] in ("gcsfs", "aiohttp", "google"):
+        return f"Error: the bucket cannot be used: {error}. Run the same command again to resume."
+    return None
 
 
 def _busy(folder: Folder) -> InputError:

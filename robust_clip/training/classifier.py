@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -48,24 +49,28 @@ class Classifier:
     def outputs(self, split: Split) -> np.ndarray:
         network = Network.of(self.model, self.scaling)
         network, weights = devices.replicate((network, self.weights))
-        return outputs(network, weights, self.scaling, split)
+        return outputs(network, weights, stacks(self.model, self.scaling, split), len(split))
 
     def logits(self, split: Split) -> np.ndarray:
         """One column for each class."""
         return per_class(self.outputs(split).astype(np.float64) - self.threshold)
 
 
-def outputs(network: Network, weights: Weights, scaling: Scaling, split: Split) -> np.ndarray:
-    """A replicated model's outputs for a split, on every process. Two classes get one score."""
+def stacks(model: Model, scaling: Scaling, split: Split) -> Iterator[np.ndarray]:
+    """This process's share of a split's features, cut into the calls that evaluate it."""
     # Small batches keep a convolution's windows in a CPU's cache.
-    per_device = 32 if jax.default_backend() == "cpu" and len(split.example_shape) > 1 else 256
+    per_device = 32 if not devices.is_accelerator() and len(split.example_shape) > 1 else 256
     batch_size = per_device * jax.device_count()
     needed = math.ceil(len(split) / batch_size)
-    calls = math.ceil(needed / max(1, examples_per_call(network.model, split) // batch_size))
+    calls = math.ceil(needed / max(1, examples_per_call(model, split) // batch_size))
     rows = np.resize(np.arange(len(split)), (calls, math.ceil(needed / calls), batch_size))
-    stacks = (features(split, scaling, devices.local_share(part)) for part in rows)
-    found = np.stack([devices.fetch(_evaluate(network, weights, x)) for x in stacks])
-    found = found.reshape(rows.size, -1)[: len(split)]
+    return (features(split, scaling, devices.local_share(part)) for part in rows)
+
+
+def outputs(network: Network, weights: Weights, inputs: Iterable[Any], size: int) -> np.ndarray:
+    """A replicated model's outputs for `stacks`, on every process. Two classes get one score."""
+    found = np.stack([devices.fetch(_evaluate(network, weights, x)) for x in inputs])
+    found = found.reshape(-1, found.shape[-1])[:size]
     return np.diff(found) if found.shape[1] == 2 else found
 
 
@@ -76,7 +81,7 @@ def features(split: Split, scaling: Scaling, rows: np.ndarray) -> np.ndarray:
 
 def examples_per_call(model: Model, split: Split) -> int:
     by_time = model.examples_per_call
-    if jax.default_backend() != "cpu":
+    if devices.is_accelerator():
         by_time *= 16 * jax.device_count()
     return max(1, min(by_time, _STACK_BYTES * jax.process_count() // split.example_bytes))
 

@@ -69,11 +69,18 @@ def share(value: Any) -> Any:
 
 
 def explain(error: Exception) -> str | None:
-    """A plain message, if the error is what one process sees when another has gone."""
+    """The error and what to check, if it is a failure of communication between devices."""
     text = str(error)
-    if jax.distributed.is_initialized() and any(word in text for word in ("Gloo", "NCCL", "gloo")):
+    if jax.distributed.is_initialized() and "gloo" in text.lower():
         return (
-            "Error: another process of this run has stopped; its log says why. Start all of them "
-            f"again to resume. ({text.strip().splitlines()[0][-200:]})"
+            f"Error: {text.strip()[:1000]}\nEither another process of this run has stopped, and "
+            "its log says why, or the hosts cannot reach each other. Start them all again to "
+            "resume."
+        )
+    if "nccl" in text.lower():
+        return (
+            f"Error: {text.strip()[:1000]}\nNCCL, which connects the GPUs, has failed. If no other "
+            "process of this run has stopped, check the network's set-up: NCCL_DEBUG=INFO logs it, "
+            "and NCCL_SOCKET_IFNAME chooses an interface."
         )
     return None

@@ -12,6 +12,7 @@ AXIS = "devices"
 # A CPU program takes hundreds of the 65,530 memory maps that Linux allows a process. JAX keeps
 # every one, so a long sweep or notebook would crash unless they were dropped now and then.
 _MOST_PROGRAMS = 48
+_USUAL_MEMORY = 8 * 2**30
 _held: set[Any] = set()
 
 
@@ -30,7 +31,7 @@ def local_share(array: np.ndarray) -> np.ndarray:
 def replicate(tree: Any) -> Any:
     """A copy for each local device, placed as pmap places its outputs."""
     count = jax.local_device_count()
-    return _place(jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree))
+    return place(jax.tree.map(lambda x: np.broadcast_to(x, (count, *np.shape(x))), tree))
 
 
 def fetch(tree: Any) -> Any:
@@ -38,7 +39,17 @@ def fetch(tree: Any) -> Any:
     return jax.tree.map(lambda x: np.array(x.addressable_shards[0].data).reshape(x.shape[1:]), tree)
 
 
-_place = jax.pmap(lambda tree: tree)
+def is_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def can_keep(size: int) -> bool:
+    """Whether this many bytes of data should stay on each device. A CPU would only copy them."""
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _USUAL_MEMORY)
+    return is_accelerator() and size <= memory / 5
+
+
+place = jax.pmap(lambda tree: tree)
 
 
 def on_each(function: Callable[..., Any], donate_argnums: Any = ()) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from robust_clip._errors import DivergenceError, listing
 from robust_clip._margins import per_class
 from robust_clip.data.dataset import Split
 from robust_clip.models.model import Weights
-from robust_clip.training import classifier
+from robust_clip.training import classifier, devices
 from robust_clip.training.job import Job
 
 
@@ -26,29 +26,38 @@ def scores(logits: np.ndarray, labels: np.ndarray, prefix: str) -> dict[str, flo
     )
 
 
-def evaluate(
-    job: Job, network: classifier.Network, weights: Weights
-) -> tuple[dict[str, float], np.ndarray | None]:
-    """The test and validation metrics of replicated weights, and the test predictions."""
-    data, found, predicted = job.data, {}, None
+class Evaluator:
+    """Scores a job's replicated weights. An accelerator keeps the splits that fit, once sent."""
 
-    def outputs(split: Split) -> np.ndarray:
-        values = classifier.outputs(network, weights, data.scaling, split)
-        if not np.isfinite(values).all():
+    def __init__(self, job: Job, network: classifier.Network) -> None:
+        self._job, self._network = job, network
+        self._kept: dict[str, list[Any]] = {}
+
+    def evaluate(self, weights: Weights) -> tuple[dict[str, float], np.ndarray | None]:
+        """The test and validation metrics, and the test predictions."""
+        data, found, predicted = self._job.data, {}, None
+        # AUC training fixes no threshold, so the training labels do.
+        if self._job.objective.pairs and (data.test or data.validation):
+            outputs = self._outputs(weights, "train")[:, 0]
+            found["threshold"] = metrics.best_threshold(outputs, data.train.labels)
+        for name, split in (("test", data.test), ("validation", data.validation)):
+            if split is not None:
+                logits = per_class(self._outputs(weights, name) - found.get("threshold", 0.0))
+                found |= scores(logits, split.labels, name)
+                predicted = logits.argmax(1) if name == "test" else predicted
+        return found, predicted
+
+    def _outputs(self, weights: Weights, name: str) -> np.ndarray:
+        split: Split = getattr(self._job.data, name)
+        stacks = classifier.stacks(self._job.model, self._job.data.scaling, split)
+        if name not in self._kept and devices.can_keep(len(split) * split.example_bytes):
+            self._kept[name] = [devices.place(stack) for stack in stacks]
+        found = classifier.outputs(self._network, weights, self._kept.get(name, stacks), len(split))
+        if not np.isfinite(found).all():
             raise DivergenceError(
                 "The model's outputs are not finite. Try a lower --learning_rate."
             )
-        return values.astype(np.float64)
-
-    # AUC training fixes no threshold, so the training labels do.
-    if job.objective.pairs and (data.test or data.validation):
-        found["threshold"] = metrics.best_threshold(outputs(data.train)[:, 0], data.train.labels)
-    for name, split in (("test", data.test), ("validation", data.validation)):
-        if split is not None:
-            logits = per_class(outputs(split) - found.get("threshold", 0.0))
-            found |= scores(logits, split.labels, name)
-            predicted = logits.argmax(1) if name == "test" else predicted
-    return found, predicted
+        return found.astype(np.float64)
 
 
 def by_class(predicted: Any, labels: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:

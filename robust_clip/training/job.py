@@ -13,11 +13,13 @@ from robust_clip._errors import Incompatible
 from robust_clip.data.dataset import Split
 from robust_clip.features.scaling import Scaling
 from robust_clip.methods import Method, Setup
+from robust_clip.models.augmentation import Shift
 from robust_clip.models.model import Model, Weights
 from robust_clip.training import devices
 from robust_clip.training.classifier import Network, examples_per_call
 from robust_clip.training.objectives import OBJECTIVES, Objective
 from robust_clip.training.optimizers import Optimizer
+from robust_clip.training.perturbation import Perturbation
 from robust_clip.training.schedules import Plan, Schedule
 from robust_clip.training.step import Program
 
@@ -30,9 +32,9 @@ class Data:
       train: With the given labels, as is `validation`.
       corrupted: Which training labels are known to be wrong. They are tallied apart.
       intact_only: Whether those are masked, so that the run has as many steps as any other.
-      shift: Images are moved by up to this many pixels, and mirrored.
+      shift: If given, images are moved so, and mirrored.
       mixup: The parameter of the Beta distribution from which examples are blended.
-      perturb: Changes each stack of features on the host. It may change their shape.
+      perturbation: Changes the features of each training batch, and may add to them.
     """
 
     train: Split
@@ -42,9 +44,9 @@ class Data:
     validation: Split | None = None
     test: Split | None = None
     intact_only: bool = False
-    shift: int = 0
+    shift: Shift | None = None
     mixup: float | None = None
-    perturb: Callable[[np.ndarray], np.ndarray] | None = None
+    perturbation: Perturbation | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +95,7 @@ class Job:
             network=Network.of(self.model, self.data.scaling),
             optimizer=numbers,
             seed=np.uint32(self.seed),
+            perturbation=self.data.perturbation,
             method=self.method,
             objective=self.objective,
             num_classes=self.data.num_classes,

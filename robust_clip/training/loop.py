@@ -1,7 +1,6 @@
 """The one training loop: a job in, something that predicts out. It touches no file."""
 
 import dataclasses
-import functools
 import math
 import time
 from typing import Any
@@ -11,8 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from robust_clip._errors import DivergenceError
-from robust_clip._numerics import total
-from robust_clip.training import best_epoch, cluster, devices, evaluation, feed, signals, step
+from robust_clip.training import (
+    best_epoch,
+    calls,
+    cluster,
+    devices,
+    evaluation,
+    feed,
+    signals,
+    step,
+)
 from robust_clip.training.classifier import Classifier
 from robust_clip.training.job import Job
 from robust_clip.training.progress import Arrays, Observer, Progress, Record, flatten, unflatten
@@ -49,20 +56,18 @@ def train(
     state = _restore(job, saved) if progress.step else _start(job, program)
     selected = {name: array for name, array in saved.items() if name.startswith("selected")}
     started, predicted = time.monotonic() - progress.seconds, None
-    for portions, count in feed.prefetch(feed.stacks(job, progress.step)):
-        state, *outputs = _take_steps(
-            state, program, portions, *_controls(count, observer.signal())
-        )
-        tallies, stop = devices.fetch(outputs)
-        _count(progress, count, tallies)
+    evaluator = evaluation.Evaluator(job, program.network)
+    for call in calls.of_job(job, program, state, progress.step, observer):
+        state, (tallies, stop) = call.state, devices.fetch((call.tallies, call.signal))
+        _count(progress, call.count, tallies)
         last = progress.step == plan.steps
         if last or not progress.step % plan.steps_per_epoch:
             epoch = math.ceil(progress.step / plan.steps_per_epoch)
             record = {"epoch": epoch, "step": progress.step} | _means(progress.tallies)
-            record["learning_rate"] = float(portions.learning_rate[0, count - 1])
+            record["learning_rate"] = call.learning_rate
             record |= _readings(job, state)
             if last or epoch % job.schedule.eval_every == 0:
-                scores, predicted = _evaluate(job, program, state)
+                scores, predicted = _evaluate(evaluator, state)
                 record |= scores
             progress.tallies = Progress().tallies
             progress.history.append(record)
@@ -77,35 +82,13 @@ def train(
         if stop:
             raise signals.saved_and_stopped(progress.step, stop)
     if predicted is None:
-        predicted = _evaluate(job, program, state)[1]
+        predicted = _evaluate(evaluator, state)[1]
     state, threshold = devices.fetch(state), progress.history[-1].get("threshold", 0.0)
     classifier = Classifier(job.model, step.weights_of(state), job.data.scaling, threshold)
     return Trained(classifier, state, selected, progress, predicted)
 
 
 _initialize = devices.on_each(step.initial_state)
-
-
-@functools.partial(devices.on_each, donate_argnums=0)
-def _take_steps(
-    state: step.State, program: step.Program, portions: step.Portion, count: Any, signal: Any
-) -> tuple[step.State, jax.Array, jax.Array]:
-    """Takes the first `count` steps of a stack of batches in one call, reusing the state's memory.
-
-    Every process passes its own `signal` and gets back the largest, so all stop at one step.
-    """
-
-    def body(index: jax.Array, carry: tuple[step.State, jax.Array]) -> Any:
-        portion = jax.tree.map(lambda stack: stack[index], portions)
-        state, tallies = step.train_step(program, carry[0], portion)
-        return state, carry[1] + tallies
-
-    state, tallies = jax.lax.fori_loop(0, count, body, (state, jnp.zeros(len(step.TALLIES))))
-    return state, total(tallies, program.axis_name), jax.lax.pmax(signal, devices.AXIS)
-
-
-def _controls(*values: int) -> list[np.ndarray]:
-    return [np.full(jax.local_device_count(), value, np.int32) for value in values]
 
 
 def _kept_by_row(job: Job) -> step.State:
@@ -155,10 +138,10 @@ def _readings(job: Job, state: step.State) -> Record:
     return {name: float(value) for name, value in readings.items()}
 
 
-def _evaluate(job: Job, program: step.Program, state: step.State) -> tuple[Record, Any]:
-    scores, predicted = evaluation.evaluate(job, program.network, step.weights_of(state))
+def _evaluate(evaluator: evaluation.Evaluator, state: step.State) -> tuple[Record, Any]:
+    scores, predicted = evaluator.evaluate(step.weights_of(state))
     if "ema" in state:
-        averaged = evaluation.evaluate(job, program.network, state["ema"])[0]
+        averaged = evaluator.evaluate(state["ema"])[0]
         scores |= {f"ema_{name}": value for name, value in averaged.items()}
     return scores, predicted
 

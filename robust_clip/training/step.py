@@ -14,11 +14,12 @@ from robust_clip._margins import per_class
 from robust_clip._numerics import divide_or_zero, total
 from robust_clip._risks import gather
 from robust_clip.methods import supervised
-from robust_clip.models.augmentation import crop_and_flip
+from robust_clip.models.augmentation import Shift, crop_and_flip
 from robust_clip.models.model import COLLECTIONS, Randomness
 from robust_clip.training import objectives
 from robust_clip.training.classifier import Network
 from robust_clip.training.optimizers import Optimizer, static
+from robust_clip.training.perturbation import Perturbation
 
 State = dict[str, Any]
 TALLIES = ("examples", "loss", "clipped", "correct", "corrupted", "corrupted_correct")
@@ -32,11 +33,12 @@ class Program:
     network: Network
     optimizer: Optimizer
     seed: Any
+    perturbation: Perturbation | None
     method: methods.Method = static()
     objective: objectives.Objective = static()
     num_classes: int = static()
     batch_size: int = static()
-    shift: int = static()
+    shift: Shift | None = static()
     axis_name: str | None = static()
 
     def chain(self, learning_rate: Any, tau: Any) -> optax.GradientTransformationExtraArgs:
@@ -79,8 +81,9 @@ class Portion(NamedTuple):
 
 
 def initial_state(program: Program, sample: jax.Array) -> State:
-    network = program.network
-    weights = network.model.init(jax.random.key(program.seed), network.inputs(sample))
+    x = program.network.inputs(sample)
+    x = program.perturbation.widen(x) if program.perturbation else x
+    weights = program.network.model.init(jax.random.key(program.seed), x)
     state = weights | {"optimizer": program.chain(0.0, 1.0).init(weights["params"])}
     if program.optimizer.ema is not None:
         state["ema"] = jax.tree.map(jnp.zeros_like, weights)
@@ -162,7 +165,8 @@ def _inputs(program: Program, portion: Portion) -> tuple[jax.Array, Randomness]:
     keys = jax.vmap(lambda place: jax.random.split(jax.random.fold_in(key, place)))(portion.places)
 
     def prepare(x: jax.Array, keys: jax.Array) -> jax.Array:
-        return program.network.inputs(crop_and_flip(x, keys, program.shift) if program.shift else x)
+        x = program.network.inputs(crop_and_flip(x, keys, program.shift) if program.shift else x)
+        return program.perturbation.apply(x, keys) if program.perturbation else x
 
     x = prepare(portion.x, keys[:, 0])
     if partner := portion.partner:

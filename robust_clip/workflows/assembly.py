@@ -36,9 +36,8 @@ def model(settings: Mapping[str, Any], data: Mapping[str, Any], networks: int) -
 
 
 def job(settings: Resolved, dataset: Dataset, data: Data, start_from: Any = None) -> Job:
-    """Makes every check that can be made before training."""
+    """Makes every check that can be made before training, once `check_data` has passed."""
     architecture, way = choice(settings, "model"), choice(settings, "method")
-    check_data(settings, dataset)
     loss = choice(settings, "loss").make(settings)
     if isinstance(settings.loss, Own):
         own_choices.check_loss(settings.loss, loss, data.num_classes)
@@ -65,7 +64,7 @@ def job(settings: Resolved, dataset: Dataset, data: Data, start_from: Any = None
         optimizer,
         dataclasses.replace(
             data,
-            shift=architecture.shift * settings.augment,
+            shift=architecture.shift if settings.augment else None,
             mixup=settings.mixup,
             intact_only=bool(settings.intact_only),
         ),

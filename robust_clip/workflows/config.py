@@ -12,6 +12,7 @@ from robust_clip._loss_choices import ALIASES, LOSSES
 from robust_clip._settings import (
     BOOLEAN,
     COUNT,
+    COUNTS,
     NON_NEGATIVE,
     PART,
     POSITIVE,
@@ -77,8 +78,12 @@ SETTINGS: dict[str, Setting] = {
     "dataset": Setting(
         TEXT, "digits, mnist, fashion_mnist, cifar10, cifar100, tfds:NAME, or a path.", "digits"
     ),
-    "data_dir": Setting(TEXT, "Folder that holds, or will receive, a named set."),
-    "label": Setting(TEXT, "Label column (default label) or array (default y_train)."),
+    "data_dir": Setting(TEXT, "Folder, or gs:// URL, that holds or will receive a named set."),
+    "label": Setting(
+        TEXT,
+        "Label column (default label) or array (default y_train). "
+        "For cifar10, one of CIFAR-10N's: worst, aggregate, annotator1 to 3.",
+    ),
     "clean_label": Setting(
         TEXT, "A second column or array, of true labels: never trained on, only scored against."
     ),
@@ -87,6 +92,10 @@ SETTINGS: dict[str, Setting] = {
     "imbalance": Setting(
         number(lambda x: 1 <= x < math.inf, "of 1 or more"),
         "Thins the training classes geometrically, to this ratio of largest to smallest.",
+    ),
+    "first_rows": Setting(
+        dataclasses.replace(COUNTS, accepts=lambda sizes: COUNTS.accepts(sizes) and len(sizes) < 3),
+        "Read only the first N training rows, or with N:M also the first M test rows.",
     ),
     "train_size": Setting(
         COUNT, "Use this many training examples; with --pi, half in each corrupted set."
@@ -107,7 +116,10 @@ SETTINGS: dict[str, Setting] = {
     "init_from": Setting(TEXT, "Start from the weights in a train workdir, .npz or .msgpack."),
     "augment": Setting(BOOLEAN, "Shift images by a few pixels, and flip them, at random."),
     "dtype": Setting(
-        one_of("float32", "bfloat16"), "Compute type; parameters stay float32.", "float32"
+        one_of("float32", "bfloat16"),
+        "Compute type; parameters stay float32. GPUs and TPUs round the inputs of float32 products "
+        "unless JAX_DEFAULT_MATMUL_PRECISION=highest.",
+        "float32",
     ),
     "objective": Setting(one_of(*OBJECTIVES), "What to optimise.", "accuracy"),
     **_choosing("method", "The way of training.", "supervised"),

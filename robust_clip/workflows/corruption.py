@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from robust_clip import noise
-from robust_clip._errors import InputError
+from robust_clip._errors import Incompatible, InputError
 from robust_clip._random import stream
 from robust_clip.data import splits
 from robust_clip.data.dataset import Dataset, Split
@@ -48,6 +48,8 @@ def corrupt(
 def _draw(settings: Resolved, dataset: Dataset, clean: Split, notes: list[str]) -> np.ndarray:
     classes, rate, seed = len(dataset.classes), settings.noise_rate, settings.seed
     if dataset.noisy_labels is not None:
+        if rate or settings.noise != "symmetric":
+            raise Incompatible(f"--label={settings.label} is noisy already, so no noise is drawn.")
         return dataset.noisy_labels[clean.rows]
     if settings.noise_is_matrix:
         from robust_clip.data import noise_files  # noqa: PLC0415 - pandas is slow to import.

@@ -24,6 +24,7 @@ _DRAWN_BY = (
     "pi_prime",
     "positive",
     "negative",
+    "first_rows",
     "train_size",
     "imbalance",
     "init_from",

@@ -103,6 +103,8 @@ def prepare(given: Config, loader: Loader = read) -> Task:
         given.dataset, given.data_dir, given.label, given.clean_label, given.init_from
     )
     whole = dataset
+    if given.first_rows:
+        dataset = splits.first_rows(dataset, *given.first_rows)
     if given.positive:
         dataset = splits.make_binary(dataset, given.positive, given.negative or ())
     settings = recipes.resolve(given, dataset)
@@ -125,21 +127,22 @@ def prepare(given: Config, loader: Loader = read) -> Task:
     extra += matrix.read_bytes() if matrix.is_file() else b""
     fingerprint = hashlib.sha256(contents.encode() + labels.tobytes() + extra).hexdigest()
     named = given.dataset in sources.NAMES or given.dataset.startswith("tfds:")
-    knows_truth = (named and not given.label) or any(name in given for name in corruption.SOURCES)
+    knows_truth = (named and not given.label) or dataset.noisy_labels is not None
+    knows_truth |= any(name in given for name in corruption.SOURCES)
     if settings.intact_only and not knows_truth:
         raise InputError("--intact_only needs the true labels: draw noise, or give --clean_label.")
     task = Task(
-        *(
-            settings,
-            dataset,
-            _source(given, whole, contents),
-            fingerprint,
-            train,
-            corrupted,
-            validation,
-            test,
-        ),
-        *(tuple(notes), knows_truth, warm_start),
+        settings=settings,
+        dataset=dataset,
+        source=_source(given, whole, contents),
+        fingerprint=fingerprint,
+        train=train,
+        corrupted=corrupted,
+        validation=validation,
+        test=test,
+        notes=tuple(notes),
+        knows_truth=knows_truth,
+        warm_start=warm_start,
     )
     # Measuring the scaling is slow, and no check needs it.
     job = task.assemble(Scaling.identity(train.example_shape[-1]))

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from robust_clip._errors import InputError
-from robust_clip.data import canonical
+from robust_clip.data import canonical, download
 from robust_clip.data.download import Remote
 from robust_clip.features.pipeline import load
 
@@ -28,6 +28,7 @@ def idx(array):
 @pytest.fixture
 def serve(server, monkeypatch):
     """Points every named set at the loopback server, and serves the given bodies for one."""
+    monkeypatch.setattr(download, "RETRIES", 0)
     for name, remotes in canonical.SOURCES.items():
         monkeypatch.setitem(
             canonical.SOURCES, name, [Remote(f"{server.url}/{r.name}") for r in remotes]
@@ -72,6 +73,13 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(
     assert [file.name for file in (tmp_path / "mnist").iterdir()] == ["train-images-idx3-ubyte.gz"]
     server.files[path] = good
     assert_array_equal(load("mnist", tmp_path).train.labels, LABELS)
+
+
+def test_a_download_is_tried_again(serve, server, tmp_path, monkeypatch):
+    monkeypatch.setattr(download, "RETRIES", 1)
+    missing = dict([server.files.popitem()])
+    monkeypatch.setattr("time.sleep", lambda _: server.files.update(missing))
+    assert len(load("mnist", tmp_path).test) == 3
 
 
 def test_unpacked_files_are_read_and_damaged_ones_named(serve, tmp_path):

@@ -1,3 +1,4 @@
+import pathlib
 import sys
 
 import numpy as np
@@ -58,6 +59,7 @@ def test_a_prepared_set_is_read_with_its_labels_and_without_tensorflow(prepared)
     assert (dataset.classes, len(dataset.train), len(dataset.test)) == (("a", "b", "c"), 120, 45)
     assert_array_equal(dataset.train.store.argmax(1), dataset.train.labels)
     assert "tensorflow" not in sys.modules
+    assert len(list(pathlib.Path(prepared).glob("*/1.0.0/*.tfrecord-*"))) == 2
 
 
 def test_streaming_gives_the_run_that_memory_gives(

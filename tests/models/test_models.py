@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from robust_clip.models import MODELS
-from robust_clip.models.augmentation import crop_and_flip
+from robust_clip.models.augmentation import Shift, crop_and_flip
 from robust_clip.models.fastnet import FastNet
 from robust_clip.models.layers import Conv, ConvPool, dropout
 from robust_clip.models.model import Problem
@@ -48,13 +48,16 @@ def assert_paths_agree(model, x, *rest, tolerance=2e-5):
         (Conv(4, 3), (2, 6, 6, 3)),
         (Conv(4, 3, 2), (2, 7, 8, 16)),
         (Conv(4, 1, 2), (2, 7, 8, 5)),
+        (Conv(4, 3, pool=True), (2, 7, 10, 16)),
+        (Conv(4, 3, pool=True), (2, 5, 6, 3)),
         (ConvPool(6, 2), (3, 12, 13, 1)),
         (ConvPool(4, 0, True), (3, 11, 10, 3)),
     ],
 )
 def test_products_and_native_layers_give_the_same_outputs_and_gradients(layer, shape):
     x = np.random.RandomState(1).randn(*shape).astype(np.float32)
-    x[0] = 1  # A flat image ties every corner of a max pool.
+    if isinstance(layer, ConvPool):  # Winograd's rounding would break the ties.
+        x[0] = 1  # A flat image ties every corner of a max pool.
     assert_paths_agree(layer, x)
 
 
@@ -108,12 +111,13 @@ def test_parameter_counts_are_those_of_the_published_networks(settings, shape, c
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])) == count
 
 
-def test_augmentation_gives_every_shift_and_mirror_image_and_nothing_else():
+@pytest.mark.parametrize("fill", ["constant", "reflect"])
+def test_augmentation_gives_every_shift_and_mirror_image_and_nothing_else(fill):
     image = np.arange(1, 37, dtype=np.uint8).reshape(6, 6, 1)
-    padded = np.pad(image, [(4, 4), (4, 4), (0, 0)])
+    padded = np.pad(image, [(4, 4), (4, 4), (0, 0)], fill)
     crops = [padded[i : i + 6, j : j + 6] for i in range(9) for j in range(9)]
-    found = jax.jit(crop_and_flip)(
-        np.stack([image] * 3000), jax.random.split(jax.random.key(0), 3000)
+    found = jax.jit(crop_and_flip, static_argnums=2)(
+        np.stack([image] * 3000), jax.random.split(jax.random.key(0), 3000), Shift(4, fill)
     )
     assert {x.tobytes() for x in np.asarray(found)} == {
         c[:, ::s].tobytes() for c in crops for s in (1, -1)

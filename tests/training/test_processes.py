@@ -129,8 +129,8 @@ def test_when_one_process_dies_the_other_exits_with_a_reason(python, train, tmp_
 def test_when_one_process_raises_the_other_exits(python, train, tmp_path):
     pair = together(python, [train(tmp_path), train(tmp_path, "--dataset=absent.csv")])
     assert "absent.csv" in python.finish(pair[1], 2)
-    started, output = time.monotonic(), pair[0].communicate(timeout=30)[0]
-    assert pair[0].returncode and time.monotonic() - started < 30
+    started, output = time.monotonic(), pair[0].communicate(timeout=400)[0]
+    assert pair[0].returncode and time.monotonic() - started < 30  # JAX alone waits 300 seconds.
     assert "another process of this run has stopped" in output or "another task died" in output
 
 

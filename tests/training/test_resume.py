@@ -1,5 +1,4 @@
-import errno
-import os
+import resource
 import shutil
 import signal
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 
 from robust_clip._errors import InputError, RunError, Stopped
-from robust_clip.runs import checkpoints, recorder, storage
+from robust_clip.runs import recorder, storage
 from robust_clip.runs.run_directory import RunDirectory
 
 FLAGS = {
@@ -82,22 +81,24 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(
     assert_unbroken()
 
 
-def test_a_full_disk_is_one_message_and_spoils_nothing(train, assert_unbroken, monkeypatch):
-    def full(*_):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
+def test_a_write_that_the_system_refuses_is_one_message_and_spoils_nothing(train, assert_unbroken):
     train(stop_after=4)
-    with monkeypatch.context() as patch, pytest.raises(RunError, match=r"No space left.*intact"):
-        patch.setattr(
-            checkpoints,
-            "_digest",
-            lambda arrays, p, real=checkpoints._digest: (
-                full() if p["step"] > 8 else real(arrays, p)
-            ),
-        )
-        train()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1500, limits[1]))  # Less than a checkpoint's files.
+    try:
+        with pytest.raises(RunError, match=r"checkpoints/12: File too large.*intact"):
+            train()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert "Resuming from step 8" in train()
     assert_unbroken()
+
+
+def test_saves_are_spaced_by_what_they_cost(train, monkeypatch, tmp_path):
+    monkeypatch.setattr(recorder, "_SHORTEST_GAP_SECONDS", 0)
+    monkeypatch.setattr(recorder, "_MOST_BYTES_A_SECOND", 1)
+    train(checkpoint_seconds=600)
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["24"]
 
 
 def test_changed_flags_or_data_are_refused_by_name_but_data_may_move(train, blobs, tmp_path):

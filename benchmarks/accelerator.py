@@ -1,0 +1,161 @@
+"""Checks a GPU or TPU: that it agrees with the CPU, and how fast it trains beside PyTorch.
+
+It needs no download, since the images are made up. It writes accelerator_DEVICE.csv, and exits
+with 1 if a check fails. PyTorch's columns need a build of torch for the same device.
+"""
+
+import importlib.util
+import logging
+import multiprocessing
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+import robust_clip as rc
+from robust_clip._errors import InputError
+from robust_clip.cli import runtime
+from robust_clip.cli.experiment import Experiment
+from robust_clip.training import loop
+from robust_clip.training.progress import Observer, Progress
+from robust_clip.workflows import task
+from robust_clip.workflows.config import Config
+
+Row = dict[str, Any]
+# Short runs that between them use every kind of layer, clip and state.
+CHECKS: dict[str, Row] = {
+    "lenet, automatic tau": {"model": "lenet", "clip": "cl"},
+    "mlp, per-example clip": {"model": "mlp", "clip": "per_example", "dropout": 0.2, "mixup": 1},
+    "mlp, adaptive": {"model": "mlp", "method": "adaptive"},
+    "fastnet, tau 2": {"model": "fastnet", "width": 18, "clip": "cl", "tau": 2},
+    "resnet18, global clip": {"model": "resnet18", "width": 8, "clip": "global"},
+}
+TIMED: dict[str, Row] = {
+    "fastnet": {"model": "fastnet", "first_rows": 10_000},
+    "fastnet, width 128, bfloat16": {"model": "fastnet", "width": 128, "dtype": "bfloat16"},
+    "resnet50": {"model": "resnet50", "batch_size": 128, "first_rows": 5120},
+}
+QUICK_TIMED: dict[str, Row] = {
+    "fastnet": {"model": "fastnet", "width": 6, "batch_size": 32},
+    "resnet50": {"model": "resnet50", "width": 2, "batch_size": 32},
+}
+# Of the training loss. Rounding decides which corner of a pool wins, and the runs then drift.
+TOLERANCE = 0.02
+
+
+def images(count: int, side: int) -> tuple[np.ndarray, ...]:
+    random = np.random.default_rng(0)
+    y = np.arange(count + 250) % 10
+    x = random.integers(128, size=(10, side, side, 3), dtype=np.uint8)[y]
+    x += random.integers(128, size=x.shape, dtype=np.uint8)
+    return x[:count], y[:count], x[count:], y[count:]
+
+
+def outcomes(names: list[str], with_fit: bool) -> dict[str, float]:
+    """Each check's last training loss, with products in full precision."""
+    jax.config.update("jax_default_matmul_precision", "highest")
+    data, common = images(256, 16), {"noise_rate": 0.3, "epochs": 2, "batch_size": 64}
+    runs = {name: rc.train(data, quiet=True, **common, **CHECKS[name]) for name in names}
+    found = {name: run.history[-1]["train_loss"] for name, run in runs.items()}
+    if with_fit:
+        x, y = data[0][:, 0, :2].reshape(256, -1), data[1]
+        fitted = rc.RobustClassifier(epochs=5).fit(x, y)
+        found["fit, folds together"] = fitted.candidates_[0]["log_loss"]
+    return found
+
+
+class Clock(Observer):
+    """Notes when each epoch ends."""
+
+    def __init__(self) -> None:
+        self.ends: dict[int, float] = {}
+
+    def stepped(self, progress: Progress, *_: Any, **__: Any) -> None:
+        self.ends.setdefault(len(progress.history), time.perf_counter())
+
+
+def speeds(timed: dict[str, Row], count: int) -> list[Row]:
+    return [row for name, settings in timed.items() for row in speed(name, settings, count)]
+
+
+def speed(name: str, settings: Row, count: int) -> Iterator[Row]:
+    """Epochs with their evaluation, but not the first, which compiles."""
+    ready = task.prepare(Config(dataset=images(count, 32), epochs=5, clip="cl", **settings))
+    clock, started, peer = Clock(), time.perf_counter(), None
+    loop.train(ready.job, clock)
+    ours = len(ready.train) * 4 / (clock.ends[5] - clock.ends[1])
+    if device := peer_device():
+        from torch_peer import Peer  # noqa: PLC0415 - torch is an extra.
+
+        theirs = Peer(ready, device)
+        peer = len(ready.train) / np.mean([theirs.epoch(None) for _ in range(5)][1:])
+    yield line(f"{name}: examples a second", ours, peer, "PyTorch", peer and ours / peer)
+    yield line(f"{name}: seconds to compile and take an epoch", clock.ends[1] - started)
+
+
+def peer_device() -> str | None:
+    if importlib.util.find_spec("torch") is None or jax.default_backend() == "tpu":
+        return None
+    import torch  # noqa: PLC0415 - an extra.
+
+    return "cpu" if jax.default_backend() == "cpu" else "cuda" * torch.cuda.is_available() or None
+
+
+def line(measure: str, ours: float, peer: Any = None, name: str = "", ratio: Any = None) -> Row:
+    return {
+        "measure": measure,
+        "ours": ours,
+        "peer": peer,
+        "peer_is": peer and name,
+        "ratio": ratio,
+        "agrees": None,
+    }
+
+
+def device_name() -> tuple[str, str]:
+    return jax.default_backend(), jax.devices()[0].device_kind
+
+
+def apart(function: Callable[..., Any], *arguments: Any, **environment: str) -> Any:
+    """In a new process, since one that holds a device keeps others off it."""
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, configure, (environment,)) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def configure(environment: dict[str, str]) -> None:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs memory too.
+    logging.getLogger("robust_clip").setLevel(logging.WARNING)
+    runtime.use_compilation_cache()
+    for name, value in environment.items():
+        jax.config.update(name, value)
+
+
+def main(arguments: list[str]) -> int:
+    experiment = Experiment(__file__, __doc__, trains=False)
+    experiment.parse(arguments)
+    quick, (backend, kind) = experiment.quick, apart(device_name)
+    if backend == "cpu" and not quick:
+        raise InputError("JAX sees no GPU or TPU. Install an extra for one, or use --quick.")
+    asked = list(CHECKS)[: 1 if quick else None], not quick
+    # On a CPU, two devices stand in for the accelerator.
+    ours = apart(outcomes, *asked, **{"jax_num_cpu_devices": 2} if backend == "cpu" else {})
+    reference = apart(outcomes, *asked, jax_platforms="cpu")
+    rows = [
+        line(f"{name}: loss", ours[name], value, "one CPU device", ours[name] / value)
+        | {"agrees": abs(ours[name] / value - 1) < TOLERANCE}
+        for name, value in reference.items()
+    ]
+    rows += apart(speeds, *((QUICK_TIMED, 64) if quick else (TIMED, 50_000)))
+    described = {"device": kind, "jax": jax.__version__}
+    name = f"accelerator_{'_'.join(kind.lower().split())}"
+    experiment.save_table(name, [row | described for row in rows])
+    return int(any(row["agrees"] is False for row in rows))
+
+
+if __name__ == "__main__":
+    runtime.run(main)

@@ -1,0 +1,116 @@
+"""Table 2 of Menon et al. on CIFAR-10, with a network that trains in minutes on a CPU.
+
+It adds the automatic tau, the adaptive method, ELR, and CIFAR-10N's worst human labels. One seed
+of every cell comes first, and then further seeds at 40% noise.
+"""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from robust_clip._settings import COUNT, TEXT
+from robust_clip.cli import runtime
+from robust_clip.cli.experiment import Experiment, percent
+from robust_clip.workflows import pages, summary
+from robust_clip.workflows.config import Config
+
+CEILING, HUMAN = "Intact labels only", "human"
+METHODS: dict[str, dict[str, Any]] = {
+    "CE": {},
+    "PHuber-CE": {"clip": "cl", "tau": 2},
+    "auto": {"clip": "cl", "tau": "auto"},
+    "adaptive": {"method": "adaptive"},
+    "ELR": {"method": "elr"},
+    "CE + clipping": {"clip": "global", "tau": 0.1},
+    "Linear": {"loss": "linear"},
+    "GCE": {"loss": "gce"},
+    "PHuber-GCE": {"loss": "gce", "clip": "cl", "tau": 10},
+}
+RATES = ("0", "0.2", "0.4", "0.6")
+QUICK = {"first_rows": "40:10", "max_steps": "2", "batch_size": "8", "width": "3"}
+
+
+def main(arguments: list[str]) -> None:
+    experiment = Experiment(__file__, __doc__)
+    flags = experiment.flags
+    flags.define("dataset", TEXT, "An npz of the same images, with the human labels as y_worst.")
+    flags.define("seeds", COUNT, "Seeds at 40% noise.", 3)
+    experiment.parse(arguments)
+    changes = QUICK if experiment.quick else {}
+    (base,) = experiment.configs("fastnet.flags", dataset=flags["dataset"] or "cifar10", **changes)
+    cells = plan(base, flags["seeds"])
+    if experiment.quick:
+        cells = [cell for cell in cells if cell[0] == "CE" and not cell[2].seed]
+    runs = experiment.sweep("cifar_table", [config for *_, config in cells])
+    found: dict[tuple[str, str], list[summary.Entry]] = {}
+    for (method, noise, _), run in zip(cells, runs, strict=True):
+        found.setdefault((method, noise), []).append(run)
+    paper = {
+        (row["method"], float(row["noise_rate"])): float(row["paper"])
+        for row in experiment.published("menon_table2")
+        if row["dataset"] == "cifar10"
+    }
+    rows = [
+        {"method": method, "noise": noise}
+        | percent(found[method, noise], "test_accuracy")
+        | {"wrong_labels_fitted": memorised(found[method, noise])}
+        | {"paper": None if noise == HUMAN else paper.get((method, float(noise)))}
+        for method in (*METHODS, CEILING)
+        for noise in (*RATES, HUMAN)
+        if (method, noise) in found
+    ]
+    experiment.save_table("cifar_table", rows)
+    with pages.style():
+        experiment.save_figure("cifar_table", draw(rows))
+
+
+def plan(base: Config, seeds: int) -> list[tuple[str, str, Config]]:
+    """Each run with its row and column, those that say most first."""
+    human = {"label": "worst"}
+    if base.dataset != "cifar10":
+        human = {"label": "y_worst", "clean_label": "y_train"}
+    noises: dict[str, Any] = {rate: {"noise_rate": rate} for rate in ("0.4", *RATES)}
+    cells = [
+        (method, noise, base.replace(**settings, **drawn))
+        for noise, drawn in (noises | {HUMAN: human}).items()
+        for method, settings in METHODS.items()
+    ]
+    cells.insert(len(METHODS), (CEILING, "0.4", base.replace(noise_rate=0.4, intact_only=True)))
+    return cells + [
+        (method, noise, config.replace(seed=seed))
+        for method, noise, config in cells[: len(METHODS)]
+        for seed in range(1, seeds)
+    ]
+
+
+def memorised(runs: list[summary.Entry]) -> float | None:
+    """The percentage of the wrong training labels that the model gave in its last epoch."""
+    shares = [r.history[-1]["train_accuracy_corrupted"] for r in runs if r.status == "finished"]
+    return round(100 * float(np.mean(shares)), 1) if shares and None not in shares else None
+
+
+def draw(rows: list[dict[str, Any]]) -> Figure:
+    figure = Figure(figsize=(10, 4.4))
+    figure.suptitle("Test accuracy (%) of fastnet, trained on 10,000 CIFAR-10 images")
+    lines, bars = figure.subplots(1, 2, width_ratios=(3, 2))
+    score = {(row["method"], row["noise"]): row["ours"] for row in rows}
+    colours = dict(zip(METHODS, ("#000000", *pages.COLOURS[:4], *["#999999"] * 4), strict=True))
+    looks = dict(zip(METHODS, ("o-",) * 5 + ("x:", "v:", "s:", "d:"), strict=True))
+    for rank, method in enumerate(METHODS):
+        values = [score.get((method, rate), np.nan) for rate in RATES]
+        style = {"color": colours[method], "label": method, "zorder": 20 - rank}
+        lines.plot([100 * float(rate) for rate in RATES], values, looks[method], **style)
+    lines.set(title="Random wrong labels", xlabel="Wrong labels (%)", xticks=(0, 20, 40, 60))
+    lines.legend(loc="lower left", ncols=2)
+    human = [score.get((method, HUMAN), np.nan) for method in METHODS]
+    drawn = bars.barh(list(METHODS), human, color=list(colours.values()))
+    bars.bar_label(drawn, fmt="%.1f", padding=3)
+    bars.set(title="Human labels, 40% wrong (CIFAR-10N)", xlim=(0, 85))
+    bars.invert_yaxis()
+    bars.grid(False)
+    return figure
+
+
+if __name__ == "__main__":
+    runtime.run(main)

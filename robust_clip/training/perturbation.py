@@ -1,0 +1,49 @@
+"""Random changes to the features of each batch, made on the device."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from robust_clip.features.pieces import Piece, append
+
+
+class Perturbation(NamedTuple):
+    """Each example takes one row of each table, since fresh draws would take longer than the step.
+
+    Attributes:
+      swapped: Which features are replaced by those of another example.
+      pieces: Inputs to append after that, as rows of `Piece`.
+      noise: Added last, to the pieces too.
+    """
+
+    swapped: Any
+    pieces: Any
+    noise: Any
+
+    @staticmethod
+    def draw(
+        random: np.random.RandomState,
+        shape: tuple[int, ...],
+        swaps: float,
+        pieces: list[Piece],
+        deviation: float,
+    ) -> "Perturbation":
+        wide = (shape[0] + len(pieces),) if pieces else shape
+        rows = int(np.clip(2**18 // math.prod(wide), 64, 4096))
+        return Perturbation(
+            random.random_sample((rows, *shape)) < swaps,
+            np.array(pieces, np.float32).reshape(-1, len(Piece._fields)),
+            (deviation * random.standard_normal((rows, *wide))).astype(np.float32),
+        )
+
+    def apply(self, x: jax.Array, keys: jax.Array) -> jax.Array:
+        first, second = (jax.random.key_data(keys) % len(self.noise)).T[:2]
+        # The rows are shuffled, so a neighbour in the batch is a random one.
+        x = jnp.where(self.swapped[first], jnp.roll(x, 1, 0), x)
+        return self.widen(x) + self.noise[second]
+
+    def widen(self, x: jax.Array) -> jax.Array:
+        return append(x, self.pieces) if len(self.pieces) else x
