@@ -10,7 +10,7 @@ from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from robust_clip.data import arrays, table
+from robust_clip.data import arrays, frames
 from robust_clip.data.dataset import Split
 from robust_clip.data.labels import MAX_CLASSES
 from robust_clip.features import columns
@@ -69,7 +69,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
         notes: list[str] = []
         if isinstance(X, pd.DataFrame):
             validate_data(self, X, skip_check_array=True)
-            source = table.from_frame("X", X)
+            source = frames.from_frame("X", X)
             x, self._encoding = columns.learn(source)
             y, notes = validate_data(BaseEstimator(), y=y), source.notes
             check_consistent_length(x, y)
@@ -106,7 +106,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
             if not isinstance(X, pd.DataFrame):
                 X = validate_data(self, X, reset=False, dtype=None, ensure_all_finite=False)
                 X = pd.DataFrame(X, columns=self._columns).infer_objects()
-            x = columns.apply(table.from_frame("X", X), self._encoding)
+            x = columns.apply(frames.from_frame("X", X), self._encoding)
         return self._model.probabilities(Split.whole(x, np.zeros(len(x))))
 
     def predict(self, X: Any) -> np.ndarray:

@@ -25,10 +25,10 @@ class _Held(arrays.Arrays):
     def features(self, name: str) -> Any:
         if not is_frame(self._named[name]):
             return super().features(name)
-        from robust_clip.data import table
+        from robust_clip.data import frames
 
         self.encoding["kind"] = "table"
-        return table.from_frame(name, self._named[name])
+        return frames.from_frame(name, self._named[name])
 
     def labels(self, name: str, count: int) -> list[str]:
         self.encoding |= _label_type(self._named[name])
@@ -53,11 +53,11 @@ def is_frame(value: Any) -> bool:
 def read(data: Any, label: str | None, clean_label: str | None) -> Dataset:
     """A DataFrame with a label column, a tuple of arrays, or a mapping named as an npz is."""
     if is_frame(data):
-        from robust_clip.data import table
+        from robust_clip.data import frames, table
 
         label = label or "label"
         dataset = table.to_dataset(
-            table.from_frame("The DataFrame", data, [label]), label, clean_label
+            frames.from_frame("The DataFrame", data, [label]), label, clean_label
         )
         typed = _label_type(data[label]) if label in data else {}
         return dataclasses.replace(dataset, encoding=dataset.encoding | typed)

@@ -6,7 +6,7 @@ import datetime
 import itertools
 import math
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from robust_clip.data.names import fold
 
 MAX_COLUMNS = 20_000
 MAX_CELLS = 200_000_000
-HEADER_SEARCH_ROWS = 200
+MAX_TEXT_BYTES = 2**30
 
 Row = tuple[int, list[str]]
 
@@ -135,120 +135,11 @@ def as_texts(column: pd.Series) -> pd.Series:
     return text_series(list(map(cell_text, column))) if column.dtype.kind == "f" else column
 
 
-def find_header(rows: Sequence[Row], expected: Iterable[str]) -> tuple[int, bool]:
-    """Which of the first rows is the header, and whether it names an expected column.
-
-    A title above the header is told from it by being mostly empty, or much narrower.
-    """
-    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
-    typical = sorted(filled)[len(filled) * 3 // 4]
-    wide = [i for i, count in enumerate(filled) if 2 * count > typical]
-    wanted = {fold(name) for name in expected}
-    # Only near the top: further down, a match is a value that happens to equal a column's name.
-    named = [i for i in wide[:20] if wanted & {fold(cell) for cell in rows[i][1]}]
-    return (named[0], True) if named else (wide[0], False)
-
-
-def from_rows(source: str, rows: Iterator[Row], expected: Iterable[str], ragged: bool) -> Table:
-    """Builds a table from numbered rows. `ragged` allows rows to stop short, as a sheet's do."""
-    empty: list[int] = []
-
-    def filled() -> Iterator[Row]:
-        for line, cells in rows:
-            check_size(source, 1, len(cells))
-            if any(map(str.strip, cells)):
-                yield line, cells
-            else:
-                empty.append(line)
-
-    body = filled()
-    top = list(itertools.islice(body, HEADER_SEARCH_ROWS))
-    if len(top) < 2:
-        raise InputError(f"{source} has no data: it needs a header and at least one row below it.")
-    start, _ = find_header(top, expected)
-    notes, (header_line, header), top = [], top[start], top[start + 1 :]
-    if start:
-        notes.append(f"The header is on line {header_line}; what is above it is taken as a title.")
-    one_longer = not ragged and all(len(cells) == len(header) + 1 for _, cells in top)
-    if one_longer and any(cells[-1].strip() for _, cells in top):
-        if len({cells[0] for _, cells in top}) < len(top):
-            raise InputError(f"{source}: every row has one more field than the header.")
-        header = ["", *header]  # R writes row names under no heading.
-    width, lines, repeats = len(header), [], []
-    chunks: list[pa.Array] = []
-    pending: list[str] = []
-    for line, cells in itertools.chain(top, body):
-        if len(cells) != width:
-            too_short = len(cells) < width and not ragged and any(header[len(cells) :])
-            if too_short or any(map(str.strip, cells[width:])):
-                raise InputError(
-                    f"{source}, line {line}: it has {len(cells)} field{'s' * (len(cells) > 1)} "
-                    f"where the header has {width}. It begins {cells[0][:40]!r}."
-                )
-            cells = (cells + [""] * width)[:width]
-        if cells == header:
-            repeats.append(line)
-            continue
-        lines.append(line)
-        pending += cells
-        if len(pending) > 2**18:  # Arrow holds a cell in a tenth of a Python string's memory.
-            check_size(source, len(lines), width)
-            chunks.append(pa.array(pending, pa.large_string()))
-            pending = []
-    if not lines:
-        raise InputError(f"{source} has a header and no rows.")
-    if inner := [line for line in empty if header_line < line < lines[-1]]:
-        notes.append(f"Empty lines are skipped and not counted as rows: {listing(inner, 8)}.")
-    if repeats:
-        notes.append(f"Lines that repeat the header are skipped: {listing(repeats, 8)}.")
-    cells_in_order = pa.concat_arrays([*chunks, pa.array(pending, pa.large_string())])
-    starts = np.arange(len(lines)) * width
-    columns = [text_series(cells_in_order.take(starts + i)) for i in range(width)]
-    return Table(
-        source, _name_columns(source, header, columns, expected, notes), np.array(lines), notes
-    )
-
-
-def from_frame(source: str, frame: pd.DataFrame, expected: Iterable[str] = ()) -> Table:
-    """Builds a table from typed columns. A column of equal-length vectors is spread out."""
-    check_size(source, *frame.shape)
-    if frame.empty:
-        raise InputError(f"{source} has no rows, or no columns.")
-    header: list[str] = []
-    columns = []
-    for name, column in frame.reset_index(drop=True).items():
-        parts = {str(name): column}
-        if (
-            isinstance(column.iloc[0], np.ndarray | list)
-            and (matrix := _matrix(column)) is not None
-        ):
-            check_size(source, len(matrix), len(header) + matrix.shape[1])
-            parts = {f"{name}[{i}]": pd.Series(values) for i, values in enumerate(matrix.T)}
-        for part_name, part in parts.items():
-            header.append(part_name)
-            # Integers too large for a float are ids, whose digits must survive.
-            exact = part.dtype.kind == "f" or (part.dtype.kind in "iu" and part.abs().max() < 2**53)
-            if exact is not pd.NA and exact:
-                columns.append(pd.Series(part.to_numpy(np.float64, na_value=np.nan)))
-            else:
-                columns.append(text_series(list(map(cell_text, part.astype(object)))))
-    notes: list[str] = []
-    return Table(source, _name_columns(source, header, columns, expected, notes), None, notes)
-
-
-def _matrix(column: pd.Series) -> np.ndarray | None:
-    try:
-        matrix = np.array(column.tolist(), np.float64)
-    except (ValueError, TypeError):
-        return None
-    return matrix if matrix.ndim == 2 else None
-
-
 def text_series(values: Any) -> pd.Series:
     return pd.Series(values, dtype=pd.ArrowDtype(pa.large_string()))
 
 
-def _name_columns(
+def name_columns(
     source: str,
     header: list[str],
     columns: list[pd.Series],

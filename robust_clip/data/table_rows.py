@@ -1,0 +1,91 @@
+"""Builds a table from rows of text, among which it finds the header."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from robust_clip._errors import InputError, listing
+from robust_clip.data.names import fold
+from robust_clip.data.table import Row, Table, check_size, name_columns, text_series
+
+HEADER_SEARCH_ROWS = 200
+
+
+def find_header(rows: Sequence[Row], expected: Iterable[str]) -> tuple[int, bool]:
+    """Which of the first rows is the header, and whether it names an expected column.
+
+    A title above the header is told from it by being mostly empty, or much narrower.
+    """
+    counts = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
+    typical = sorted(counts)[len(counts) * 3 // 4]
+    wide = [i for i, count in enumerate(counts) if 2 * count > typical]
+    wanted = {fold(name) for name in expected}
+    # Only near the top: further down, a match is a value that happens to equal a column's name.
+    named = [i for i in wide[:20] if wanted & {fold(cell) for cell in rows[i][1]}]
+    return (named[0], True) if named else (wide[0], False)
+
+
+def from_rows(source: str, rows: Iterator[Row], expected: Iterable[str], ragged: bool) -> Table:
+    """Builds a table from numbered rows. `ragged` allows rows to stop short, as a sheet's do."""
+    empty: list[int] = []
+
+    def kept() -> Iterator[Row]:
+        for line, cells in rows:
+            check_size(source, 1, len(cells))
+            if any(map(str.strip, cells)):
+                yield line, cells
+            else:
+                empty.append(line)
+
+    body = kept()
+    top = list(itertools.islice(body, HEADER_SEARCH_ROWS))
+    if len(top) < 2:
+        raise InputError(f"{source} has no data: it needs a header and at least one row below it.")
+    start, _ = find_header(top, expected)
+    notes, (header_line, header), top = [], top[start], top[start + 1 :]
+    if start:
+        notes.append(f"The header is on line {header_line}; what is above it is taken as a title.")
+    one_longer = not ragged and all(len(cells) == len(header) + 1 for _, cells in top)
+    if one_longer and any(cells[-1].strip() for _, cells in top):
+        if len({cells[0] for _, cells in top}) < len(top):
+            raise InputError(f"{source}: every row has one more field than the header.")
+        header = ["", *header]  # R writes row names under no heading.
+    width, lines, repeats = len(header), [], []
+    chunks: list[pa.Array] = []
+    pending: list[str] = []
+    for line, cells in itertools.chain(top, body):
+        if len(cells) != width:
+            too_short = len(cells) < width and not ragged and any(header[len(cells) :])
+            if too_short or any(map(str.strip, cells[width:])):
+                raise InputError(
+                    f"{source}, line {line}: it has {len(cells)} field{'s' * (len(cells) > 1)} "
+                    f"where the header has {width}. It begins {cells[0][:40]!r}."
+                )
+            cells = (cells + [""] * width)[:width]
+        if cells == header:
+            repeats.append(line)
+            continue
+        lines.append(line)
+        pending += cells
+        if len(pending) > 2**18:  # Arrow holds a cell in a tenth of a Python string's memory.
+            check_size(source, len(lines), width)
+            chunks.append(pa.array(pending, pa.large_string()))
+            pending = []
+    if not lines:
+        raise InputError(f"{source} has a header and no rows.")
+    if inner := [line for line in empty if header_line < line < lines[-1]]:
+        notes.append(f"Empty lines are skipped and not counted as rows: {listing(inner, 8)}.")
+    if repeats:
+        notes.append(f"Lines that repeat the header are skipped: {listing(repeats, 8)}.")
+    cells_in_order = pa.concat_arrays([*chunks, pa.array(pending, pa.large_string())])
+    starts = np.arange(len(lines)) * width
+    columns = [text_series(cells_in_order.take(starts + i)) for i in range(width)]
+    return Table(
+        source, name_columns(source, header, columns, expected, notes), np.array(lines), notes
+    )
+
+
+def filled(rows: Iterator[Row]) -> Iterator[Row]:
+    return (row for row in rows if any(map(str.strip, row[1])))
