@@ -20,7 +20,13 @@ demo: install
 test: install
 	$(PYTEST) -m "not slow" --dist=loadfile
 
-test-slow: install
+# Left to itself, pip would take a build of torch for GPUs, of several gigabytes.
+$(VENV)/.encoders: $(VENV)/.installed
+	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet --editable ".[encoders]"
+	touch $@
+
+test-slow: $(VENV)/.encoders
 	$(PYTEST) -m slow --dist=worksteal
 
 test-all: test test-slow

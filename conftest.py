@@ -2,6 +2,9 @@
 
 import os
 import tempfile
+import unittest.mock
+from collections.abc import Iterator
+from typing import Any
 
 import pytest
 
@@ -20,6 +23,18 @@ def pytest_configure(config: pytest.Config) -> None:
         "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     )
     os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")  # A GPU rounds otherwise.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_encoder_unless_named() -> Iterator[None]:
+    """With the extra installed, --encoder=auto would download a model."""
+    from robust_clip.features import embedding  # noqa: PLC0415 - after the environment is set.
+
+    def choose(asked: str, *rest: Any, real: Any = embedding.choose) -> Any:
+        return real("none" if asked == "auto" else asked, *rest)
+
+    with unittest.mock.patch.object(embedding, "choose", choose):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

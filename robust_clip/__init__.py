@@ -15,6 +15,7 @@ from robust_clip._margins import binary_margin, margin
 from robust_clip._risks import auc_risk, ber_risk
 
 if TYPE_CHECKING:
+    from robust_clip import audit
     from robust_clip._api import Run, Sweep, load, sweep, train
     from robust_clip.estimator import RobustClassifier
 
@@ -30,6 +31,7 @@ __all__ = [
     "Run",
     "Sweep",
     "auc_risk",
+    "audit",
     "auto_cl_clip",
     "auto_cross_entropy",
     "auto_sigmoid_cross_entropy",
@@ -61,6 +63,8 @@ def __getattr__(name: str) -> Any:
     """The trainer and the estimator need flax, absl's flags and more, so they load on first use."""
     if name not in __all__:
         raise AttributeError(f"module 'robust_clip' has no attribute {name!r}")
+    if name == "audit":
+        return importlib.import_module("robust_clip.audit")
     module = "estimator" if name == "RobustClassifier" else "_api"
     return getattr(importlib.import_module(f"robust_clip.{module}"), name)
 

@@ -1,20 +1,24 @@
 """What `robust-clip fit` does, as a scikit-learn classifier."""
 
+import dataclasses
 import numbers
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import check_consistent_length, check_random_state
+from sklearn.utils import check_array, check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from robust_clip.data import arrays, frames
-from robust_clip.data.dataset import Split
+from robust_clip._errors import WARNING, log_notes
+from robust_clip.data import arrays, frames, memory
+from robust_clip.data.dataset import Dataset, MixedRows, Split
+from robust_clip.data.hints import Hints
 from robust_clip.data.labels import MAX_CLASSES
-from robust_clip.features import columns
-from robust_clip.fitting.cross_validation import CrossValidation
+from robust_clip.features import pipeline
+from robust_clip.fitting import fitted, folds
 from robust_clip.fitting.ensemble import Ensemble
 from robust_clip.runs import storage, version1
 from robust_clip.workflows.config import Config
@@ -23,27 +27,37 @@ __all__ = ["RobustClassifier"]
 
 version1.accept_pickles()
 
-_ARRAY_RULES = {"ensure_all_finite": "allow-nan", "allow_nd": True}
+_ARRAY_RULES = {"ensure_all_finite": "allow-nan", "allow_nd": True, "accept_sparse": "csr"}
+# A sparse matrix with no more columns than this is made dense, for the networks and trees.
+_NARROW = 256
 
 
 class RobustClassifier(ClassifierMixin, BaseEstimator):
     """Learns from labels of which some are wrong, and says which.
 
-    It cross-validates networks trained with and without CL-clipping (Menon et al., eq. 9) under
-    several regularisers, on the given labels alone, and blends the best.
+    It cross-validates networks with and without CL-clipping (Menon et al., eq. 9), linear models
+    and boosted trees, on the given labels alone, and blends the best.
 
     Args:
       objective: "accuracy", "ber" (balanced error), or for two classes "auc".
       epochs: Passes over the data for each network; by default this follows its size.
       random_state: Fixes the folds and the training.
+      categorical: The columns of a table that are categories, whatever they look like.
+      ignore: The columns of a table to leave out.
+      encoder: For text and pictures: "auto", "none" (no download), or a model's name or folder.
 
     Attributes:
       classes_: The labels, sorted.
       label_scores_: For each training row, the estimated chance that its label is wrong.
       suggested_labels_: For each training row, its likeliest true label.
-      noise_rate_: The estimated share of wrong labels.
-      candidates_: Each recipe's name, out-of-fold score, log loss and share of the blend.
-      notes_: How the columns of a DataFrame were read.
+      flagged_: For each training row, whether its label is more likely wrong than right.
+      out_of_fold_probabilities_: For each training row, from models that did not see it.
+      verdict_: "ok", "doubtful" or "cannot_judge", as from `rc.audit.find_label_errors`.
+      warnings_: The reasons for that, and any doubts in reading the columns.
+      noise_rate_: The estimated share of wrong labels, or NaN.
+      noise_rate_interval_: The least and the most that it may be.
+      candidates_: Each candidate's name, out-of-fold score, log loss and share of the blend.
+      notes_: How the columns of a table were read.
 
     >>> x = np.linspace(-1, 1, 100)[:, None]
     >>> y = np.where(x[:, 0] > 0, "high", "low")
@@ -54,60 +68,92 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
     """
 
     def __init__(
-        self, *, objective: str = "accuracy", epochs: int | None = None, random_state: Any = 0
+        self,
+        *,
+        objective: str = "accuracy",
+        epochs: int | None = None,
+        random_state: Any = 0,
+        categorical: Any = None,
+        ignore: Any = None,
+        encoder: str = "auto",
     ) -> None:
         self.objective = objective
         self.epochs = epochs
         self.random_state = random_state
+        self.categorical = categorical
+        self.ignore = ignore
+        self.encoder = encoder
 
-    def fit(self, X: Any, y: Any) -> Self:
-        """Takes vectors [N, D], images [N, H, W] or [N, H, W, C], or a DataFrame of any columns."""
+    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
+        """Takes vectors, images, a sparse matrix, or a table of pandas, polars or Arrow.
+
+        Rows with the same value in `groups` share a fold. A row of weight 0 is judged, but is not
+        learnt from.
+        """
         seed = self.random_state
         if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**31)
         config = Config(objective=self.objective, epochs=self.epochs, seed=int(seed))
         notes: list[str] = []
-        if isinstance(X, pd.DataFrame):
+        self._columns = None
+        if memory.is_frame(X):
+            X = frames.as_pandas(X)
             validate_data(self, X, skip_check_array=True)
-            source = frames.from_frame("X", X)
-            x, self._encoding = columns.learn(source)
-            y, notes = validate_data(BaseEstimator(), y=y), source.notes
-            check_consistent_length(x, y)
+            y, self._columns = validate_data(BaseEstimator(), y=y), list(X.columns)
+            x: Any = frames.from_frame("X", X)
         else:
-            x, y = validate_data(self, X, y, **_ARRAY_RULES)
-            x, self._encoding = arrays.as_examples(x, "X", notes), {}
+            X, y = validate_data(self, X, y, **_ARRAY_RULES)
+            x = _examples(X, notes)
+        check_consistent_length(X, y, groups, sample_weight)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
         if not 2 <= len(classes) <= MAX_CLASSES:
             raise ValueError(
                 f"y has {len(classes):,} class(es); it needs from 2 to {MAX_CLASSES:,}."
             )
+        named = {flag: _names(getattr(self, flag)) for flag in ("categorical", "ignore")}
+        kind = {"kind": "array" if self._columns is None else "table"}
+        raw = Dataset.of(x, labels, tuple(map(str, classes)), notes, kind)
+        dataset = pipeline.encode(raw, Hints.of(named | {"encoder": self.encoder}), audit=True)
+        if groups is not None:
+            codes = pd.factorize(np.asarray(groups).ravel())[0]
+            dataset = dataclasses.replace(dataset, groups=(*dataset.groups, codes))
+        rows, weights = _to_learn_from(dataset.train, sample_weight)
+        learnt = dataclasses.replace(dataset, train=dataset.train.take(rows), weights=weights)
+        result = fitted.fit(learnt, config.objective, config.seed, config.epochs)
 
-        folds = CrossValidation(
-            Split.whole(x, labels), len(classes), config.objective, config.seed, config.epochs
+        probabilities, group = np.zeros((len(y), len(classes))), -1 - np.arange(len(y))
+        probabilities[rows], group[rows] = result.probabilities, result.validation.folds.groups
+        if (unseen := group < 0).any():
+            probabilities[unseen] = result.model.probabilities(dataset.train.take(unseen))
+        found = fitted.judge(dataset, labels, probabilities, group)
+        self._model, self._encoding = result.model, dataset.encoding
+        self._example_shape = dataset.train.example_shape
+        self.classes_, self.notes_ = classes, list(dataset.notes)
+        self.label_scores_, self.flagged_ = found.scores, found.flagged
+        self.suggested_labels_, self.out_of_fold_probabilities_ = (
+            classes[found.suggested],
+            probabilities,
         )
-        trials = folds.run()
-        mix, judged = folds.weigh(trials), folds.judge(trials)
-        self._model, self._example_shape = folds.assemble(trials, mix), x.shape[1:]
-        self._columns = list(X.columns) if isinstance(X, pd.DataFrame) else None
-        self.classes_, self.notes_ = classes, notes
-        self.label_scores_, self.noise_rate_ = judged.scores, judged.noise_rate
-        self.suggested_labels_ = classes[judged.suggested]
-        self.candidates_ = folds.compare(trials, mix)["candidates"]
+        self.noise_rate_, self.noise_rate_interval_ = found.noise_rate, found.noise_rate_interval
+        self.verdict_, self.warnings_ = found.verdict, found.warnings
+        self.candidates_ = result.comparison["candidates"]
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Estimated probabilities of the true classes; docs/fit.md says when to trust them."""
         check_is_fitted(self, "classes_")
         if self._columns is None:
-            x = arrays.as_examples(validate_data(self, X, reset=False, **_ARRAY_RULES), "X", [])
-            arrays.check_shape(x, self._example_shape, "X")
+            x = _examples(validate_data(self, X, reset=False, **_ARRAY_RULES), [], self._encoding)
         else:
-            if not isinstance(X, pd.DataFrame):
+            if not memory.is_frame(X):
                 X = validate_data(self, X, reset=False, dtype=None, ensure_all_finite=False)
                 X = pd.DataFrame(X, columns=self._columns).infer_objects()
-            x = columns.apply(frames.from_frame("X", X), self._encoding)
-        return self._model.probabilities(Split.whole(x, np.zeros(len(x))))
+            x = frames.from_frame("X", X)
+        notes: list[str] = []
+        x = pipeline.apply(x, self._encoding, self._example_shape, notes, "X")
+        log_notes(note for note in notes if note.startswith(WARNING))
+        return self._model.probabilities(Split.whole(x, np.zeros(x.shape[0])))
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest class of each row."""
@@ -120,7 +166,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
         return state | ({"_model": self._model.files()} if "_model" in state else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = dict(state)
+        state = vars(RobustClassifier()) | state  # An older pickle lacks the later parameters.
         version = state.pop("_format_version", 1)
         storage.check_version("This pickled RobustClassifier", version)
         if "_model" in state and version == 1:
@@ -131,7 +177,38 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         tags.input_tags.three_d_array = True
         tags.classifier_tags.multi_class = self.objective != "auc"
         return tags
+
+
+def _names(columns: Any) -> str | tuple[str, ...]:
+    return (
+        columns if isinstance(columns, str) else tuple(map(str, () if columns is None else columns))
+    )
+
+
+def _examples(X: Any, notes: list[str], encoding: dict[str, Any] | None = None) -> Any:
+    """A matrix is kept sparse if it is wide, or for new rows if that of the training rows was."""
+    wide = sparse.issparse(X) and X.shape[1] > _NARROW
+    if wide if encoding is None else encoding.get("sparse"):
+        terms = sparse.csr_matrix(check_array(X, accept_sparse="csr"), dtype=np.float32)
+        return MixedRows(np.zeros((X.shape[0], 0), np.float32), terms)
+    return arrays.as_examples(X.toarray() if sparse.issparse(X) else X, "X", notes)
+
+
+def _to_learn_from(split: Split, sample_weight: Any) -> tuple[np.ndarray, np.ndarray | None]:
+    """The rows and their weights. scikit-learn asks that a weight of 2 be the same as two rows.
+
+    So small whole weights become copies, and the rows take an order that their contents decide.
+    """
+    weights = np.ones(len(split)) if sample_weight is None else np.asarray(sample_weight, float)
+    if weights.shape != (len(split),) or not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError("sample_weight must be a number of 0 or more for each row.")
+    if len(np.unique(split.labels[weights > 0])) < 2:
+        raise ValueError("sample_weight is zero in all classes, or all but one; two are needed.")
+    order = np.lexsort((split.labels, folds.digests(*split.parts())))
+    if not (weights % 1).any() and weights.mean() <= 4:
+        return np.repeat(order, weights[order].astype(int)), None
+    return order[weights[order] > 0], weights

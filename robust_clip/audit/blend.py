@@ -7,6 +7,7 @@ labels does. Fitting it also calibrates the logits, which clipping distorts.
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from scipy import optimize, special
@@ -18,6 +19,9 @@ _SHARPNESS = 1.0
 # Random labels fall evenly on the classes, unless the data says otherwise.
 _EVENNESS = 2.0
 _MOST_VALUES = 2**19
+# Of more classes than twice this, a row has its likeliest, and as many that stand for the rest.
+_LIKELIEST = 16
+LEAST_WEIGHT, LEAST_CHANCE = 1e-6, 1e-4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Blend:
       offset: Added to the score of the second of two classes.
       replaced: By class, the chance that a label is replaced by that class.
       loss: The mean negative log-likelihood of the given labels.
+      point: The optimiser's own form of all that, from which a search can go on.
     """
 
     weights: np.ndarray
@@ -37,9 +42,14 @@ class Blend:
     offset: float
     replaced: np.ndarray
     loss: float
+    point: np.ndarray
 
     def logits(self, outputs: Sequence[np.ndarray]) -> np.ndarray:
-        return combine(outputs, self.weights, self.offset)
+        total = np.zeros(outputs[0].shape)
+        for weight, output in zip(self.weights, outputs, strict=True):
+            if weight:
+                total += weight * output.astype(np.float64)
+        return centred(total + self.offset)
 
 
 def centred(outputs: np.ndarray) -> np.ndarray:
@@ -49,68 +59,107 @@ def centred(outputs: np.ndarray) -> np.ndarray:
     return outputs - outputs.mean(-1, keepdims=True)
 
 
-def combine(outputs: Sequence[np.ndarray], weights: np.ndarray, offset: float) -> np.ndarray:
-    total = np.zeros(outputs[0].shape)
-    for weight, output in zip(weights, outputs, strict=True):
-        total += weight * output.astype(np.float64)
-    return centred(total + offset)
+def fit(
+    outputs: Sequence[np.ndarray], labels: np.ndarray, emphasis: np.ndarray | None = None
+) -> Blend:
+    """The most likely blend. `emphasis` is how much each row counts."""
+    return Likelihood(outputs, labels, emphasis).best()
 
 
-def fit(outputs: Sequence[np.ndarray], labels: np.ndarray, balanced: bool) -> Blend:
-    """The most likely blend. If `balanced`, every class counts the same, as in BER and AUC."""
-    count = min(len(labels), max(4096, _MOST_VALUES // outputs[0].shape[1]))
-    rows = np.linspace(0, len(labels) - 1, count).astype(int)
-    stack, labels = np.stack([centred(output[rows]) for output in outputs]), labels[rows]
-    spread = np.maximum(stack.std((1, 2)), 1e-6)
-    stack, classes = (stack / spread[:, None, None]).astype(np.float64), stack.shape[-1]
-    sizes = np.bincount(labels)
-    emphasis = count / (sizes[labels] * np.count_nonzero(sizes)) if balanced else np.ones(count)
-    direction = np.array([-0.5, 0.5]) if classes == 2 else np.zeros(classes)
-    given = np.arange(count), labels
+def sample(size: int, classes: int) -> np.ndarray:
+    """As many evenly spaced rows as a likelihood needs."""
+    return np.linspace(0, size - 1, min(size, max(8192, _MOST_VALUES // classes))).astype(int)
 
-    size = len(outputs)
 
-    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        weights, offset, chance, tilt = (
-            point[:size],
-            point[size],
-            point[size + 1],
-            point[size + 2 :],
+class Likelihood:
+    """Of the given labels, and of the true ones in the rows where `truth` is not negative."""
+
+    least_weight = LEAST_WEIGHT
+
+    def __init__(
+        self,
+        outputs: Sequence[np.ndarray],
+        labels: np.ndarray,
+        emphasis: np.ndarray | None = None,
+        truth: np.ndarray | None = None,
+    ) -> None:
+        rows = sample(len(labels), outputs[0].shape[1])
+        stack, self.labels = np.stack([centred(output[rows]) for output in outputs]), labels[rows]
+        self.spread, self.classes = np.maximum(stack.std((1, 2)), 1e-6), stack.shape[-1]
+        self.variation = np.maximum(stack.std(1).mean(1) / self.spread, 1e-9)
+        stack /= self.spread[:, None, None]
+        self.emphasis = np.ones(len(rows)) if emphasis is None else emphasis[rows]
+        self.known = np.zeros(len(rows), bool) if truth is None else truth[rows] >= 0
+        target = self.labels if truth is None else np.where(self.known, truth[rows], self.labels)
+        self.same, self.bias = target == self.labels, np.zeros(1)
+        if self.classes > 2 * _LIKELIEST:
+            stack, self.bias = _fewer_classes(stack, target)
+            target = np.zeros_like(target)
+        self.stack, self.target = stack.astype(np.float64), (np.arange(len(rows)), target)
+        self.direction = np.array([-0.5, 0.5]) if self.classes == 2 else np.zeros(stack.shape[-1])
+
+    def best(self, held: dict[int, float] | None = None, near: Blend | None = None) -> Blend:
+        """The most likely blend, with any `held` entries of its `point` fixed.
+
+        The point is the weights, the offset, the chance of a random label, and where those fall.
+        """
+        size, count = len(self.stack), len(self.labels)
+        start = np.array([3 / size] * size + [0, 0.3] + [0] * self.classes)
+        start = start if near is None else near.point
+        bounds: list[Any] = [(self.least_weight, None)] * size + [(None, None)]
+        bounds += [(LEAST_CHANCE, 0.99)] + [(None, None)] * self.classes
+        for index, value in (held or {}).items():
+            bounds[index] = value, value
+        options = {"ftol": 1e-7 if size > 1 else 1e-9}
+        point = optimize.minimize(
+            self._objective, start, jac=True, bounds=bounds, method="L-BFGS-B", options=options
         )
-        p = special.softmax(np.tensordot(weights, stack, 1) + offset * direction, axis=1)
-        own, landing = p[given], special.softmax(tilt)
-        likelihood = (1 - chance) * own + chance * landing[labels]
-        scale = emphasis / likelihood
-        pull = scale * (1 - chance) * own
+        found = point.x[:size]
+        weights = np.where(found > 0.01 * found.sum(), found, 0)  # Not worth storing or running.
+        return Blend(
+            weights=weights / self.spread,
+            shares=weights * self.variation / (weights @ self.variation),
+            offset=float(point.x[size]),
+            replaced=point.x[size + 1] * special.softmax(point.x[size + 2 :]),
+            loss=float(point.fun - self._penalty(point.x) / count),
+            point=point.x,
+        )
+
+    def _objective(self, point: np.ndarray) -> tuple[float, np.ndarray]:
+        size, count = len(self.stack), len(self.labels)
+        weights, (offset, chance), tilt = point[:size], point[size : size + 2], point[size + 2 :]
+        logits = np.tensordot(weights, self.stack, 1) + offset * self.direction + self.bias
+        p, landing = special.softmax(logits, axis=1), special.softmax(tilt)
+        own = np.maximum(p[self.target], 1e-100)
+        kept, replaced = self.same * own, landing[self.labels] * np.where(self.known, own, 1)
+        likelihood = (1 - chance) * kept + chance * replaced
+        scale = self.emphasis / likelihood
+        pull = scale * ((1 - chance) * kept + chance * replaced * self.known)
         slopes = p * pull[:, None]
-        slopes[given] -= pull
-        landed = np.bincount(labels, scale, classes) * chance * landing
+        slopes[self.target] -= pull
+        landed = chance * np.bincount(self.labels, scale * replaced, self.classes)
         gradient = np.concatenate(
             [
-                np.tensordot(stack, slopes, 2) + _RIDGE * weights - _SHARPNESS / weights.sum(),
-                [slopes.sum(0) @ direction + _RIDGE * offset, scale @ (own - landing[labels])],
+                np.tensordot(self.stack, slopes, 2) + _RIDGE * weights - _SHARPNESS / weights.sum(),
+                [slopes.sum(0) @ self.direction + _RIDGE * offset, scale @ (kept - replaced)],
                 landing * landed.sum() - landed + _EVENNESS * tilt,
             ]
         )
-        return (-emphasis @ np.log(likelihood) + penalty(point)) / count, gradient / count
+        return (self._penalty(point) - self.emphasis @ np.log(likelihood)) / count, gradient / count
 
-    def penalty(point: np.ndarray) -> float:
+    def _penalty(self, point: np.ndarray) -> float:
+        size = len(self.stack)
         shrunk, tilt = point[: size + 1], point[size + 2 :]
         squares = _RIDGE * shrunk @ shrunk + _EVENNESS * tilt @ tilt
         return squares / 2 - _SHARPNESS * np.log(point[:size].sum())
 
-    start = [3 / size] * size + [0, 0.3] + [0] * classes
-    bounds = [(1e-6, None)] * size + [(None, None), (1e-4, 0.99)] + [(None, None)] * classes
-    best = optimize.minimize(
-        objective, start, jac=True, bounds=bounds, method="L-BFGS-B", options={"ftol": 1e-7}
-    )
-    weights, chance = best.x[:size], best.x[size + 1]
-    weights = np.where(weights > 0.01 * weights.sum(), weights, 0)  # Not worth storing or running.
-    parts = weights * np.maximum(stack.std(1).mean(1), 1e-9)
-    return Blend(
-        weights=weights / spread,
-        shares=parts / parts.sum(),
-        offset=float(best.x[size]),
-        replaced=chance * special.softmax(best.x[size + 2 :]),
-        loss=float(best.fun - penalty(best.x) / count),
-    )
+
+def _fewer_classes(stack: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The target's column, the likeliest and a spread of the rest, with the log of their counts."""
+    mean, classes = stack.mean(0), stack.shape[-1]
+    mean[np.arange(len(target)), target] = np.inf
+    edges = np.unique(np.geomspace(_LIKELIEST, classes, _LIKELIEST + 1).round()).astype(int)
+    ranks = np.concatenate([np.arange(_LIKELIEST), (edges[:-1] + edges[1:]) // 2])
+    columns = np.argsort(-mean, axis=1)[:, ranks]
+    bias = np.concatenate([np.zeros(_LIKELIEST), np.log(np.diff(edges))])
+    return np.take_along_axis(stack, columns[None], 2), bias

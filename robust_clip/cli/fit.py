@@ -12,21 +12,30 @@ from robust_clip.workflows import fit as job
 
 def main(arguments: list[str]) -> None:
     flags = Flags("robust-clip fit --dataset=FILE --label=COLUMN --workdir=FOLDER", __doc__)
-    flags.define("dataset", TEXT, "A CSV, TSV, Parquet, xlsx or npz file, or a folder of images.")
-    flags.define_settings([name for name in job.SETTINGS if name != "dataset"])
+    flags.define("dataset", TEXT, "A table, an npz file, or a folder of images.")
+    flags.define("label", TEXT, "The column or array of labels; or a:b:c, one for each annotator.")
+    flags.define_settings([name for name in job.SHARED if name not in ("dataset", "label")])
+    flags.define("group", TEXT, "Columns whose equal values tie rows together, as a customer does.")
+    flags.define("weight", TEXT, "The column that says how much each row counts.")
+    flags.define("votes", TEXT, "A table of item, annotator and label, in place of the labels.")
+    flags.define("decisions", TEXT, "A reviewer's table of row and label, as report.html saves it.")
     flags.define("workdir", TEXT, "The folder that receives the results.")
     flags.parse(arguments)
-    config = flags.config()
     flags.require("dataset", "workdir")
+    settings = {name: flags[name] for name in (*job.SHARED, *job.OWN)}
     runtime.use_compilation_cache()
     with signals.stopping("Finished candidates are kept. Run the same command to resume."):
-        result = job.fit(config, flags["workdir"])
-    print(*result["notes"], sep="\n", end="\n" * bool(result["notes"]))
-    print(f"Best recipe: {result['best_candidate']}.")
-    print(
-        f"About {result['estimated_noise_rate']:.1%} of the labels look wrong; "
-        f"rows flagged: {result['flagged']:,}."
-    )
+        result = job.fit(settings, flags["workdir"])
+    print(*result["notes"], f"Best recipe: {result['best_candidate']}.", sep="\n")
+    if "verdict" in result:
+        print(f"Verdict: {result['verdict'].replace('_', ' ')}.")
+    if (rate := result["estimated_noise_rate"]) is not None:
+        ends = result.get("noise_rate_interval")
+        between = f" (from {ends[0]:.1%} to {ends[1]:.1%})" if ends else ""
+        print(
+            f"About {rate:.1%} of the labels look wrong{between}; "
+            f"rows flagged: {result['flagged']:,}."
+        )
     if "test_accuracy" in result:
         print(f"test_accuracy: {result['test_accuracy']:.4f}")
     for warning in result.get("warnings", ()):

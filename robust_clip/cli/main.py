@@ -12,6 +12,7 @@ COMMANDS = {
     "sweep": "Train every combination of comma-separated flag values.",
     "report": "Turn a run or sweep folder into an HTML page and tables.",
     "fit": "From mislabelled data: a better classifier, and the wrong labels.",
+    "clean": "Write a fitted table again with its labels corrected.",
     "predict": "Apply the model in a fit or train folder to new examples.",
 }
 

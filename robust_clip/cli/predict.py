@@ -7,6 +7,7 @@ from robust_clip._errors import InputError
 from robust_clip._settings import TEXT, one_of
 from robust_clip.cli import runtime
 from robust_clip.cli.flags import Flags
+from robust_clip.data.hints import Hints
 from robust_clip.runs import storage
 from robust_clip.workflows.trained import WEIGHTS, load, predictions_csv
 
@@ -15,7 +16,7 @@ def main(arguments: list[str]) -> None:
     flags = Flags("robust-clip predict --workdir=FOLDER --dataset=FILE --output=FILE", __doc__)
     flags.define("workdir", TEXT, "The folder of a finished fit or train command.")
     flags.define("dataset", TEXT, "The new examples, of the same kind as the training data.")
-    flags.define_settings(["data_dir"])
+    flags.define_settings(["data_dir", "encoding", "header"])
     flags.define("model", TEXT, "module:name, if the run was trained with a model of your own.")
     flags.define("output", TEXT, "The CSV to write; by default, standard output.")
     flags.define("weights", one_of(*WEIGHTS), "Which weights of a train run to use.", "last")
@@ -26,7 +27,13 @@ def main(arguments: list[str]) -> None:
         raise InputError(f"--output={output} exists and does not hold predictions. Name another.")
     runtime.use_compilation_cache()
     run = load(flags["workdir"], flags.texts().get("model"))
-    text = predictions_csv(run, flags["dataset"], flags["data_dir"], flags["weights"])
+    text = predictions_csv(
+        run,
+        flags["dataset"],
+        flags["data_dir"],
+        flags["weights"],
+        Hints(flags["encoding"], flags["header"]),
+    )
     if output is None:
         sys.stdout.buffer.write(text.encode())
     elif output.exists() and not output.is_file():

@@ -3,8 +3,10 @@
 import contextlib
 import logging
 import os
+import re
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -97,6 +99,19 @@ def use_compilation_cache() -> None:
         return  # No writable home: compile each time.
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    show = warnings.showwarning
+
+    def mend(message: Any, *rest: Any, **options: Any) -> None:
+        """JAX compiles again when an entry is damaged, but stores nothing while it exists."""
+        damaged = re.match(
+            r"Error reading persistent compilation cache entry for '(\w+)'", str(message)
+        )
+        for path in folder.glob(f"{damaged[1]}-*") if damaged else ():
+            path.unlink(missing_ok=True)
+        if not damaged:
+            show(message, *rest, **options)
+
+    warnings.showwarning = mend
 
 
 def run(command: Callable[[list[str]], int | None]) -> NoReturn:

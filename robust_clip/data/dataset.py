@@ -28,6 +28,25 @@ class Rows(Protocol):
 
 
 @dataclasses.dataclass(frozen=True)
+class MixedRows:
+    """Dense features followed by sparse ones, in a CSR matrix. A batch of them is dense."""
+
+    dense: np.ndarray
+    sparse: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.dense), self.dense.shape[1] + self.sparse.shape[1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.dense.dtype
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return np.concatenate([self.dense[rows], self.sparse[rows].toarray()], 1)
+
+
+@dataclasses.dataclass(frozen=True)
 class Split:
     """Some rows of a feature store, with their classes. Taking a part copies no features."""
 
@@ -66,9 +85,15 @@ class Split:
 
     def blocks(self) -> Iterator[np.ndarray]:
         """All features in order, a few megabytes at a time."""
-        size = max(1, _BLOCK_BYTES // self.example_bytes)
+        size = max(1, _BLOCK_BYTES // max(1, self.example_bytes))
         for start in range(0, len(self), size):
             yield self.features(slice(start, start + size))
+
+    def parts(self) -> tuple["Split", Any]:
+        """The dense features, and these rows of any sparse ones."""
+        if isinstance(self.store, MixedRows):
+            return Split(self.store.dense, self.rows, self.labels), self.store.sparse[self.rows]
+        return self, None
 
     def spread(self, count: int) -> "Split":
         """At most `count` rows, evenly spaced."""
@@ -91,6 +116,9 @@ class Dataset:
       ids: A heading, and a name for each row of the training store: an id or a file name.
       noisy_labels: If the source has true labels too, `train` holds those, and this the given
         class of each row of the training store.
+      groups: Codes for the rows of that store. Rows with one code, other than -1, belong together.
+      weights: How much each of those rows counts.
+      perfect: The features that predict the labels alone, as a message would name them.
     """
 
     train: Split
@@ -100,6 +128,9 @@ class Dataset:
     encoding: dict[str, Any] = dataclasses.field(default_factory=dict)
     ids: tuple[str, list[str]] | None = None
     noisy_labels: np.ndarray | None = None
+    groups: tuple[np.ndarray, ...] = ()
+    weights: np.ndarray | None = None
+    perfect: tuple[str, ...] = ()
 
     @staticmethod
     def of(
@@ -141,13 +172,16 @@ class Dataset:
         digest = hashlib.sha256(repr(self.classes).encode())
         for split in filter(None, (self.train, self.test)):
             digest.update(repr(split.example_shape).encode() + split.labels.tobytes())
+            split, sparse = split.parts()
+            for array in () if sparse is None else (sparse.indptr, sparse.indices, sparse.data):
+                digest.update(array.astype(np.float32).data)
             # A store that decodes each row is too slow to read whole.
             quick = isinstance(split.store, np.ndarray) or (
                 getattr(split.store, "raw", False)
                 and len(split) * split.example_bytes <= _FULL_HASH_BYTES
             )
             for block in (split if quick else split.spread(4096)).blocks():
-                digest.update(np.ascontiguousarray(block).data)
+                digest.update(np.ascontiguousarray(block).tobytes())
         return digest.hexdigest()
 
 

@@ -1,117 +1,174 @@
 """Splits text into rows and fields."""
 
-import codecs
+import collections
+import contextlib
 import csv
-import gzip
+import dataclasses
 import io
 import itertools
-import pathlib
+import json
 import re
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from robust_clip._errors import InputError
+from bs4.dammit import UnicodeDammit
+
+from robust_clip._errors import WARNING, InputError
 from robust_clip.data import table_rows
-from robust_clip.data.table import MAX_TEXT_BYTES, Row
+from robust_clip.data.table import Row
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_PROFILED_LINES = 500
 
 
-def open_text(
-    path: pathlib.Path, expected: Sequence[str], zipped: bool
-) -> tuple[Iterator[Row], list[str], str]:
-    text, notes = _decode(path, _read_bytes(path, zipped))
-    text, first_line = text.lstrip("\ufeff").rstrip("\x1a"), 1
-    if hint := re.match(r'"?sep=(.)"?[,;\t]*(\r\n|\r|\n)', text):  # Excel's own convention.
-        text, first_line, delimiter = text[hint.end() :], 2, hint[1]
-    else:
-        delimiter = max(_DELIMITERS, key=lambda d: _fit(text[: 2**22], d, expected))
-    if delimiter != ",":
-        notes.append(f"Fields are separated by {_DELIMITERS.get(delimiter, repr(delimiter))}.")
-    return _split(str(path), text, delimiter, first_line), notes, delimiter
+@dataclasses.dataclass(frozen=True)
+class Text:
+    """A decoded file, with any byte order mark removed."""
+
+    source: str
+    content: str
+    codec: str
+    notes: list[str]
 
 
-def _read_bytes(path: pathlib.Path, zipped: bool) -> bytes:
-    too_large = InputError(
-        f"{path} holds more than the limit of {MAX_TEXT_BYTES // 2**20:,} MiB of text. Save it as "
-        "Parquet or npz."
-    )
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise too_large
-    if not zipped:
-        return path.read_bytes()
-    try:
-        with gzip.open(path) as file:
-            # Seeking measures the text without keeping it.
-            if file.seek(MAX_TEXT_BYTES + 1) > MAX_TEXT_BYTES:
-                raise too_large
-            file.seek(0)
-            return file.read()
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is a damaged gzip file: {error}.") from error
-
-
-def _decode(path: pathlib.Path, data: bytes) -> tuple[str, list[str]]:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    head = data[:4096]
-    if encoding is None and 3 * head.count(0) > len(head):
-        encoding = "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
-    for candidate in [encoding] if encoding else ["utf-8", "cp1252"]:
+def decode(source: str, data: bytes, encoding: str | None) -> Text:
+    """No statistical detector is asked first: on tables they take cp1252 for other code pages."""
+    if encoding:
         try:
-            text = data.decode(candidate)
+            content, codec = data.decode(encoding), encoding
         except UnicodeDecodeError as error:
-            problem = error
-            continue
-        if re.search("[\x00-\x08\x0e-\x19]", text[:65536]):
-            break
-        return text, [] if candidate == "utf-8" else [f"The text is read as {candidate}."]
+            line = data.count(b"\n", 0, error.start) + 1
+            raise InputError(f"{source}, line {line}: it is not {encoding} text.") from error
     else:
-        if not re.search(b"[\x00-\x08]", head) or encoding:
-            line = data.count(b"\n", 0, problem.start) + 1
-            raise InputError(f"{path}, line {line}: the text cannot be decoded. Save it as UTF-8.")
-    raise InputError(f"{path} is not a text table, Parquet, xlsx or npz file.")
+        tried = [json.detect_encoding(data), "cp1252", "latin-1"]
+        found = UnicodeDammit(data, known_definite_encodings=tried)
+        content, codec = found.unicode_markup or "", found.original_encoding or tried[0]
+    if re.search("[\x00-\x08\x0e-\x19]", content[:65536]):
+        raise InputError(f"{source} is not a text table, JSON Lines, Parquet, xlsx or npz file.")
+    notes = []
+    if not encoding and not codec.startswith("utf"):
+        words = re.finditer(r"\w{,20}[^\x00-\x7f][^\s,;|\"]{,20}", content[: 2**22])
+        shown = list(dict.fromkeys(word[0] for word in itertools.islice(words, 1000)))
+        # A sound word hides a garbled one, so the least likely are shown first.
+        shown.sort(key=str.isalpha)
+        notes.append(
+            f"{WARNING}{source} is not Unicode, so it is read as {codec}, which gives "
+            f"{', '.join(map(repr, shown[:4]))}. If any of that is garbled, name the file's "
+            "encoding, as in --encoding=cp1251, or save all of it as UTF-8."
+        )
+    return Text(source, content.lstrip("\ufeff"), codec, notes)
 
 
-def _split(source: str, text: str, delimiter: str, first_line: int = 1) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), 2**24))
-    lines: Iterator[str] = io.StringIO(text, newline="")
-    if delimiter == " ":
-        lines = (line.strip() for line in lines)
-    elif delimiter != "\t":  # Strict parsing refuses a space after a closing quote.
-        padded = re.compile(rf'(?<=[^"{re.escape(delimiter)}\s]") +(?={re.escape(delimiter)}|\s*$)')
-        lines = (padded.sub("", line) if '" ' in line else line for line in lines)
-    # Strict, or one unclosed quote would swallow the rows after it without a word.
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = first_line
-    try:
-        for cells in reader:
-            yield line, cells
-            line = first_line + reader.line_num
-    except csv.Error as error:
-        raise InputError(f"{source}, line {line}: its quotes do not pair up ({error}).") from error
+def split(text: Text, expected: Sequence[str]) -> tuple[Iterator[Row], str]:
+    """The numbered rows, and the delimiter. Choices go to the text's notes."""
+    lines, first = io.StringIO(text.content.rstrip("\x1a"), newline=""), 1
+    top = list(itertools.islice(lines, _PROFILED_LINES))
+    if hint := top and re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', top[0]):  # Excel's own convention.
+        top, first, delimiter = top[1:], 2, hint[1]
+    else:
+        delimiter = max(_DELIMITERS, key=lambda d: _fit(top, d, expected))
+    if delimiter != ",":
+        text.notes.append(f"Fields are separated by {_DELIMITERS.get(delimiter, repr(delimiter))}.")
+    is_row = _row_test(top, delimiter)
+    return _rows(text, itertools.chain(top, lines), delimiter, first, is_row), delimiter
 
 
-def _fit(sample: str, delimiter: str, expected: Sequence[str]) -> tuple[bool, bool, float, int]:
-    """How well a delimiter explains the first rows; larger is better."""
+def _fit(lines: list[str], delimiter: str, expected: Sequence[str]) -> tuple[Any, ...]:
+    """How well a delimiter explains the first rows; larger is better.
+
+    CleverCSV splits some tables of text at their spaces, and DuckDB others at their commas.
+    """
     rows: list[Row] = []
-    try:
-        filled = table_rows.filled(_split("", sample, delimiter))
-        rows.extend(itertools.islice(filled, table_rows.HEADER_SEARCH_ROWS))
-    except InputError:
-        pass  # The rows before the fault still count.
+    with contextlib.suppress(InputError):  # The rows before the fault still count.
+        found = _rows(Text("", "", "", []), iter(lines), delimiter, 1, _row_test(lines, delimiter))
+        rows.extend(itertools.islice(table_rows.filled(found), table_rows.HEADER_SEARCH_ROWS))
     if not rows:
         return False, False, 0.0, 0
     start, named = table_rows.find_header(rows, expected)
     width = len(rows[start][1])
     agreeing = sum(len(cells) - width in (0, 1) for _, cells in rows[start:]) / len(rows[start:])
     if delimiter == " ":  # A word within a heading is no evidence, unless the rows split alike.
-        return named and agreeing > 0.5, width > 1, round(agreeing, 1), 0
+        return named and agreeing > 0.5, width > 1 and agreeing > 0.5, round(agreeing, 1), 0
     # With no header to tell them apart, commas that fit no better than semicolons are decimal.
-    decimal = delimiter == "," and not expected
+    decimal = delimiter == "," and not named
     return named, width > 1, round(agreeing, 1), 1 if decimal else width
+
+
+def _rows(
+    text: Text,
+    lines: Iterator[str],
+    delimiter: str,
+    line: int,
+    is_row: Callable[[list[str]], bool],
+) -> Iterator[Row]:
+    """A quote that would swallow whole rows, or never close, is only a character in its cell."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2**24))
+    padded = re.compile(rf'(?<=[^"{re.escape(delimiter)}\s]") +(?={re.escape(delimiter)}|\s*$)')
+    again: collections.deque[str] = collections.deque()
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        while raw := again.popleft() if again else next(lines, ""):
+            taken.append(raw)
+            if len(taken) > 2 and all(is_row(_literal(one, delimiter)) for one in taken[:3]):
+                return
+            # Strict parsing refuses a space after a closing quote.
+            yield raw.strip() if delimiter == " " else padded.sub("", raw) if '" ' in raw else raw
+
+    strays, reader = 0, None
+    while True:
+        reader = reader or csv.reader(
+            feed(), delimiter=delimiter, skipinitialspace=True, strict=True
+        )
+        taken.clear()
+        try:
+            cells = next(reader)
+            stray = len(taken) > 1 and all(is_row(_literal(one, delimiter)) for one in taken)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            stray = is_row(_literal(taken[0], delimiter))
+            if not stray:
+                raise InputError(
+                    f"{text.source}, line {line}: its quotes do not pair up ({error}, on line "
+                    f"{line + len(taken) - 1})."
+                ) from error
+        if stray:
+            if not strays:
+                text.notes.append(
+                    f"{WARNING}Line {line} is a whole row, but has a quote that does not close "
+                    "there. Such quotes are read as ordinary characters."
+                )
+            again.extendleft(reversed(taken[1:]))
+            cells, strays, reader = _literal(taken[0], delimiter), strays + 1, None
+        yield line, cells
+        line += 1 if stray else len(taken)
+
+
+def _literal(line: str, delimiter: str) -> list[str]:
+    return line.rstrip("\r\n").split(delimiter)
+
+
+def _row_test(lines: list[str], delimiter: str) -> Callable[[list[str]], bool]:
+    """Tells whether some cells are like these lines': as many, and of the same kinds."""
+    unquoted = (_literal(line, delimiter) for line in lines if '"' not in line)
+    plain = [cells for _, cells in table_rows.filled(enumerate(unquoted))]
+    widths = collections.Counter(map(len, plain))
+    width = max(widths, key=widths.__getitem__, default=0)
+    columns = zip(*[cells for cells in plain if len(cells) == width][1:], strict=True)
+    # A wide table's first columns are evidence enough.
+    kinds = [set(map(_shape, column)) for column in itertools.islice(columns, 50)]
+    # Only a column of few kinds of cell is evidence: numbers, or categories.
+    telling = {i: seen for i, seen in enumerate(kinds) if len(seen) <= widths[width] / 3}
+
+    def test(cells: list[str]) -> bool:
+        if len(cells) != width or widths[width] < 6:
+            return False
+        judged = [_shape(cells[i]) in seen for i, seen in telling.items() if '"' not in cells[i]]
+        return bool(judged) and sum(judged) >= 0.8 * len(judged)
+
+    return test
+
+
+def _shape(cell: str) -> str:
+    return re.sub(r"[-+]?\d[\d.,e+-]*", "0", cell.strip())

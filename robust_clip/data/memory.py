@@ -47,7 +47,11 @@ class _Held(arrays.Arrays):
 
 
 def is_frame(value: Any) -> bool:
-    return "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].DataFrame)
+    """Whether it is a table of pandas, polars or Arrow."""
+    kinds = ("pandas", "DataFrame"), ("polars", "DataFrame"), ("pyarrow", "Table")
+    return any(
+        isinstance(value, getattr(sys.modules.get(module), name, ())) for module, name in kinds
+    )
 
 
 def read(data: Any, label: str | None, clean_label: str | None) -> Dataset:
@@ -59,6 +63,7 @@ def read(data: Any, label: str | None, clean_label: str | None) -> Dataset:
         dataset = table.to_dataset(
             frames.from_frame("The DataFrame", data, [label]), label, clean_label
         )
+        data = frames.as_pandas(data)
         typed = _label_type(data[label]) if label in data else {}
         return dataclasses.replace(dataset, encoding=dataset.encoding | typed)
     if isinstance(data, tuple | list):
@@ -77,7 +82,7 @@ def read(data: Any, label: str | None, clean_label: str | None) -> Dataset:
 def read_examples(x: Any, columns: list[str], notes: list[str]) -> Any:
     """New examples. For a model of a table, an array holds the columns that it uses, in order."""
     if is_frame(x) and not columns:
-        x = x.to_numpy()
+        x = np.asarray(x)
     elif columns and np.ndim(x) == 2 and not is_frame(x) and np.shape(x)[1] == len(columns):
         import pandas as pd
 

@@ -36,3 +36,8 @@ def strays(counts: Mapping[str, int]) -> dict[str, str]:
         if main != text and counts[main] >= count * (3 if count <= 2 else 10):
             merged[text] = main
     return merged
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder is the operating system's, and no part of the data."""
+    return name.startswith(".") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini")

@@ -10,6 +10,7 @@ from robust_clip import noise
 from robust_clip._errors import InputError, listing, suggestion
 from robust_clip.data import arrays, table_files
 from robust_clip.data.dataset import Split
+from robust_clip.data.hints import Hints
 from robust_clip.data.labels import MAX_CLASSES, UNLABELLED
 from robust_clip.data.names import fold, tidy
 from robust_clip.data.numerals import Numerals
@@ -18,7 +19,7 @@ from robust_clip.data.table import as_texts, text_series
 _LABEL_COLUMNS = ("given_label", "noisy_label", "label")
 
 
-def read_matrix(source: str, classes: Sequence[str]) -> np.ndarray:
+def read_matrix(source: str, classes: Sequence[str], encoding: str | None = None) -> np.ndarray:
     """T[true, given] in the order of `classes`, from text, xlsx, .json or .npy."""
     path, name = pathlib.Path(source).expanduser(), f"The transition matrix in {source}"
     if not path.is_file():
@@ -35,7 +36,9 @@ def read_matrix(source: str, classes: Sequence[str]) -> np.ndarray:
         except (ValueError, RecursionError) as error:
             raise InputError(f"{name} is not valid JSON: {error}.") from error
     else:
-        values = _from_cells(table_files.open_cells(path, MAX_CLASSES + 20), classes, name)
+        values = _from_cells(
+            table_files.open_cells(path, MAX_CLASSES + 20, encoding), classes, name
+        )
     matrix = noise.check_matrix(values, name)
     if len(matrix) != len(classes):
         raise InputError(_wrong_size(name, len(matrix), len(matrix), classes))
@@ -76,7 +79,7 @@ def _numbers(cells: Sequence[str] | np.ndarray) -> np.ndarray:
 
 def _order(headings: Sequence[str] | np.ndarray, classes: Sequence[str]) -> list[int]:
     """The class of each heading, or nothing unless they name every class once."""
-    found = [_class_of(heading, classes) for heading in headings]
+    found = [class_of(heading, classes) for heading in headings]
     if sorted(found) == list(range(len(classes))):
         return found
     # pandas numbers the rows and columns of a matrix that has no names.
@@ -91,7 +94,7 @@ def _wrong_size(name: str, rows: int, columns: int, classes: Sequence[str]) -> s
     )
 
 
-def _class_of(text: str, classes: Sequence[str]) -> int:
+def class_of(text: str, classes: Sequence[str]) -> int:
     """An exact match, or else the only near one."""
     if (text := tidy(text)) in classes:
         return classes.index(text)
@@ -100,7 +103,9 @@ def _class_of(text: str, classes: Sequence[str]) -> int:
     return near[0] if len(near) == 1 else UNLABELLED
 
 
-def read_labels(source: str, split: Split, classes: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+def read_labels(
+    source: str, split: Split, classes: Sequence[str], encoding: str | None = None
+) -> tuple[np.ndarray, list[str]]:
     """The label of each row of `split`, from a .npy or a table; and notes on how it was read."""
     path, rows, notes = pathlib.Path(source).expanduser(), None, []
     if not path.is_file():
@@ -108,14 +113,14 @@ def read_labels(source: str, split: Split, classes: Sequence[str]) -> tuple[np.n
     if path.suffix.lower() == ".npy":
         texts = arrays.as_label_texts(arrays.read_npy(path))
     else:
-        table = table_files.open_table(path, _LABEL_COLUMNS)
+        table = table_files.open_table(path, _LABEL_COLUMNS, Hints(encoding, header=True))
         column = next(filter(None, map(table.find, _LABEL_COLUMNS)), None)
         if column is None:
             raise table.lacks(_LABEL_COLUMNS[0], "Name the column of noisy labels so, or `label`.")
         texts = as_texts(table.columns[column]).tolist()
         if heading := table.find("row"):
             rows = Numerals(table.columns[heading]).read(".")
-        notes = [f"{source}: {note}" for note in table.notes]
+        notes = [note if source in note else f"{source}: {note}" for note in table.notes]
     total = split.store.shape[0]
     if rows is None:
         if len(texts) != total:
@@ -134,7 +139,7 @@ def read_labels(source: str, split: Split, classes: Sequence[str]) -> tuple[np.n
 
     written = np.full(total, "", object)
     written[rows.astype(int)] = texts
-    code = {text: _class_of(text, classes) for text in set(written[split.rows])}
+    code = {text: class_of(text, classes) for text in set(written[split.rows])}
     numbered = {str(index): index for index in range(len(classes))}
     if all(tidy(text) in numbered and code[text] == UNLABELLED for text in code):
         code = {text: numbered[tidy(text)] for text in code}

@@ -3,6 +3,7 @@
 # Readers are imported on demand: pandas and TFDS would add seconds to every start.
 # ruff: noqa: PLC0415
 
+import dataclasses
 import pathlib
 from typing import Any
 
@@ -10,6 +11,7 @@ from robust_clip._errors import InputError, suggestion
 from robust_clip.data import arrays, canonical, memory
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.download import is_url
+from robust_clip.data.hints import NO_HINTS, Hints
 
 NAMES = ("digits", *canonical.SOURCES)
 
@@ -19,6 +21,7 @@ def read(
     data_dir: str | None = None,
     label: str | None = None,
     clean_label: str | None = None,
+    hints: Hints = NO_HINTS,
 ) -> Dataset:
     """Reads a named data set, `tfds:NAME`, a path, or arrays and DataFrames in memory."""
     if not isinstance(source, str):
@@ -43,10 +46,10 @@ def read(
         if source == "digits":
             return canonical.read_digits()
         return canonical.read_canonical(source, data_dir)
-    path = _existing(source)
-    if _holds_arrays(path):
+    path = existing(source)
+    if (kind := kind_of(path)) == "arrays":
         return arrays.read_arrays(arrays.Arrays(path), label, clean_label)
-    if path.is_dir():
+    if kind == "images":
         from robust_clip.data import images
 
         if clean_label:
@@ -54,34 +57,44 @@ def read(
         return images.read_folder(path)
     from robust_clip.data import table, table_files
 
-    label = label or "label"
-    return table.to_dataset(table_files.open_table(path, [label]), label, clean_label)
+    opened = table_files.open_table(path, [label or "label"], hints)
+    return table.to_dataset(opened, label or opened.usual_label, clean_label)
 
 
-def read_examples(source: Any, data_dir: str | None, columns: list[str], notes: list[str]) -> Any:
-    """New examples, which need no labels. `columns` are those expected of a table."""
+def read_examples(
+    source: Any, data_dir: str | None, encoding: dict[str, Any], notes: list[str], hints: Hints
+) -> Any:
+    """New examples, which need no labels, for a model with this encoding."""
+    columns = [column["name"] for column in encoding.get("columns", ())]
     if not isinstance(source, str):
         return memory.read_examples(source, columns, notes)
     if source in NAMES or source.startswith("tfds:"):
         dataset = read(source, data_dir)
         return (dataset.test or dataset.train).store
-    path = _existing(source)
-    if _holds_arrays(path):
+    path = existing(source)
+    if (kind := kind_of(path)) == "arrays":
         stored = arrays.Arrays(path)
         name = stored.require("x_test", "x", "x_train")
         x = stored.features(name)
         notes += [*stored.notes, f"Predicting for {name}."]
         return x
-    if path.is_dir():
+    if kind == "images":
         from robust_clip.data import images
 
         return images.Pictures(path, images.list_images(path, notes))
     from robust_clip.data import table_files
 
-    return table_files.open_table(path, columns)
+    unnamed = encoding.get("unnamed")
+    header = False if unnamed and hints.header is None else hints.header
+    table = table_files.open_table(path, columns, dataclasses.replace(hints, header=header))
+    return (
+        table.in_order(unnamed or {"all": columns, "features": columns})
+        if header is False
+        else table
+    )
 
 
-def _existing(source: str) -> pathlib.Path:
+def existing(source: str) -> pathlib.Path:
     if is_url(source):
         raise InputError(f"--dataset={source}: it must be on a disk. Copy it there first.")
     path = pathlib.Path(source).expanduser()
@@ -95,7 +108,16 @@ def _existing(source: str) -> pathlib.Path:
     return path
 
 
-def _holds_arrays(path: pathlib.Path) -> bool:
-    if path.is_dir():
-        return any(file.stem.lower() in ("x", "x_train", "x_test") for file in path.glob("*.npy"))
-    return path.suffix.lower() == ".npz"
+def kind_of(path: pathlib.Path) -> str:
+    """Whether a path holds arrays, images or a table."""
+    if not path.is_dir():
+        return "arrays" if path.suffix.lower() == ".npz" else "table"
+    if any(file.stem.lower() in ("x", "x_train", "x_test") for file in path.glob("*.npy")):
+        return "arrays"
+    files = (p for p in path.rglob("*") if p.is_file() and not p.name.startswith((".", "_")))
+    first = next(files, path)
+    return (
+        "table"
+        if first != path and all(p.suffix == ".parquet" for p in (first, *files))
+        else "images"
+    )

@@ -17,6 +17,7 @@ from robust_clip._errors import InputError, listing, suggestion
 from robust_clip.data import labels as label_texts
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.names import fold
+from robust_clip.data.numerals import Numerals
 
 MAX_COLUMNS = 20_000
 MAX_CELLS = 200_000_000
@@ -36,6 +37,11 @@ class Table:
       notes: Choices made in reading.
       delimiter: That of a text file.
       rows: In a part of a table, each row's number in the whole.
+      categories: The columns that the file declares to be categories.
+      texts: Those that it declares to be text, beside others that it declares to be numbers.
+      places: In a text file or a sheet, each column's place in a row, from 0.
+      sheet: In a workbook, the sheet's name.
+      unnamed: Whether it had no header.
     """
 
     source: str
@@ -44,6 +50,14 @@ class Table:
     notes: list[str] = dataclasses.field(default_factory=list)
     delimiter: str | None = None
     rows: np.ndarray | None = None
+    categories: set[str] = dataclasses.field(default_factory=set)
+    texts: set[str] = dataclasses.field(default_factory=set)
+    places: dict[str, int] = dataclasses.field(default_factory=dict)
+    sheet: str | None = None
+    unnamed: bool = False
+
+    def __post_init__(self) -> None:
+        self._numerals: dict[str, Numerals] = {}
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -51,6 +65,30 @@ class Table:
     @property
     def shape(self) -> tuple[int, int]:
         return len(self), len(self.columns)
+
+    @property
+    def usual_label(self) -> str:
+        return list(self.columns)[-1] if self.unnamed else "label"
+
+    def numerals(self, name: str, unit: str | None = None) -> Numerals:
+        """A column read as numbers, in the given unit or else its commonest."""
+        known = self._numerals.get(name)
+        if known is None or unit not in (None, known.unit):
+            known = self._numerals[name] = Numerals(self.columns[name], unit)
+        return known
+
+    def with_columns(self, columns: dict[str, pd.Series]) -> "Table":
+        return dataclasses.replace(self, columns=columns)
+
+    def in_order(self, layouts: dict[str, list[str]]) -> "Table":
+        """Names columns that had no header by whichever of these lists has as many."""
+        for names in layouts.values():
+            if len(names) == len(self.columns):
+                return self.with_columns(dict(zip(names, self.columns.values(), strict=True)))
+        raise InputError(
+            f"{self.source} has {len(self.columns)} columns and no header, so it needs exactly "
+            f"these, in order: {listing(layouts['features'])}."
+        )
 
     def take(self, rows: np.ndarray) -> "Table":
         """Some rows, as a table that adds to the same notes."""
@@ -106,7 +144,11 @@ def to_dataset(table: Table, label: str, clean_label: str | None = None) -> Data
     if not rest:
         raise InputError(f"{table.source} has no column to learn from.")
     store = dataclasses.replace(table, columns=rest, notes=[])
-    dataset = Dataset.of(store, labels, classes, table.notes + notes, {"kind": "table"})
+    encoding: dict[str, Any] = {"kind": "table", "label": header}
+    if table.unnamed:
+        encoding["unnamed"] = {"all": list(table.columns), "features": list(rest)}
+        notes.append(f"The labels are in {header}.")
+    dataset = Dataset.of(store, labels, classes, table.notes + notes, encoding)
     return dataset.with_truth(truth, f"Column {clean!r} of {table.source}") if clean else dataset
 
 
@@ -126,6 +168,8 @@ def cell_text(value: Any) -> str:
         return ""
     if isinstance(value, float | np.floating):
         return "" if math.isnan(value) else str(value).removesuffix(".0")
+    if isinstance(value, datetime.timedelta):
+        return str(datetime.timedelta(seconds=value.total_seconds()))
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
@@ -145,8 +189,10 @@ def name_columns(
     columns: list[pd.Series],
     expected: Iterable[str],
     notes: list[str],
-) -> dict[str, pd.Series]:
+) -> tuple[dict[str, pd.Series], dict[str, int]]:
+    """The columns by name, and the place of each."""
     named: dict[str, pd.Series] = {}
+    places = {}
     header = [unicodedata.normalize("NFC", name) for name in header]
     counts, wanted = collections.Counter(header), list(expected)
     for place, (name, column) in enumerate(zip(header, columns, strict=True)):
@@ -162,5 +208,5 @@ def name_columns(
             )
             notes.append(f"Column {name!r} appears again, and is called {new!r} there.")
             name = new
-        named[name] = column
-    return named
+        named[name], places[name] = column, place
+    return named, places

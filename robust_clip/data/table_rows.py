@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from robust_clip._errors import InputError, listing
-from robust_clip.data.names import fold
+from robust_clip.data.names import MISSING, fold
+from robust_clip.data.numerals import Numerals
 from robust_clip.data.table import Row, Table, check_size, name_columns, text_series
 
 HEADER_SEARCH_ROWS = 200
@@ -27,7 +28,9 @@ def find_header(rows: Sequence[Row], expected: Iterable[str]) -> tuple[int, bool
     return (named[0], True) if named else (wide[0], False)
 
 
-def from_rows(source: str, rows: Iterator[Row], expected: Iterable[str], ragged: bool) -> Table:
+def from_rows(
+    source: str, rows: Iterator[Row], expected: Iterable[str], ragged: bool, has_header: bool | None
+) -> Table:
     """Builds a table from numbered rows. `ragged` allows rows to stop short, as a sheet's do."""
     empty: list[int] = []
 
@@ -43,10 +46,20 @@ def from_rows(source: str, rows: Iterator[Row], expected: Iterable[str], ragged:
     top = list(itertools.islice(body, HEADER_SEARCH_ROWS))
     if len(top) < 2:
         raise InputError(f"{source} has no data: it needs a header and at least one row below it.")
-    start, _ = find_header(top, expected)
-    notes, (header_line, header), top = [], top[start], top[start + 1 :]
+    start, _ = find_header(top, () if has_header is False else expected)
+    notes, (header_line, header) = [], top[start]
+    if has_header is None and _is_data(top[0 if len(top[0][1]) == len(header) else start], top):
+        raise InputError(
+            f"{source} seems to have no header: line {top[0][0]} looks like the rows below it. "
+            "Pass --noheader to call the columns column1, column2 and so on, with the labels in "
+            "the last unless --label says otherwise; or --header if that line does name them."
+        )
     if start:
-        notes.append(f"The header is on line {header_line}; what is above it is taken as a title.")
+        notes.append(f"The table begins on line {header_line}; what is above is taken as a title.")
+    if has_header is False:
+        width = max(len(cells) for _, cells in top[start:]) if ragged else len(header)
+        header, start = [f"column{place + 1}" for place in range(width)], start - 1
+    top = top[start + 1 :]
     one_longer = not ragged and all(len(cells) == len(header) + 1 for _, cells in top)
     if one_longer and any(cells[-1].strip() for _, cells in top):
         if len({cells[0] for _, cells in top}) < len(top):
@@ -82,9 +95,36 @@ def from_rows(source: str, rows: Iterator[Row], expected: Iterable[str], ragged:
     cells_in_order = pa.concat_arrays([*chunks, pa.array(pending, pa.large_string())])
     starts = np.arange(len(lines)) * width
     columns = [text_series(cells_in_order.take(starts + i)) for i in range(width)]
-    return Table(
-        source, name_columns(source, header, columns, expected, notes), np.array(lines), notes
-    )
+    if has_header is False:  # A trailing delimiter, or a margin in a sheet, makes no column.
+        header = [
+            name * bool((c.str.strip() != "").any())
+            for name, c in zip(header, columns, strict=True)
+        ]
+    named, places = name_columns(source, header, columns, expected, notes)
+    return Table(source, named, np.array(lines), notes, places=places, unnamed=has_header is False)
+
+
+def _is_data(first: Row, rows: Sequence[Row]) -> bool:
+    """Whether a would-be header has a number above numbers, and a category above categories."""
+    line, header = first
+    body = [
+        cells for at, cells in rows if at > line and cells != header and len(cells) == len(header)
+    ]
+    like, unlike, numbers = 0, 0, []
+    for name, column in zip(header, zip(*body, strict=True), strict=False):
+        values = Numerals(text_series([name, *column])).read(".")
+        if not name.strip():
+            continue
+        if np.isfinite(values[1:]).mean() > 0.8:
+            numbers.append(values[0])
+            unlike += bool(np.isnan(values[0])) and fold(name) not in MISSING
+        elif 3 * len(set(column)) <= len(column):
+            like, unlike = like + (name in column), unlike + (name not in column)
+    # Columns may be numbered, or named by year or wavelength.
+    steps = np.diff(numbers)
+    counting = len(numbers) > 1 and (steps > 0).all() and (len(steps) > 1 or steps[0] == 1)
+    counting = counting and np.allclose(steps, steps[0], rtol=0.1)
+    return not unlike and not counting and like + len(numbers) > 0
 
 
 def filled(rows: Iterator[Row]) -> Iterator[Row]:

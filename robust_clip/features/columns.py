@@ -1,76 +1,74 @@
-"""Decides what each column of a table is, and turns tables into feature matrices."""
+"""Turns tables into feature matrices, under an encoding that JSON can hold.
+
+skrub's and scikit-learn's column encoders can be stored only as pickles, and know nothing of
+decimal commas or of categories that were saved again in another case.
+"""
 
 import collections
-import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from robust_clip._errors import InputError, listing
+from robust_clip._errors import WARNING, InputError, listing
 from robust_clip.data.dataset import check_decoded_size
-from robust_clip.data.names import MISSING, fold, strays, tidy
-from robust_clip.data.numerals import Numerals
+from robust_clip.data.names import MISSING, fold
+from robust_clip.data.numerals import TIME, Numerals
 from robust_clip.data.table import Table, as_texts
+from robust_clip.features import dates
+from robust_clip.features.column_kinds import ID_NAME, Column, categories, decide
 
-MAX_CATEGORIES = 200
 Encoding = dict[str, Any]
-
-_ID_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|uuid|guid|key|index|idx|file|filename|path)$|^id[\W_])|[a-z](Id|ID)$"
-)
-_INDEX_NAME = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__")
-_DATE = re.compile(
-    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](\d\d){1,2}|\d\d?[- ][a-z]{3,9}\.?[- ]\d{2,4}"
-    r"|[a-z]{3,9}\.? \d\d?, \d{4})([ t].*)?"
-)
+_LEAST_GAPS = 0.05
 
 
-def learn(table: Table) -> tuple[np.ndarray, Encoding]:
-    """The features of a table, and the encoding that makes the same ones of new rows."""
-    numerals = {name: Numerals(column) for name, column in table.columns.items()}
+def learn(
+    table: Table,
+    left_out: Mapping[str, str],
+    categorical: Collection[str] = (),
+    use_text: bool = False,
+    pictures: Sequence[Column] = (),
+) -> Encoding:
+    """What each column is. `left_out` has the reason for any that is known to be no feature."""
+    shown = [column["name"] for column in pictures]
+    names = [name for name in table.columns if name not in left_out and name not in shown]
+    numerals = {name: table.numerals(name) for name in names}
     mark = _decimal_mark(table, numerals, "," if table.delimiter == ";" else ".")
-    kept: list[Encoding] = []
-    left_out = collections.defaultdict(list)
+    kept: list[Column] = []
+    reasons = dict(left_out)
     for name, cells in numerals.items():
-        numbers = cells.read(mark)
-        numeric = _is_numeric(table.columns[name], numbers, cells.blank)
-        counts = collections.Counter(() if numeric else _categories(table.columns[name]))
-        if reason := _reason_to_leave_out(name, numbers if numeric else None, counts):
-            left_out[reason].append(name)
-        elif numeric:
-            kept.append({"name": name, "type": "number", "gaps": bool(np.isnan(numbers).any())})
+        entry = decide(table, name, cells, mark, name in {*categorical, *table.categories})
+        if entry == "free text" and use_text:
+            kept.append({"name": name, "type": "text"})
+        elif not isinstance(entry, str):
+            kept.append(entry)
+        elif entry != "constant or empty" and _LEAST_GAPS <= cells.blank.mean() < 1:
+            kept.append({"name": name, "type": "filled"})
         else:
-            kept.append({"name": name, "type": "category", "values": _values(table, name, counts)})
-            if 2 * np.isfinite(numbers).sum() > len(numbers):
-                row = np.flatnonzero(np.isnan(numbers) & ~cells.blank)[:1]
-                table.notes.append(
-                    f"Column {name!r} mixes numbers with text such as "
-                    f"{table.columns[name].iloc[row[0]]!r} in {table.place(row)}, so it is read "
-                    "as categories."
-                )
-    reasons = [
-        f"Left out as {why}: {listing(map(repr, names))}." for why, names in left_out.items()
-    ]
+            reasons[name] = entry
+    kept += pictures
+    by_reason = collections.defaultdict(list)
+    for name, why in reasons.items():
+        by_reason[why].append(name)
+    said = [f"Left out as {why}: {listing(map(repr, group))}." for why, group in by_reason.items()]
+    said += ["--encoder=auto would use the text."] * ("free text" in by_reason)
     if not kept:
-        raise InputError(" ".join([f"{table.source} has no column to learn from.", *reasons]))
-    kinds = collections.Counter(column["type"] for column in kept)
-    table.notes += [
-        f"Read {len(table):,} rows: {kinds['number']} numeric and {kinds['category']} categorical "
-        "feature columns.",
-        *reasons,
+        raise InputError(" ".join([f"{table.source} has no column to learn from.", *said]))
+    table.notes += [f"Read {len(table):,} rows.", *_summary(kept), *said]
+    ids = [
+        name for why in ("the id", "ids", "file names", "row numbers") for name in by_reason[why]
     ]
-    ids = [name for why in ("ids", "row numbers") for name in left_out.get(why, ())]
-    ids.sort(key=lambda name: not _ID_NAME.search(name.strip()))
-    encoding = {"kind": "table", "decimal_mark": mark, "columns": kept, "id": next(iter(ids), None)}
-    return _encode(table, encoding, {c["name"]: c["name"] for c in kept}, numerals, mark), encoding
+    ids.sort(key=lambda name: reasons[name] != "the id" and not ID_NAME.search(name.strip()))
+    return {
+        "kind": "table",
+        "decimal_mark": mark,
+        "columns": kept,
+        "id": next(iter(ids + shown), None),
+    }
 
 
-def apply(table: Table, encoding: Encoding, strict: bool = True) -> np.ndarray:
-    """The features of new rows. Columns are found by name, in any order, among any others.
-
-    If `strict`, a numeric column that is mostly text is refused.
-    """
+def find(table: Table, encoding: Encoding) -> Table:
+    """A new table's columns under the encoding's names, from any order and among others."""
     names = [column["name"] for column in encoding["columns"]]
     headers: dict[str, str] = {}
     for name in names:
@@ -80,56 +78,93 @@ def apply(table: Table, encoding: Encoding, strict: bool = True) -> np.ndarray:
         headers[name] = header
     if extra := [header for header in table.columns if header not in headers.values()]:
         table.notes.append(f"Columns that the model does not use: {listing(map(repr, extra))}.")
+    return table.with_columns({name: table.columns[header] for name, header in headers.items()})
+
+
+def apply(table: Table, encoding: Encoding, new_rows: bool) -> np.ndarray:
+    """The features of every column but the free text.
+
+    `new_rows` may use another decimal mark, and a numeric column that is mostly text is refused.
+    """
+    columns, mark = encoding["columns"], encoding["decimal_mark"]
+    widths = list(map(_width, columns))
+    check_decoded_size(table.source, 8 * len(table) * sum(widths))
     numerals = {
-        column["name"]: Numerals(table.columns[headers[column["name"]]])
-        for column in encoding["columns"]
+        column["name"]: table.numerals(column["name"], column.get("unit", ""))
+        for column in columns
         if column["type"] == "number"
     }
-    usual = {",": ".", ";": ","}.get(table.delimiter or ",") or encoding["decimal_mark"]
-    mark = _decimal_mark(table, numerals, usual)
-    return _encode(table, encoding, headers, numerals, mark, new_rows=strict)
-
-
-def _encode(
-    table: Table,
-    encoding: Encoding,
-    headers: dict[str, str],
-    numerals: dict[str, Numerals],
-    mark: str,
-    new_rows: bool = False,
-) -> np.ndarray:
-    widths = [len(c["values"]) if "values" in c else 1 + c["gaps"] for c in encoding["columns"]]
-    check_decoded_size(table.source, 8 * len(table) * sum(widths))
+    if new_rows:
+        mark = _decimal_mark(
+            table, numerals, {",": ".", ";": ","}.get(table.delimiter or ",") or mark
+        )
     features, gaps = np.zeros((len(table), sum(widths))), []
-    for column, start in zip(encoding["columns"], np.cumsum([0, *widths]), strict=False):
-        name, cells = column["name"], table.columns[headers[column["name"]]]
-        if column["type"] == "category":
-            codes, unseen = _codes(_categories(cells), column["values"])
-            features[np.flatnonzero(codes >= 0), start + codes[codes >= 0]] = 1
+    for column, end, width in zip(columns, np.cumsum(widths), widths, strict=True):
+        name, kind, own = column["name"], column["type"], features[:, end - width : end]
+        cells = table.columns[name]
+        if kind == "category":
+            codes, unseen = _codes(categories(cells), column["values"])
+            own[np.flatnonzero(codes >= 0), codes[codes >= 0]] = 1
             if unseen and new_rows:
                 table.notes.append(
-                    f"Column {name!r} has categories that the model has not learnt, and ignores: "
-                    f"{listing(map(repr, unseen))}."
+                    f"{WARNING}Column {name!r} has categories that the model has not learnt, and "
+                    f"ignores: {listing(map(repr, unseen))}."
                 )
-            continue
-        numbers, blank = numerals[name].read(mark), numerals[name].blank
-        if (rows := np.flatnonzero(np.isnan(numbers) & ~blank)).size:
-            problem = f"{str(cells.iloc[rows[0]])[:40]!r} in {table.place(rows)}"
-            if new_rows and 2 * rows.size > len(table):
-                raise InputError(
-                    f"{table.source}: column {name!r} must hold numbers, not {problem}."
-                )
-            table.notes.append(f"Column {name!r} is numeric; read as missing: {problem}.")
-        features[:, start] = numbers
-        if column["gaps"]:
-            features[:, start + 1] = np.isnan(numbers)
-        if blank.any():
-            gaps.append(f"{name!r} ({blank.sum():,})")
+        elif kind == "filled":
+            own[:, 0] = ~table.numerals(name).blank
+        elif kind == "date":
+            own[:] = dates.features(dates.read(as_texts(cells), column["day_first"])[0])
+            _unread(
+                table, name, "dates", np.isnan(own[:, 0]) & ~table.numerals(name).blank, new_rows
+            )
+        elif kind == "number":
+            numbers, blank = numerals[name].read(mark), numerals[name].blank
+            what = f"numbers in {column['unit']}" if "unit" in column else "numbers"
+            _unread(table, name, what, np.isnan(numbers) & ~blank, new_rows)
+            own[:] = np.stack([numbers, np.isnan(numbers)], 1)[:, :width]
+            gaps += [f"{name!r} ({blank.sum():,})"] * bool(blank.any())
     if gaps:
         table.notes.append(
-            f"Missing numbers (blank, NA, ? and the like) take the column's mean: {listing(gaps)}."
+            f"Missing numbers (blank, NA and the like) take the column's mean: {listing(gaps, 6)}."
         )
     return features
+
+
+def _width(column: Column) -> int:
+    if column["type"] == "category":
+        return len(column["values"])
+    if column["type"] == "number":
+        return 1 + column["gaps"]
+    return {"date": dates.WIDTH, "filled": 1}.get(column["type"], 0)
+
+
+def _unread(table: Table, name: str, what: str, unread: np.ndarray, new_rows: bool) -> None:
+    if (rows := np.flatnonzero(unread)).size:
+        problem = f"{str(table.columns[name].iloc[rows[0]])[:40]!r} in {table.place(rows)}"
+        if new_rows and 2 * rows.size > len(table):
+            raise InputError(f"{table.source}: column {name!r} must hold {what}, not {problem}.")
+        table.notes.append(f"{WARNING}Column {name!r} holds {what}; read as missing: {problem}.")
+
+
+def _summary(columns: list[Column]) -> list[str]:
+    """A line for each way in which columns were taken. The parts of a vector are named once."""
+    titles = {
+        "number": "Numbers",
+        "category": "Categories",
+        "date": "Dates",
+        "text": "Free text",
+        "picture": "Pictures",
+    }
+    named: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    for column in columns:
+        name, bracket, _ = column["name"].rpartition("[")
+        name = f"{name}[...]" if bracket and column["name"].endswith("]") else column["name"]
+        detail = column.get("unit", "").replace(TIME, "times, as seconds") or len(
+            column.get("values", "")
+        )
+        title = titles.get(column["type"], "Only whether it is filled")
+        named[title][repr(name) + f" ({detail})" * bool(detail)] = None
+    return [f"{title}: {listing(names, 20)}." for title, names in named.items()]
 
 
 def _decimal_mark(table: Table, numerals: dict[str, Numerals], default: str) -> str:
@@ -137,77 +172,32 @@ def _decimal_mark(table: Table, numerals: dict[str, Numerals], default: str) -> 
     shown = {cells.evidence() for cells in numerals.values()} - {None}
     mark = str(next(iter(shown))) if len(shown) == 1 else default
     if "," in shown:
-        table.notes.append("Numbers are read with a decimal comma.")
+        commas = [repr(name) for name, cells in numerals.items() if cells.evidence() == ","]
+        table.notes.append(f"Numbers are read with a decimal comma in {listing(commas, 4)}.")
     # In a file of commas or tabs, 1.234 is a decimal unless some column says otherwise.
     for name, cells in numerals.items() if len(shown) != 1 else ():
         rows = cells.ambiguous_rows()[:1]
         if rows.size and (mark == "," or shown or "," in table.columns[name].iloc[rows[0]]):
             value, other = (cells.values[m][rows[0]] for m in (mark, ".,".replace(mark, "")))
             table.notes.append(
-                f"Column {name!r} is ambiguous: {table.place(rows)} is read as {value:g}, but "
-                f"could be {other:g}. Save it without thousands separators to be sure."
+                f"{WARNING}Column {name!r} is ambiguous: {table.place(rows)} is read as {value:g}, "
+                f"but could be {other:g}. Save it without thousands separators to be sure."
             )
     return mark
-
-
-def _is_numeric(column: pd.Series, numbers: np.ndarray, blank: np.ndarray) -> bool:
-    """Numbers with a few slips, or with a few kinds of placeholder, are still numbers."""
-    text = np.isnan(numbers) & ~blank
-    if column.dtype.kind == "f" or text.sum() <= 0.05 * (~blank).sum():
-        return True
-    return len(np.unique(numbers[~np.isnan(numbers)])) > max(10, 4 * column[text].nunique())
-
-
-def _reason_to_leave_out(
-    name: str, numbers: np.ndarray | None, counts: collections.Counter[str]
-) -> str | None:
-    if numbers is not None:
-        known = numbers[~np.isnan(numbers)]
-        distinct, rows, whole = len(np.unique(known)), len(known), not (known % 1).any()
-        if distinct + (rows < len(numbers)) < 2:
-            return "constant or empty"
-        if whole and distinct == rows and _INDEX_NAME.fullmatch(name):
-            return "an index"
-        if fold(name) == "id" or (
-            whole and distinct > 0.9 * rows and _ID_NAME.search(name.strip())
-        ):
-            return "ids"
-        return "row numbers" if rows >= 20 and whole and (np.diff(known) == 1).all() else None
-    if len(counts) < 2:
-        return "constant or empty"
-    texts = [text for text in counts if text]
-    rows = sum(counts[text] for text in texts)
-    if all(_DATE.fullmatch(fold(text)) or fold(text) in MISSING for text in texts[:1000]):
-        return "dates"
-    if fold(name) == "id" or len(texts) > max(20, rows / 2) or len(texts) == rows >= 8:
-        wordy = sum(" " in text for text in texts) > len(texts) / 2
-        return "free text" if wordy and not _ID_NAME.search(name.strip()) else "ids"
-    return None
-
-
-def _categories(column: pd.Series) -> list[str]:
-    codes, uniques = pd.factorize(as_texts(column))
-    return np.array([tidy(text) for text in uniques], object)[codes].tolist()
-
-
-def _values(table: Table, name: str, counts: collections.Counter[str]) -> list[str]:
-    merged = strays(counts)
-    if merged:
-        pairs = listing(f"{stray!r} as {main!r}" for stray, main in merged.items())
-        table.notes.append(f"In column {name!r}, rare spellings are merged: {pairs}.")
-    values = sorted(set(counts) - set(merged), key=lambda text: (-counts[text], fold(text), text))
-    if len(values) > MAX_CATEGORIES:
-        table.notes.append(
-            f"Column {name!r} has {len(values):,} categories; the commonest {MAX_CATEGORIES} count."
-        )
-    return values[:MAX_CATEGORIES]
 
 
 def _codes(texts: list[str], values: list[str]) -> tuple[np.ndarray, list[str]]:
     """Each text's place in `values` or -1, and those with none. An exact match wins."""
 
     def key(text: str) -> str:
-        return "" if fold(text) in MISSING else fold(text)
+        # A spreadsheet drops the zeros that pad a code.
+        return (
+            ""
+            if fold(text) in MISSING
+            else str(int(text))
+            if text.isdecimal() and len(text) < 99
+            else fold(text)
+        )
 
     folded = collections.Counter(map(key, values))
     near = {key(value): i for i, value in enumerate(values) if folded[key(value)] == 1}

@@ -32,7 +32,7 @@ class Preprocessing:
 
     @staticmethod
     def fit(split: Split) -> "Preprocessing":
-        if len(split.example_shape) > 1:
+        if len(split.example_shape) > 1 or not split.example_shape[0]:
             return Preprocessing({}, Scaling.fit(split), [])
         sample, ranks = split.spread(_SAMPLE_ROWS).features(slice(None)), {}
         for index, column in enumerate(sample.T):
@@ -51,7 +51,7 @@ class Preprocessing:
     def apply(self, split: Split) -> tuple[Split, Scaling]:
         """The split with features in memory, and the scaling that is still to be done."""
         check_decoded_size("The data", len(split) * split.example_bytes)
-        if len(split.example_shape) > 1:
+        if len(split.example_shape) > 1 or not split.example_shape[0]:
             return split, self.scaling
         blocks = (_to_ranks(block, self.ranks) for block in split.blocks())
         x = np.concatenate([self.scaling.on_host(block) for block in blocks])

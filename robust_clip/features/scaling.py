@@ -24,7 +24,15 @@ class Scaling:
     @staticmethod
     def fit(split: Split) -> "Scaling":
         """Measures every row of vectors that are in memory, and otherwise an even sample."""
+        split, sparse = split.parts()
+        if sparse is not None:  # Standardising would make a rare term a huge input.
+            dense, size = Scaling.fit(split), sparse.shape[1]
+            return Scaling(
+                np.append(dense.mean, np.zeros(size)), np.append(dense.scale, np.ones(size))
+            )
         shape = split.example_shape
+        if not shape[-1]:
+            return Scaling.identity(0)
         if len(shape) > 1 or not isinstance(split.store, np.ndarray):
             split = split.spread(max(2048, _SAMPLE_VALUES // int(np.prod(shape))))
         count, mean, squares = (np.zeros(shape[-1]) for _ in range(3))

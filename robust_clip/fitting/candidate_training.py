@@ -54,13 +54,14 @@ class Basis:
     def of(split: Split, objective: str, seed: int, epochs: int | None) -> "Basis":
         shape, size = split.example_shape, len(split)
         pictures = len(shape) == 3 and min(shape[:2]) >= 16
-        batch_size = 64 if pictures or size < 2000 else 128
+        batch_size = 64 if pictures or size < 2000 else 128 if size < 100_000 else 512
         if epochs:
             steps = math.ceil(epochs * size / batch_size)
         elif pictures:
             steps = int(np.clip(10 * size // batch_size, 200, 20_000))
         else:
-            steps = int(np.clip(25 * size // batch_size, 200, 50_000))
+            passes = 8 if is_wide(split) and size > 2000 else 25
+            steps = int(np.clip(passes * size // batch_size, 200, 10_000))
         return Basis(pictures, objective, batch_size, steps, seed)
 
     @property
@@ -70,6 +71,11 @@ class Basis:
             if self.pictures
             else {"model": "mlp", "hidden": [128, 128]}
         )
+
+
+def is_wide(split: Split) -> bool:
+    """Whether these are like embeddings, which are costly to multiply and quick to learn."""
+    return len(split.example_shape) == 1 and split.example_shape[0] > 256
 
 
 def network(architecture: dict[str, Any], num_classes: int) -> Model:
@@ -96,6 +102,7 @@ def job(
     scaling: Scaling,
     pieces: list[Piece],
     num_classes: int,
+    weights: np.ndarray | None = None,
 ) -> Job:
     steps, size = basis.steps * (2 if candidate.long else 1), len(split)
     optimizer = optimizers.Optimizer(
@@ -113,7 +120,12 @@ def job(
         decay=schedules.cosine(),
         tau=_tau(candidate, num_classes),
     )
-    repeated = split.take(np.tile(np.arange(size), math.ceil(_ROWS_PER_PASS / size)))
+    copies = math.ceil(_ROWS_PER_PASS / size)
+    rows = np.tile(np.arange(size), copies)
+    if weights is not None:  # Each row is repeated in proportion to its weight.
+        marks = (np.arange(4 * len(rows)) + 0.5) / (4 * len(rows))
+        rows = (np.cumsum(weights) / weights.sum()).searchsorted(marks).clip(max=size - 1)
+    repeated = split.take(rows)
     perturbation = Perturbation.draw(
         stream(basis.seed, "input noise"),
         split.example_shape,

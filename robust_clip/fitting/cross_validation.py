@@ -1,46 +1,51 @@
 """Cross-validates every candidate on the given labels, and builds the ensemble."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
-import hashlib
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+import threadpoolctl
 
 from robust_clip import metrics
 from robust_clip._errors import InputError
+from robust_clip._progress_bar import ProgressBar
 from robust_clip._random import stream
-from robust_clip.audit import blend, suspects
+from robust_clip.audit import blend
 from robust_clip.data.dataset import Split
 from robust_clip.features.preprocessing import Preprocessing
-from robust_clip.fitting import candidate_training, candidates, ensemble
+from robust_clip.fitting import candidate_training, candidates, ensemble, learners
 from robust_clip.fitting.candidates import Candidate
+from robust_clip.fitting.folds import FOLDS, divide
+from robust_clip.fitting.learners import Learner
 from robust_clip.runs import storage
 from robust_clip.training import devices, evaluation
 from robust_clip.training.objectives import OBJECTIVES
 from robust_clip.training.progress import Arrays
-from robust_clip.training.progress_bar import ProgressBar
 
-FOLDS = 5
 # In nats a row. A near tie goes to the tight recipes, since memorising noise is the costlier error.
 _CLEAR_LEAD = 0.01
+# With this many rows in a fold, a learner that gains less than this on the first goes no further.
+_SCREENING_ROWS, _LEAST_GAIN = 800, 0.001
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """One candidate's network for each fold, and each row's output from the one that lacked it."""
+    """One candidate's model for each fold, and each row's output from the one that lacked it."""
 
-    candidate: Candidate
+    candidate: Candidate | Learner
     members: list[Arrays]
     outputs: np.ndarray
 
 
 class CrossValidation:
-    """The folds of one data set. Identical rows share a fold, so that none predicts its twin."""
+    """The folds of one data set. `groups` and `weights` have a value for each row of `split`."""
 
     def __init__(
         self,
@@ -49,45 +54,42 @@ class CrossValidation:
         objective: str = "accuracy",
         seed: int = 0,
         epochs: int | None = None,
+        groups: Sequence[np.ndarray] = (),
+        weights: np.ndarray | None = None,
     ) -> None:
         if OBJECTIVES[objective].pairs and num_classes != 2:
             raise InputError(f"The auc objective needs two classes, not {num_classes}. Use ber.")
-        self.raw, self.num_classes = split, num_classes
-        self.basis = candidate_training.Basis.of(split, objective, seed, epochs)
-        self.objective = OBJECTIVES[objective]
-        self.preprocessing = Preprocessing.fit(split)
-        self.split, self.scaling = self.preprocessing.apply(split)
-        self.groups = _group_identical(self.split)
-        _, firsts = np.unique(self.groups, return_index=True)
-        if len(firsts) < 2:
-            raise InputError("Every example has the same features, so nothing can be learnt.")
-        # Dealing out the groups class by class gives every fold its share of each.
-        order = stream(seed, "folds").permutation(len(firsts))
-        order = order[np.argsort(split.labels[firsts][order], kind="stable")]
-        self.folds = (np.argsort(order) % FOLDS)[self.groups]
+        self.raw, self.num_classes, self.objective = split, num_classes, OBJECTIVES[objective]
+        self.weights = None if weights is None else weights / weights.mean()
+        dense, self.sparse = split.parts()
+        self.basis = candidate_training.Basis.of(dense, objective, seed, epochs)
+        self.preprocessing = Preprocessing.fit(dense)
+        self.split, self.scaling = self.preprocessing.apply(dense)
+        self.folds = divide(self.split, self.sparse, groups, seed)
 
     def run(self, parts: storage.Folder | None = None) -> list[Trial]:
-        """Both rounds of candidates. Those finished are kept in `parts`, and reused from there."""
-        trials = self.try_all(candidates.LOOSE + candidates.TIGHT, parts, "fit, round 1 of 2")
-        count = len(candidates.LOOSE)
-        lead = self.weigh(trials[count:]).loss - self.weigh(trials[:count]).loss
-        more = candidates.MORE_LOOSE if lead > _CLEAR_LEAD else candidates.MORE_TIGHT
-        return trials + self.try_all(more, parts, "fit, round 2 of 2")
+        """Every round of candidates. Those finished are kept in `parts`, and reused from there."""
+        trials = []
+        if self.split.example_shape[0]:
+            trials = self.try_all(candidates.LOOSE + candidates.TIGHT, parts, "fit, networks")
+            count = len(candidates.LOOSE)
+            lead = self.weigh(trials[count:]).loss - self.weigh(trials[:count]).loss
+            more = candidates.MORE_LOOSE if lead > _CLEAR_LEAD else candidates.MORE_TIGHT
+            wide = candidate_training.is_wide(self.split)
+            trials += self.try_all(more[: 1 if wide else None], parts, "fit, more networks")
+        return trials + self.try_learners(trials, parts)
 
     def try_all(
         self, tried: Sequence[Candidate], parts: storage.Folder | None = None, title: str = "fit"
     ) -> list[Trial]:
         case = self.objective.balanced, self.basis.pictures, bool(self.preprocessing.pieces)
         tried = [candidate.suited_to(*case) for candidate in tried]
-        paths = [parts and parts / f"{c.key}.npz" for c in tried]
-        saved, trials = [_saved_members(path) for path in paths], []
+        saved, trials = [_saved_members(parts, candidate) for candidate in tried], []
         # One network is too small to fill a device. So a CPU gives each a thread of its own, and an
         # accelerator trains all the folds in one program.
-        folds, together = range(self.folds.max() + 1), devices.is_accelerator()
-        alone = together or jax.device_count() > 1
-        workers = 1 if alone else min(devices.cpu_cores(), 2 * FOLDS)
-        pool = concurrent.futures.ThreadPoolExecutor(workers)
-        parts_of_folds = [folds] if together else [[fold] for fold in folds]
+        folds, together = range(self.folds.count), devices.is_accelerator()
+        workers = 1 if together or jax.device_count() > 1 else devices.cpu_cores()
+        shares = [folds] if together else [[fold] for fold in folds]
 
         def start(candidate: Candidate, own: Sequence[int]) -> concurrent.futures.Future[Any]:
             job = pool.submit(self._train, candidate, own)
@@ -99,33 +101,48 @@ class CrossValidation:
                 job.result()
             return job
 
-        try:
-            with ProgressBar(title, 0, len(tried), "candidate") as bar:
-                jobs = [
-                    [] if members else [start(c, own) for own in parts_of_folds]
-                    for c, members in zip(tried, saved, strict=True)
-                ]
-                for candidate, path, members, own in zip(tried, paths, saved, jobs, strict=True):
-                    members = members or [member for job in own for member in job.result()]
-                    if path and own:
-                        storage.write(path, ensemble.pack(members))
-                    trials.append(Trial(candidate, members, self._out_of_fold(members)))
+        with (
+            ProgressBar(title, 0, len(tried) * len(shares), "model") as bar,
+            _threads(workers) as pool,
+        ):
+            jobs = [
+                [] if members else [start(candidate, own) for own in shares]
+                for candidate, members in zip(tried, saved, strict=True)
+            ]
+            for candidate, members, own in zip(tried, saved, jobs, strict=True):
+                bar.advance(len(shares) - len(own))
+                for job in own:
+                    members += job.result()
                     bar.advance(1)
-        finally:
-            pool.shutdown(cancel_futures=True)
+                trials.append(self._trial(candidate, members, parts if own else None))
         return trials
 
-    def judge(self, trials: Sequence[Trial]) -> suspects.Suspects:
-        """The verdict on each label, from the outputs of networks that never saw it."""
-        labels = self.split.labels
-        distinct = np.unique(np.stack([labels, self.groups]), axis=1)[0]
-        judged = np.bincount(distinct, minlength=self.num_classes)[labels] >= FOLDS
-        return suspects.judge([trial.outputs for trial in trials], labels, judged)
+    def try_learners(self, earlier: list[Trial], parts: storage.Folder | None) -> list[Trial]:
+        """Each finds its regularisation on the first fold, and uses it on the others."""
+        tried = learners.suited_to(self.split, self.sparse, self.num_classes)
+        saved, trials = [_saved_members(parts, learner) for learner in tried], list[Trial]()
+        with (
+            ProgressBar("fit, linear models and trees", 0, len(tried), "candidate") as bar,
+            _threads(devices.cpu_cores()) as pool,
+            threadpoolctl.threadpool_limits(1),
+        ):
+            searches = [
+                None if s else pool.submit(self._search, t)
+                for t, s in zip(tried, saved, strict=True)
+            ]
+            for learner, members, search in zip(tried, saved, searches, strict=True):
+                if search and self._adds_to(earlier + trials, (found := search.result())[0]):
+                    rest = functools.partial(self._learn, learner, limit=found[1])
+                    members = [found[0], *map(next, pool.map(rest, range(1, self.folds.count)))]
+                if members:
+                    trials.append(self._trial(learner, members, parts if search else None))
+                bar.advance(1)
+        return trials
 
-    def weigh(self, trials: Sequence[Trial]) -> blend.Blend:
-        return blend.fit(
-            [trial.outputs for trial in trials], self.split.labels, self.objective.balanced
-        )
+    def weigh(self, trials: Sequence[Trial], evenly: bool = False) -> blend.Blend:
+        """The best blend for the objective; or if `evenly`, with every row counting the same."""
+        outputs = [trial.outputs for trial in trials]
+        return blend.fit(outputs, self.split.labels, None if evenly else self._emphasis)
 
     def compare(self, trials: Sequence[Trial], mix: blend.Blend) -> dict[str, Any]:
         """Out-of-fold scores on the given labels. The first trial is the one to beat."""
@@ -145,13 +162,15 @@ class CrossValidation:
         }
 
     def assemble(self, trials: Sequence[Trial], mix: blend.Blend) -> ensemble.Ensemble:
-        used = [(t, w) for t, w in zip(trials, mix.weights, strict=True) if w]
+        used = [
+            (learners.average(t.members), w) for t, w in zip(trials, mix.weights, strict=True) if w
+        ]
         model = ensemble.Ensemble(
             self.basis.architecture,
             self.num_classes,
             self.preprocessing,
-            members=[member for trial, _ in used for member in trial.members],
-            weights=[float(w) / len(t.members) for t, w in used for _ in t.members],
+            members=[member for members, _ in used for member in members],
+            weights=[float(weight) / len(members) for members, weight in used for _ in members],
             offset=mix.offset,
         )
         if not self.objective.pairs:
@@ -159,46 +178,102 @@ class CrossValidation:
         threshold = metrics.best_threshold(np.diff(model.logits(self.raw))[:, 0], self.raw.labels)
         return dataclasses.replace(model, offset=model.offset - threshold)
 
+    def _blend(self, outputs: Sequence[np.ndarray], rows: Any) -> blend.Blend:
+        return blend.fit(outputs, self.split.labels[rows], self._emphasis[rows])
+
+    @functools.cached_property
+    def _emphasis(self) -> np.ndarray:
+        """How much each row counts. For BER and AUC, every class counts the same."""
+        labels = self.split.labels
+        weights = np.ones(len(labels)) if self.weights is None else self.weights
+        if self.objective.balanced:
+            weights = weights / np.maximum(np.bincount(labels, weights), 1e-30)[labels]
+        return weights / weights.mean()
+
     def _score(self, logits: np.ndarray) -> float:
         return evaluation.scores(logits, self.split.labels, "fold")[f"fold_{self.objective.metric}"]
 
     def _train(self, candidate: Candidate, folds: Sequence[int], **changes: Any) -> list[Arrays]:
         seeds = stream(self.basis.seed, candidate.key).randint(2**31, size=FOLDS).tolist()
-        splits = [self.split.take(self.folds != fold) for fold in folds]
-        shared = self.scaling, self.preprocessing.pieces, self.num_classes
-        bases = [dataclasses.replace(self.basis, seed=seeds[fold], **changes) for fold in folds]
-        jobs = [
-            candidate_training.job(candidate, *own, *shared)
-            for own in zip(bases, splits, strict=True)
-        ]
+        shared, jobs = (self.scaling, self.preprocessing.pieces, self.num_classes), []
+        for fold in folds:
+            basis = dataclasses.replace(self.basis, seed=seeds[fold], **changes)
+            rows = self.folds.of_row != fold
+            weights = None if self.weights is None else self.weights[rows]
+            jobs.append(
+                candidate_training.job(candidate, basis, self.split.take(rows), *shared, weights)
+            )
         members = candidate_training.train(jobs, candidate.name)
         # AUC leaves the offset free, and the folds' scores must be comparable.
-        for member, split in zip(members, splits, strict=True) if self.objective.pairs else ():
+        for member, fold in zip(members, folds, strict=True) if self.objective.pairs else ():
             (bias,) = (name for name in member if name.endswith("output.bias"))
-            member[bias] = member[bias] - self._outputs(member, split.spread(4096)).mean()
+            rows = np.flatnonzero(self.folds.of_row != fold)
+            member[bias] = (
+                member[bias] - self._outputs(member, rows[:: 1 + len(rows) // 4096]).mean()
+            )
         return members
 
-    def _outputs(self, member: Arrays, split: Split) -> np.ndarray:
-        inputs = split, self.scaling, self.preprocessing.pieces
+    @functools.cached_property
+    def _examples(self) -> learners.Examples:
+        inputs = learners.Inputs.of(self.split, self.scaling, self.sparse)
+        return learners.Examples(inputs, self.split.labels, self._emphasis, self.num_classes)
+
+    def _learn(self, learner: Learner, fold: int, limit: int | None) -> Iterator[Arrays]:
+        examples = self._examples.take(np.flatnonzero(self.folds.of_row != fold))
+        path = learner.path(examples, (self.basis.seed + fold) % 2**31, limit)
+        return iter(list(path)) if limit else path
+
+    def _search(self, learner: Learner) -> tuple[Arrays, int]:
+        """The first fold's best model, and how far along its path it lies."""
+        rows, best = np.flatnonzero(self.folds.of_row == 0), (np.inf, dict[str, Any](), 0)
+        for place, member in enumerate(self._learn(learner, 0, None), 1):
+            loss = self._blend([self._outputs(member, rows)], rows).loss
+            best = min(best, (loss, member, place), key=lambda found: found[0])
+            # A small fold is a noisy judge, so it gets a second look.
+            if place - best[2] > (len(rows) < _SCREENING_ROWS):
+                break
+        return best[1:]
+
+    def _adds_to(self, trials: list[Trial], member: Arrays) -> bool:
+        rows = np.flatnonzero(self.folds.of_row == 0)
+        if len(rows) < _SCREENING_ROWS or not trials:
+            return True
+        before = [trial.outputs[rows] for trial in trials]
+        after = self._blend([*before, self._outputs(member, rows)], rows)
+        return self._blend(before, rows).loss - after.loss > _LEAST_GAIN or after.shares[-1] > 0.2
+
+    def _outputs(self, member: Arrays, rows: np.ndarray) -> np.ndarray:
+        model = candidate_training.network(self.basis.architecture, self.num_classes)
+        inputs = self.split.take(rows), self.scaling, self.preprocessing.pieces
         return ensemble.member_outputs(
-            candidate_training.network(self.basis.architecture, self.num_classes), member, *inputs
+            model, member, *inputs, None if self.sparse is None else self.sparse[rows]
         )
 
-    def _out_of_fold(self, members: list[Arrays]) -> np.ndarray:
-        parts = [self._outputs(m, self.split.take(self.folds == f)) for f, m in enumerate(members)]
-        return np.concatenate(parts)[np.argsort(np.argsort(self.folds, kind="stable"))]
+    def _trial(self, candidate: Any, members: list[Arrays], parts: storage.Folder | None) -> Trial:
+        if parts:
+            storage.write(parts / f"{candidate.key}.npz", ensemble.pack(members))
+        fold = self.folds.of_row
+        found = [
+            self._outputs(member, np.flatnonzero(fold == f)) for f, member in enumerate(members)
+        ]
+        return Trial(
+            candidate, members, np.concatenate(found)[np.argsort(np.argsort(fold, kind="stable"))]
+        )
 
 
-def _saved_members(path: storage.Folder | None) -> list[Arrays] | None:
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[concurrent.futures.ThreadPoolExecutor]:
+    pool = concurrent.futures.ThreadPoolExecutor(min(count, 2 * FOLDS))
     try:
-        return ensemble.unpack(path) if path and path.exists() else None
-    except InputError as error:
-        _log.warning("Warning: %s It is trained again.", error)
-        return None
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
-def _group_identical(split: Split) -> np.ndarray:
-    numbers: dict[bytes, int] = {}
-    # Adding 0 turns -0.0 into 0.0, whose bytes differ.
-    keys = (hashlib.sha256(row.tobytes()).digest() for block in split.blocks() for row in block + 0)
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+def _saved_members(parts: storage.Folder | None, candidate: Candidate | Learner) -> list[Arrays]:
+    path = parts and parts / f"{candidate.key}.npz"
+    try:
+        return ensemble.unpack(path) if path and path.exists() else []
+    except InputError:
+        _log.warning("Warning: %s is damaged, so it is trained again.", path)
+        return []

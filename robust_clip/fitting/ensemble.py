@@ -1,4 +1,4 @@
-"""The fitted model: a weighted sum of networks' logits, stored as JSON and npz."""
+"""The fitted model: a weighted sum of its members' logits, stored as JSON and npz."""
 
 import dataclasses
 import io
@@ -16,7 +16,7 @@ from robust_clip.data.dataset import Split
 from robust_clip.features.pieces import Piece, append
 from robust_clip.features.preprocessing import Preprocessing
 from robust_clip.features.scaling import Scaling
-from robust_clip.fitting import candidate_training
+from robust_clip.fitting import candidate_training, learners
 from robust_clip.models.model import Model
 from robust_clip.runs import storage
 from robust_clip.training import classifier
@@ -25,14 +25,14 @@ from robust_clip.training.progress import Arrays, unflatten
 
 @dataclasses.dataclass(frozen=True)
 class Ensemble:
-    """The networks of every fold of every candidate that has a weight.
+    """The models of every fold of every candidate that has a weight.
 
     Attributes:
-      architecture: The `model` and `hidden` that all members have.
+      architecture: The `model` and `hidden` that all the networks have.
       num_classes: How many classes there are.
       preprocessing: From raw features to the members' input.
-      members: Each network's parameters, by name.
-      weights: Each network's weight.
+      members: Each member's parameters, by name.
+      weights: Each member's weight.
       offset: Added to the score, for two classes.
     """
 
@@ -45,7 +45,8 @@ class Ensemble:
 
     def logits(self, split: Split) -> np.ndarray:
         model = candidate_training.network(self.architecture, self.num_classes)
-        inputs = *self.preprocessing.apply(split), self.preprocessing.pieces
+        dense, sparse = split.parts()
+        inputs = *self.preprocessing.apply(dense), self.preprocessing.pieces, sparse
         outputs = (member_outputs(model, member, *inputs) for member in self.members)
         total = sum(
             w * out.astype(np.float64) for w, out in zip(self.weights, outputs, strict=True)
@@ -86,13 +87,18 @@ class Ensemble:
         stored = storage.read_json(folder / "model.json")
         if stored is None:
             raise InputError(f"{folder} has no model.json.")
-        return Ensemble.of(stored, unpack(folder / "model.npz"))
+        model = Ensemble.of(stored, unpack(folder / "model.npz"))
+        if len(model.members) != len(model.weights):
+            raise InputError(f"{folder / 'model.npz'} is damaged, or is not that of model.json.")
+        return model
 
 
 def member_outputs(
-    model: Model, member: Arrays, split: Split, scaling: Scaling, pieces: list[Piece]
+    model: Model, member: Arrays, split: Split, scaling: Scaling, pieces: list[Piece], sparse: Any
 ) -> np.ndarray:
-    """One network's outputs. Its first layer's size tells whether it takes the pieces."""
+    """One member's outputs. The size of a network's first layer tells if it takes the pieces."""
+    if learners.is_learnt(member):
+        return learners.outputs(member, learners.Inputs.of(split, scaling, sparse))
     splits: Iterable[Split] = [split]
     shape = split.example_shape
     if pieces and len(member.get("hidden0.kernel", ())) > shape[0]:
@@ -116,7 +122,9 @@ def unpack(path: storage.Folder) -> list[Arrays]:
     try:
         return _members(path.read_bytes())
     except (OSError, EOFError, ValueError, zipfile.BadZipFile) as error:
-        raise InputError(f"{path} is missing or damaged ({type(error).__name__}).") from error
+        raise InputError(
+            f"{path} is missing or damaged ({type(error).__name__}). Delete it, and fit again."
+        ) from error
 
 
 def _members(npz: bytes) -> list[Arrays]:

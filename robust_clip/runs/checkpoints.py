@@ -1,4 +1,8 @@
-"""Orbax checkpoints of host arrays, so that they open on any number of devices or processes."""
+"""Orbax checkpoints of host arrays, so that they open on any number of devices or processes.
+
+Orbax's CheckpointManager is not used: its pruning deletes whatever a user has put in a step's
+folder, and it will not save a step again once a later one, which may be damaged, exists.
+"""
 
 import contextlib
 import hashlib
@@ -69,6 +73,14 @@ def restore(folder: storage.Folder) -> tuple[Arrays, dict[str, Any]] | None:
     if steps:
         raise InputError(f"Every checkpoint in {folder} is damaged. Delete it to start again.")
     return None
+
+
+def is_sound(path: storage.Folder, read: bool) -> bool:
+    """Whether one checkpoint is there; and if `read`, whether it is what was saved."""
+    try:
+        return bool(_read(path) if read else storage.read_json(path / _MANIFEST))
+    except Exception:  # Damage surfaces from Orbax as many types.
+        return False
 
 
 def _read(path: storage.Folder) -> tuple[Arrays, dict[str, Any]]:

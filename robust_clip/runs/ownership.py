@@ -26,8 +26,12 @@ _VERSION_1 = {
 
 def check(folder: storage.Folder, names: Iterable[str]) -> None:
     """Refuses if any of these exists and is not exactly as we left it."""
+    refuse(folder, changed(folder, names))
+
+
+def changed(folder: storage.Folder, names: Iterable[str]) -> list[str]:
     ledger = _ledger(folder)
-    refuse(folder, [name for name in names if not _may_replace(folder / name, ledger.get(name))])
+    return [name for name in names if not _may_replace(folder / name, ledger.get(name))]
 
 
 def refuse(folder: storage.Folder, theirs: list[str]) -> None:

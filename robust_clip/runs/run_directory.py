@@ -1,14 +1,16 @@
 """The files of a run, as docs/formats.md describes them."""
 
+import contextlib
 import dataclasses
 import json
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 import robust_clip
-from robust_clip._errors import InputError
+from robust_clip._errors import InputError, listing
 from robust_clip._settings import as_text
-from robust_clip.runs import ownership, storage, version1
+from robust_clip.runs import checkpoints, ownership, storage, version1
 
 EVENTS = "events.out.tfevents.robust_clip"
 PARTS = ".robust_clip_parts"
@@ -20,7 +22,16 @@ _WRITES = {
     "fit": ("result.json", "metrics.jsonl", PARTS, *FIT_FILES),
 }
 # Data may move between machines; its fingerprint says whether it is the same.
-LOCATIONS = ("dataset", "data_dir", "label", "clean_label", "noisy_labels", "init_from")
+LOCATIONS = (
+    "dataset",
+    "data_dir",
+    "label",
+    "clean_label",
+    "noisy_labels",
+    "init_from",
+    "votes",
+    "decisions",
+)
 _log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
@@ -49,6 +60,17 @@ class RunDirectory:
             return [json.loads(line) for line in lines[:-1]]
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}.") from error
+
+    def damage(self, tables: Iterable[str] = (), read_checkpoint: bool = False) -> str | None:
+        """What a finished `train` has lost, if anything."""
+        steps, folder = (self.result() or {})["steps"], self.path / "checkpoints"
+        if lost := [name for name in ("metrics.jsonl", *tables) if not (self.path / name).exists()]:
+            return f"its {listing(lost)} is missing"
+        with contextlib.suppress(InputError):
+            if self.history()[-1:] and self.history()[-1]["step"] == steps:
+                sound = checkpoints.is_sound(folder / str(steps), read_checkpoint)
+                return None if sound else "its last checkpoint is missing or damaged"
+        return "its metrics.jsonl is damaged"
 
     def existing(self, command: str) -> Record | None:
         """The stored description, if the folder is this command's; None if it is free."""
@@ -142,6 +164,14 @@ def sources(settings: Record) -> str:
     """The files that a fingerprint covers."""
     files = [
         settings.get(name)
-        for name in ("dataset", "noisy_labels", "init_from", "transition", "noise")
+        for name in (
+            "dataset",
+            "noisy_labels",
+            "init_from",
+            "transition",
+            "noise",
+            "votes",
+            "decisions",
+        )
     ]
     return " or ".join(f for f in files if f and f not in ("symmetric", "pair", "instance"))

@@ -1,6 +1,7 @@
 """Folders on a disk or in a bucket: whole-file writes, versioned JSON, and one writer at a time."""
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -10,7 +11,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import filelock
 
@@ -108,10 +109,28 @@ def write_json(path: Folder, content: dict[str, Any]) -> None:
     write(path, versioned(content))
 
 
+class Stored(dict[str, Any]):
+    """An object in one of our JSON files. A key that it lacks is damage to that file."""
+
+    source = "A stored file"
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise InputError(f"{self.source} is damaged: it has no {key!r}.")
+
+    def __or__(self, other: Any) -> Any:
+        return _stored(self.source, dict(self) | other)
+
+
+def _stored(source: str, content: dict[str, Any]) -> Stored:
+    stored = Stored(content)
+    stored.source = source
+    return stored
+
+
 def read_json(path: Folder) -> dict[str, Any] | None:
     """One of our JSON files, or None if it does not exist."""
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=functools.partial(_stored, str(path)))
         version = int(content["format_version"])
     except (FileNotFoundError, NotADirectoryError):
         return None

@@ -26,7 +26,7 @@ class Call(NamedTuple):
     state: step.State
     tallies: jax.Array
     signal: jax.Array
-    count: int
+    steps: int
     learning_rate: float
 
 

@@ -52,7 +52,7 @@ def stacks(job: Job, step: int, resident: Resident | None = None) -> Iterator[tu
     data, plan, size, count = job.data, job.plan, len(job.data.train), jax.device_count()
     places = np.arange(math.ceil(plan.batch_size / count) * count, dtype=np.int32)
     corrupted = np.zeros(size, bool) if data.corrupted is None else data.corrupted
-    held = resident and resident.rows.searchsorted(data.train.rows).astype(np.int32)
+    held = resident.rows.searchsorted(data.train.rows).astype(np.int32) if resident else None
 
     def inputs(rows: np.ndarray) -> np.ndarray:
         return features(data.train, data.scaling, rows) if held is None else held[rows]

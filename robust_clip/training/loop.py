@@ -59,7 +59,7 @@ def train(
     evaluator = evaluation.Evaluator(job, program.network)
     for call in calls.of_job(job, program, state, progress.step, observer):
         state, (tallies, stop) = call.state, devices.fetch((call.tallies, call.signal))
-        _count(progress, call.count, tallies)
+        _count(progress, call.steps, tallies)
         last = progress.step == plan.steps
         if last or not progress.step % plan.steps_per_epoch:
             epoch = math.ceil(progress.step / plan.steps_per_epoch)

@@ -39,8 +39,14 @@ class Perturbation(NamedTuple):
             (deviation * random.standard_normal((rows, *wide))).astype(np.float32),
         )
 
-    def apply(self, x: jax.Array, keys: jax.Array) -> jax.Array:
-        first, second = (jax.random.key_data(keys) % len(self.noise)).T[:2]
+    def apply(self, x: jax.Array, step: jax.Array, places: jax.Array) -> jax.Array:
+        # The tables are random, so a plain hash can choose among their rows. JAX's generator would
+        # double the time to compile.
+        bits = (step.astype(jnp.uint32) * 65_599 + places.astype(jnp.uint32)) * np.uint32(
+            2654435761
+        )
+        bits = (bits ^ (bits >> 15)) * np.uint32(2246822519)
+        first, second = (bits >> 20) % len(self.noise), (bits >> 8) % len(self.noise)
         # The rows are shuffled, so a neighbour in the batch is a random one.
         x = jnp.where(self.swapped[first], jnp.roll(x, 1, 0), x)
         return self.widen(x) + self.noise[second]

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from robust_clip._errors import InputError
+from robust_clip._progress_bar import ProgressBar
 from robust_clip.training.step import TALLIES, State
 
 Record = dict[str, Any]
@@ -39,6 +40,16 @@ class Observer:
           selected: The weights of the best epoch so far, if there is a validation split.
           final: Whether the run ends or stops here.
         """
+
+
+class StepBar(ProgressBar, Observer):
+    """Follows the training loop."""
+
+    def stepped(self, progress: Progress, state: State, selected: Arrays, final: bool) -> None:
+        if progress.history and "test_accuracy" in (record := progress.history[-1]):
+            text = f"loss {record['train_loss']:.3f}, test accuracy {record['test_accuracy']:.1%}"
+            self._bar.set_postfix_str(text, refresh=False)
+        self.advance(progress.step - self._bar.n)
 
 
 def flatten(tree: Any) -> Arrays:

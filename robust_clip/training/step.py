@@ -166,7 +166,9 @@ def _inputs(program: Program, portion: Portion) -> tuple[jax.Array, Randomness]:
 
     def prepare(x: jax.Array, keys: jax.Array) -> jax.Array:
         x = program.network.inputs(crop_and_flip(x, keys, program.shift) if program.shift else x)
-        return program.perturbation.apply(x, keys) if program.perturbation else x
+        return (
+            change.apply(x, portion.step, portion.places) if (change := program.perturbation) else x
+        )
 
     x = prepare(portion.x, keys[:, 0])
     if partner := portion.partner:

@@ -111,7 +111,7 @@ def _transition(settings: Resolved, dataset: Dataset) -> Any:
 
     if not os.path.isfile(os.path.expanduser(settings.transition)):
         raise InputError(f"--transition={settings.transition}: there is no such file.")
-    return noise_files.read_matrix(settings.transition, dataset.classes)
+    return noise_files.read_matrix(settings.transition, dataset.classes, settings.encoding)
 
 
 @functools.lru_cache(32)  # A user's model equals only itself, so a sweep must reuse this copy.

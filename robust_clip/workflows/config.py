@@ -1,5 +1,6 @@
 """The flags of a run: those that always apply, and those of each model, loss and method."""
 
+import codecs
 import dataclasses
 import math
 import os
@@ -47,6 +48,17 @@ _CODE, _HELD = ("model", "loss", "method"), ("dataset", "init_from")
 _NAMES = Kind(lambda text: tuple(text.split(":")), all, "class names separated by colons")
 
 
+def _codec(name: str) -> str:
+    try:
+        b"".decode(name)
+        return codecs.lookup(name).name
+    except LookupError as error:
+        raise ValueError(name) from error
+
+
+_CODEC = Kind(_codec, bool, "the name of a text encoding, such as utf-8, cp1251 or shift_jis")
+
+
 def _choosing(flag: str, text: str, default: str | None = None) -> dict[str, Setting]:
     """A flag that picks a choice, followed by the flags that its choices own."""
     choices = CHOICES[flag]
@@ -86,6 +98,18 @@ SETTINGS: dict[str, Setting] = {
     ),
     "clean_label": Setting(
         TEXT, "A second column or array, of true labels: never trained on, only scored against."
+    ),
+    "encoding": Setting(_CODEC, "That of text files, if it is not Unicode: cp1251, shift_jis."),
+    "header": Setting(
+        BOOLEAN, "With --noheader, a table's columns are column1, column2 and so on."
+    ),
+    "id": Setting(TEXT, "The column that names each row."),
+    "ignore": Setting(TEXT, "Columns to leave out, separated by colons."),
+    "categorical": Setting(TEXT, "Columns to read as categories, such as postcodes."),
+    "encoder": Setting(
+        TEXT,
+        "Makes features of text and pictures: auto, none (no download), or a Hugging Face model's "
+        "name or folder. By default `fit` has auto, and `train` takes pixels and no text.",
     ),
     "positive": Setting(_NAMES, "Makes the data binary: the positive classes, or even or odd."),
     "negative": Setting(_NAMES, "The negative classes; default the rest."),

@@ -37,7 +37,7 @@ def corrupt(
         from robust_clip.data import noise_files  # noqa: PLC0415 - pandas is slow to import.
 
         labels, more = noise_files.read_labels(
-            settings.noisy_labels, clean.take(rows), dataset.classes
+            settings.noisy_labels, clean.take(rows), dataset.classes, settings.encoding
         )
         notes += more
         return clean.take(rows), labels
@@ -54,7 +54,7 @@ def _draw(settings: Resolved, dataset: Dataset, clean: Split, notes: list[str]) 
     if settings.noise_is_matrix:
         from robust_clip.data import noise_files  # noqa: PLC0415 - pandas is slow to import.
 
-        matrix = noise_files.read_matrix(settings.noise, dataset.classes)
+        matrix = noise_files.read_matrix(settings.noise, dataset.classes, settings.encoding)
         return noise.transition(clean.labels, matrix, seed)
     if settings.noise == "symmetric":
         return noise.symmetric(clean.labels, classes, rate, seed)

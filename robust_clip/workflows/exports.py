@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
@@ -33,14 +33,14 @@ def as_csv(rows: Iterable[Iterable[object]]) -> str:
 
 
 def as_markdown(rows: Sequence[Sequence[str]]) -> str:
-    def line(row: Sequence[str]) -> str:
+    def text(cell: str) -> str:
         # An underscore inside a word is not markup, and flag names are full of them.
-        cells = (re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", c) for c in row)
-        texts = (" ".join(cell.split()) for cell in cells)
-        marked = (f"**{t}**" if isinstance(c, Bold) else t for c, t in zip(row, texts, strict=True))
-        return "| " + " | ".join(marked) + " |\n"
+        escaped = re.sub(
+            r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(cell.split())
+        )
+        return f"**{escaped}**" if isinstance(cell, Bold) else escaped
 
-    return line(rows[0]) + "|" + "---|" * len(rows[0]) + "\n" + "".join(map(line, rows[1:]))
+    return _laid_out(rows, text, "github")
 
 
 def as_latex(rows: Sequence[Sequence[str]]) -> str:
@@ -50,9 +50,15 @@ def as_latex(rows: Sequence[Sequence[str]]) -> str:
         escaped = "".join(_LATEX.get(c, c) for c in cell)
         return rf"\textbf{{{escaped}}}" if isinstance(cell, Bold) else escaped
 
-    header, *body = (" & ".join(map(text, row)) + r" \\" for row in rows)
-    begin = r"\begin{tabular}{" + "l" * len(rows[0]) + "}"
-    return "\n".join([begin, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
+    return _laid_out(rows, text, "latex_raw")
+
+
+def _laid_out(rows: Sequence[Sequence[str]], text: Callable[[str], str], form: str) -> str:
+    """tabulate escapes no Markdown, and its LaTeX escapes would undo the bold, so `text` does."""
+    from tabulate import tabulate  # noqa: PLC0415 - only reports need it.
+
+    header, *body = ([text(cell) for cell in row] for row in rows)
+    return tabulate(body, header, form, stralign=None, disable_numparse=True) + "\n"
 
 
 def inert(cell: object) -> object:

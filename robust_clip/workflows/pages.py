@@ -2,6 +2,8 @@
 
 import base64
 import contextlib
+import hashlib
+import importlib.resources
 import io
 import warnings
 from collections.abc import Iterator
@@ -28,6 +30,7 @@ _STYLE: Any = {
     "legend.frameon": False,
     "figure.constrained_layout.use": True,
     "text.parse_math": False,  # A dollar sign in a user's text is a dollar sign.
+    "svg.fonttype": "none",  # The browser sets the text, and has fonts for every script.
     "svg.hashsalt": "robust_clip",
 }
 
@@ -39,7 +42,8 @@ def style() -> Iterator[None]:
         yield
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, script: str | None = None, **values: Any) -> str:
+    """`script` names the one script that the page may run."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("robust_clip.workflows"),
         autoescape=True,
@@ -49,7 +53,10 @@ def render(template: str, **values: Any) -> str:
     )
     environment.filters["percent"] = lambda value: f"{100 * value:.1f}%"
     environment.filters["count"] = lambda value: f"{round(value):,}"
-    return environment.get_template(template).render(version=robust_clip.__version__, **values)
+    code = script and (importlib.resources.files(__package__) / "templates" / script).read_text()
+    digest = base64.b64encode(hashlib.sha256((code or "").encode()).digest()).decode()
+    values |= {"script": code, "script_hash": digest, "version": robust_clip.__version__}
+    return environment.get_template(template).render(**values)
 
 
 def inline_figure(figure: Figure) -> str:
@@ -58,16 +65,20 @@ def inline_figure(figure: Figure) -> str:
     return _data_url("image/svg+xml", buffer)
 
 
-def inline_picture(pixels: np.ndarray) -> str:
-    """One [H, W, C] example as a PNG, stretched to the full range of brightness."""
+def inline_pixels(pixels: np.ndarray) -> str:
+    """One [H, W, C] example, stretched to the full range of brightness."""
     values = np.nan_to_num(pixels[..., :3] if pixels.shape[-1] >= 3 else pixels[..., 0]).astype(
         float
     )
     values = (values - values.min()) * 255 / (np.ptp(values) or 1)
-    picture, buffer = Image.fromarray(values.round().astype(np.uint8)), io.BytesIO()
-    picture.thumbnail((128, 128))
-    picture.save(buffer, "png")
-    return _data_url("image/png", buffer)
+    return inline_picture(Image.fromarray(values.round().astype(np.uint8)))
+
+
+def inline_picture(picture: Image.Image) -> str:
+    picture, buffer = picture.convert("RGB"), io.BytesIO()
+    picture.thumbnail((160, 160))
+    picture.save(buffer, "webp", quality=70 if max(picture.size) > 64 else 95)
+    return _data_url("image/webp", buffer)
 
 
 def _data_url(kind: str, buffer: io.BytesIO) -> str:

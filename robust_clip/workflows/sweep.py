@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
 import itertools
 import logging
 import math
@@ -68,10 +69,18 @@ def sweep(
       export_labels: Whether each run's folder also gets labels.csv.
       only_plan: If true, nothing is trained.
     """
-    prepare = functools.partial(task.prepare, loader=functools.lru_cache(4)(task.read))
-    possible, records, skipped = _check(configs, prepare)
     directory = None if workdir is None else RunDirectory(storage.as_folder(workdir))
-    writes = directory if cluster.is_writer() else None
+    writes, loader = directory if cluster.is_writer() else None, functools.lru_cache(4)(task.read)
+    begun = cluster.share(sweep_folder.begun(writes))
+
+    def prepare(given: Config) -> task.Task:
+        # All the runs on one file keep the encoding with which the first of them began.
+        same = (s for s in begun if _is_same_file(s["config"]["dataset"], given.dataset))
+        return task.prepare(
+            given, loader, next(filter(None, (task.as_begun(given, s) for s in same)), None)
+        )
+
+    possible, records, skipped = _check(configs, prepare)
     with contextlib.ExitStack() as stack:
         if writes and not only_plan and shard[1] == 1:  # Shards lock only their own runs.
             stack.enter_context(storage.locked(writes.path))
@@ -101,6 +110,9 @@ def sweep(
                     failed[entry.name] = str(error)
             elif writes and entry.directory:
                 entry.directory.check_code(given.code)
+                if damage := entry.directory.damage():
+                    advice = "Delete its result.json to have that made again"
+                    _log.warning("Warning: %s has its result, but %s. %s.", title, damage, advice)
             if export_labels and writes and path:
                 example_tables.export_labels(prepare(given), path)
         if writes:
@@ -110,6 +122,15 @@ def sweep(
         dataclasses.replace(e, run=held.get(e.name), reason=failed.get(e.name)) for e in entries
     ]
     return Outcome(entries, possible, skipped)
+
+
+def _is_same_file(stored: str, given: str) -> bool:
+    return os.path.abspath(stored) == os.path.abspath(given) and not isinstance(given, Own)
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    """A bound method is a new object each time that it is named."""
+    return first is second or (inspect.ismethod(first) and first == second)
 
 
 def _values(name: str, value: Any) -> list[Any]:
@@ -123,7 +144,7 @@ def _values(name: str, value: Any) -> list[Any]:
     for index, own in enumerate(values):
         # Two lambdas, or two arrays, have one name and must not be taken for one run.
         if isinstance(own, Own) and any(
-            o == own and o.value is not own.value for o in values[:index]
+            o == own and not _is_same(o.value, own.value) for o in values[:index]
         ):
             values[index] = Own(name, f"{own} #{index + 1}", own.value)
     return values

@@ -12,7 +12,7 @@ from robust_clip.runs import storage
 from robust_clip.runs.run_directory import Record, RunDirectory, identity, sources
 from robust_clip.workflows import summary
 from robust_clip.workflows.config import Config
-from robust_clip.workflows.task import Task
+from robust_clip.workflows.task import READING, Task
 
 
 def plan(
@@ -33,6 +33,21 @@ def plan(
         skipped = list(dict.fromkeys(earlier.get("skipped", []) + skipped))
         directory.describe({"command": "sweep", "runs": stored, "skipped": skipped})
     return named
+
+
+def begun(directory: RunDirectory | None) -> list[Record]:
+    """For each way in which the sweep has read a file, the description of a run that did so."""
+    found: dict[str, Record] = {}
+    for name, record in ((directory and directory.description()) or {}).get("runs", {}).items():
+        key = str([record["config"].get(flag) for flag in ("dataset", *READING)])
+        with contextlib.suppress(InputError):  # A damaged run is named when its turn comes.
+            if (
+                directory
+                and key not in found
+                and (stored := RunDirectory(directory.path / name).description())
+            ):
+                found[key] = stored
+    return list(found.values())
 
 
 def summarize(directory: RunDirectory) -> None:

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import hashlib
+import json
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from robust_clip._errors import InputError
 from robust_clip._random import stream
 from robust_clip.data import sources, splits
 from robust_clip.data.dataset import Dataset, Split
+from robust_clip.data.hints import Hints
 from robust_clip.features import pipeline
 from robust_clip.features.scaling import Scaling
 from robust_clip.training import classifier
@@ -23,7 +25,9 @@ from robust_clip.workflows.own import Own
 from robust_clip.workflows.warm_start import WarmStart
 
 Loaded = tuple[Dataset, str, WarmStart | None]
-Loader = Callable[[str, str | None, str | None, str | None, str | None], Loaded]
+Loader = Callable[..., Loaded]
+# The settings that decide what features a file becomes.
+READING = ("label", "clean_label", "encoding", "header", "id", "ignore", "categorical", "encoder")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,24 +88,34 @@ def read(
     label: str | None,
     clean_label: str | None,
     init_from: str | None,
+    hints: Hints,
+    begun: str,
 ) -> Loaded:
-    raw = sources.read(
-        source.value if isinstance(source, Own) else source, data_dir, label, clean_label
-    )
-    warm_start, like = WarmStart.read(init_from) if init_from else None, None
+    """`begun` is a stored run's description of this data, as JSON so that a cache can hash it."""
+    held = source.value if isinstance(source, Own) else source
+    raw = sources.read(held, data_dir, label, clean_label, hints)
+    warm_start = WarmStart.read(init_from) if init_from else None
     earlier = warm_start and warm_start.data
     # A table's columns must mean to the saved weights what they meant then.
     if earlier and earlier["encoding"].get("kind") == raw.encoding.get("kind") == "table":
-        like = earlier["encoding"], tuple(earlier["example_shape"])
-    dataset = pipeline.encode(raw, like)
+        dataset = pipeline.encode(raw, hints, earlier, same_rows=False)
+    else:
+        dataset = pipeline.encode(raw, hints, json.loads(begun))
     return dataset, dataset.fingerprint(), warm_start
 
 
-def prepare(given: Config, loader: Loader = read) -> Task:
-    """Reads the data and makes every check that can be made before training."""
-    dataset, contents, warm_start = loader(
-        given.dataset, given.data_dir, given.label, given.clean_label, given.init_from
-    )
+def as_begun(given: Config, stored: Mapping[str, Any]) -> dict[str, Any] | None:
+    """How a stored run read its data, if it was told to read as this one is."""
+    settings = stored.get("config", {})
+    if "data" not in stored or any(settings.get(name) != given.get(name) for name in READING):
+        return None
+    return {name: stored["data"][name] for name in ("encoding", "example_shape")}
+
+
+def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | None = None) -> Task:
+    """Reads the data, as `begun` if given, and makes every check that can precede training."""
+    files = given.dataset, given.data_dir, given.label, given.clean_label, given.init_from
+    dataset, contents, warm_start = loader(*files, Hints.of(given), json.dumps(begun))
     whole = dataset
     if given.first_rows:
         dataset = splits.first_rows(dataset, *given.first_rows)

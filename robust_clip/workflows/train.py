@@ -7,18 +7,17 @@ import os
 
 import jax
 
-from robust_clip._errors import InputError, RunError
+from robust_clip._errors import InputError, RunError, log_notes
 from robust_clip._settings import as_text
 from robust_clip.runs import checkpoints, ownership, storage
 from robust_clip.runs.recorder import CHECKPOINT_SECONDS, Recorder
 from robust_clip.runs.run_directory import LOCATIONS, Record, RunDirectory
 from robust_clip.training import best_epoch, cluster, evaluation, loop
 from robust_clip.training.job import Job
-from robust_clip.training.progress import Arrays, Progress, flatten
-from robust_clip.training.progress_bar import StepBar
+from robust_clip.training.progress import Arrays, Progress, StepBar, flatten
 from robust_clip.workflows import example_tables
 from robust_clip.workflows.config import DEFAULTS, Config
-from robust_clip.workflows.task import Task, prepare
+from robust_clip.workflows.task import Task, as_begun, prepare
 from robust_clip.workflows.trained import Run
 
 _log = logging.getLogger(__name__)
@@ -30,11 +29,11 @@ def run(given: Config, workdir: str | None, checkpoint_seconds: float, export_la
         RunDirectory(storage.as_folder(workdir)) if workdir and cluster.is_writer() else None
     )
     stored = (directory and directory.description()) or {}
-    # A stored run finishes under the rule that it began with.
-    rule = cluster.share(stored.get("config", {}).get("tau_rule"))
-    ready = prepare(Config(**{"tau_rule": rule, **given}) if given.clip == "cl" else given)
-    for note in (*ready.notes, _overview(ready)):
-        _log.info(note)
+    # A stored run finishes under the rule and the encoding that it began with.
+    rule, begun = cluster.share([stored.get("config", {}).get("tau_rule"), as_begun(given, stored)])
+    given = Config(**{"tau_rule": rule, **given}) if given.clip == "cl" else given
+    ready = prepare(given, begun=begun)
+    log_notes([*ready.notes, _overview(ready)])
     finished = train(ready, workdir, checkpoint_seconds)
     if export_labels and finished.workdir:
         example_tables.export_labels(ready, finished.workdir)
@@ -68,7 +67,7 @@ def train(
         if directory:
             stack.enter_context(storage.locked(directory.path))
             directory.claim(description, DEFAULTS)
-        if result := cluster.share(directory and directory.result()):
+        if result := cluster.share(directory and _sound_result(directory, job)):
             _log.info("%s is already finished.", workdir)
             history = cluster.share(directory and directory.history())
             return Run(description, result, history, task.settings.own_model, directory)
@@ -87,6 +86,17 @@ def train(
                     directory.fail(str(error))
             raise
         return _finish(task, job, description, trained, directory)
+
+
+def _sound_result(directory: RunDirectory, job: Job) -> Record | None:
+    """A finished run's result, unless some of its files must first be made again."""
+    result = directory.result()
+    if result and (damage := directory.damage(example_tables.names(job), read_checkpoint=True)):
+        _log.warning(
+            "Warning: %s had finished, but %s. That is made again.", directory.path, damage
+        )
+        return None
+    return result
 
 
 def _overview(task: Task) -> str:

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -10,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from robust_clip._errors import InputError
+from robust_clip._errors import InputError, log_notes
+from robust_clip.data.hints import NO_HINTS, Hints
 from robust_clip.features import pipeline
 from robust_clip.features.scaling import Scaling
 from robust_clip.runs import checkpoints, storage
@@ -29,7 +29,6 @@ WEIGHTS = {
     "selected": "--validation_fraction",
     "selected_ema": "--ema and --validation_fraction",
 }
-_log = logging.getLogger(__name__)
 
 
 class Run:
@@ -113,14 +112,13 @@ class Run:
         return f"Run({', '.join(f'{k}={v!r}' for k, v in shown.items() if v is not None)})"
 
     def _scores(
-        self, x: Any, data_dir: str | None, weights: str
+        self, x: Any, data_dir: str | None, weights: str, hints: Hints = NO_HINTS
     ) -> tuple[np.ndarray, pipeline.Ids]:
         predictor, shape = self._predictor(weights), tuple(self._data["example_shape"])
-        split, notes, ids = pipeline.load_features(x, data_dir, self._data["encoding"], shape)
-        for note in notes:
-            # A Python caller sees no notes, but must hear of values that were not read as given.
-            lost = "has not learnt" in note or "read as missing" in note
-            _log.log(logging.WARNING if lost else logging.INFO, note)
+        split, notes, ids = pipeline.load_features(
+            x, data_dir, self._data["encoding"], shape, hints
+        )
+        log_notes(notes)
         from scipy import special  # noqa: PLC0415 - the first training step need not wait for it.
 
         return special.softmax(predictor.logits(split), axis=1), ids
@@ -151,8 +149,8 @@ class Run:
                 f"never imports code. Name it again: --model={stored}, or in Python "
                 "rc.load(workdir, model=...)."
             )
-        settings = self.config | {"model": self._model or stored}
-        settings = {k: tuple(v) if isinstance(v, list) else v for k, v in settings.items()}
+        lists = {k: tuple(v) for k, v in self.config.items() if isinstance(v, list)}
+        settings = self.config | lists | {"model": self._model or stored}
         model = assembly.model(settings, self._data, self._description.get("networks", 1))
         if self._arrays is None and self.workdir:
             saved = checkpoints.restore(self.workdir / "checkpoints")
@@ -213,10 +211,14 @@ def load(workdir: str | os.PathLike[str], model: Any = None) -> Run:
 
 
 def predictions_csv(
-    run: Run, source: str, data_dir: str | None = None, weights: str = "last"
+    run: Run,
+    source: str,
+    data_dir: str | None = None,
+    weights: str = "last",
+    hints: Hints = NO_HINTS,
 ) -> str:
     """CSV text with a row for each example, in order: `prediction`, then `p_CLASS` per class."""
-    (scores, ids), classes = run._scores(source, data_dir, weights), run._data["classes"]
+    (scores, ids), classes = run._scores(source, data_dir, weights, hints), run._data["classes"]
     rows = [["prediction", *(f"p_{name}" for name in classes)]] + [
         [classes[row.argmax()], *(float(f"{p:.9g}") for p in row)] for row in scores
     ]

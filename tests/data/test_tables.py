@@ -119,16 +119,16 @@ def test_an_exact_match_wins_for_columns_and_classes(read):
         read(content, "LABEL")
 
 
-def test_ids_text_and_dates_are_left_out_by_name_and_a_slip_is_reported(read):
+def test_each_column_is_named_with_how_it_was_taken_and_a_slip_is_reported(read):
     rows = [
         f"00{i},note number {i},2024-01-{i % 9 + 1:02},{i * i if i != 3 else '1O'},{i % 2}"
         for i in range(30)
     ]
     dataset = read("\n".join(["customer_id,comment,when,x,label", *rows]))
     notes = " ".join(dataset.notes)
-    assert [column["name"] for column in dataset.encoding["columns"]] == ["x"]
+    assert [column["name"] for column in dataset.encoding["columns"]] == ["when", "x"]
     assert dataset.ids[0] == "customer_id" and dataset.ids[1][7] == "007"
-    for said in ("ids: 'customer_id'", "free text: 'comment'", "dates: 'when'", "'1O' in row 3"):
+    for said in ("ids: 'customer_id'", "free text: 'comment'", "Dates: 'when'", "'1O' in row 3"):
         assert said in notes
 
 

@@ -94,6 +94,41 @@ def test_a_write_that_the_system_refuses_is_one_message_and_spoils_nothing(train
     assert_unbroken()
 
 
+@pytest.mark.parametrize("lost", ["metrics.jsonl", "checkpoints/24/state"])
+def test_a_finished_run_that_has_lost_a_file_is_repaired(train, assert_unbroken, tmp_path, lost):
+    train()
+    shutil.move(tmp_path / "run" / lost, tmp_path / "lost")
+    output = train()
+    assert "had finished, but" in output and "already finished" not in output
+    assert_unbroken()
+
+
+def test_a_run_resumes_under_the_encoding_that_it_began_with(command, tmp_path, monkeypatch):
+    rows = [f"{i % 7},2024-01-{i % 9 + 1:02},{i % 2}" for i in range(60)]
+    (tmp_path / "t.csv").write_text("\n".join(["a,day,label", *rows]))
+    flags = {"dataset": tmp_path / "t.csv", "model": "linear", "epochs": 1}
+    with monkeypatch.context() as patch:  # Version 1 left dates out.
+        patch.setattr("robust_clip.features.column_kinds._dates", lambda *_: "dates")
+        command("train", **flags, workdir=tmp_path / "run")
+        command("sweep", **flags, workdir=tmp_path / "sweep")
+    (tmp_path / "run/result.json").unlink()
+    assert "Resuming" in command("train", **flags, workdir=tmp_path / "run")
+    command("sweep", **flags, seed="0,1", workdir=tmp_path / "sweep")
+    assert RunDirectory(tmp_path / "sweep/seed=1").description()["data"]["example_shape"] == [1]
+
+
+@pytest.mark.slow
+def test_a_damaged_entry_of_the_compilation_cache_is_replaced(python, blobs, tmp_path):
+    def run(name):
+        flags = [f"--dataset={blobs()}", "--model=linear", f"--workdir={tmp_path / name}"]
+        return python.run("-m", "robust_clip", "train", *flags, XDG_CACHE_HOME=str(tmp_path))
+
+    run("first")
+    largest = max(tmp_path.glob("robust_clip/compiled/*"), key=lambda path: path.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:50])
+    assert "cache" not in run("second").replace(str(tmp_path), "") and largest.stat().st_size > 50
+
+
 def test_saves_are_spaced_by_what_they_cost(train, monkeypatch, tmp_path):
     monkeypatch.setattr(recorder, "_SHORTEST_GAP_SECONDS", 0)
     monkeypatch.setattr(recorder, "_MOST_BYTES_A_SECOND", 1)

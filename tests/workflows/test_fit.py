@@ -7,13 +7,11 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
-from scipy import special
 from sklearn.metrics import average_precision_score, balanced_accuracy_score
 from sklearn.utils.estimator_checks import check_estimator
 
 import robust_clip as rc
 from robust_clip._errors import InputError, Stopped
-from robust_clip.audit import blend, suspects
 from robust_clip.cli.main import dispatch
 from robust_clip.data.dataset import Split
 from robust_clip.estimator import RobustClassifier
@@ -85,11 +83,11 @@ def test_predict_finds_columns_by_name_and_replaces_only_predictions(fitted, com
 def test_a_stopped_fit_keeps_its_finished_candidates(fitted, command, tmp_path, monkeypatch):
     real, trained = candidate_training.train, []
 
-    def train(candidate, *rest):
-        if candidate == candidates.TIGHT[0] and "stop" not in trained:
+    def train(jobs, candidate):
+        if candidate == candidates.TIGHT[0].name and "stop" not in trained:
             raise Stopped("", 15)
         trained.append(candidate)
-        return real(candidate, *rest)
+        return real(jobs, candidate)
 
     monkeypatch.setattr(candidate_training, "train", train)
     flags = {"dataset": fitted / "train.csv", "label": "kind", "workdir": tmp_path}
@@ -97,7 +95,8 @@ def test_a_stopped_fit_keeps_its_finished_candidates(fitted, command, tmp_path, 
         command("fit", **flags)
     trained[:] = ["stop"]
     command("fit", **flags)
-    assert set(candidates.TIGHT) < set(trained) and not set(candidates.LOOSE) & set(trained)
+    tight, loose = ({c.name for c in side} for side in (candidates.TIGHT, candidates.LOOSE))
+    assert tight < set(trained) and not loose & set(trained)
     assert (tmp_path / "suspects.csv").read_text() == (fitted / "suspects.csv").read_text()
 
 
@@ -113,44 +112,9 @@ def test_predict_on_a_train_workdir_repeats_its_test_accuracy(command, blobs, tm
 
 def test_duplicates_share_a_fold_and_every_fold_has_every_class():
     x = np.tile(RANDOM.randn(30, 2), (3, 1))
-    folds = CrossValidation(Split.whole(x, TRUTH[:90]), 3).folds
+    folds = CrossValidation(Split.whole(x, TRUTH[:90]), 3).folds.of_row
     assert_array_equal(folds.reshape(3, 30), np.tile(folds[:30], (3, 1)))
     assert all(np.bincount(TRUTH[:90][folds == fold]).tolist() == [6, 6, 6] for fold in range(5))
-
-
-def test_the_blend_recovers_the_temperature_and_the_noise_and_ignores_junk():
-    random = np.random.RandomState(0)
-    logits = 6 * random.randn(8000, 4)
-    truth = (special.softmax(logits, 1).cumsum(1) > random.rand(8000, 1)).argmax(1)
-    mix = blend.fit(
-        [2 * logits, random.randn(8000, 4)], rc.noise.symmetric(truth, 4, 0.3, 0), False
-    )
-    assert_allclose([*mix.weights, *mix.replaced], [0.5, 0, 0.1, 0.1, 0.1, 0.1], atol=0.06)
-
-
-def test_a_candidate_that_says_the_same_of_every_row_has_no_share():
-    scores = np.random.RandomState(0).randn(500, 1)
-    mix = blend.fit([scores, np.ones((500, 1))], (scores[:, 0] > -0.5).astype(int), False)
-    assert_allclose(mix.shares, [1, 0], atol=1e-6)
-
-
-@pytest.mark.parametrize("rate", [0, 0.15, 0.3])
-def test_a_regular_confusion_is_found_though_the_networks_have_learnt_it(rate):
-    random, truth = np.random.RandomState(0), np.arange(3000) % 6
-    given = np.where(random.rand(3000) < rate, (truth + 1) % 6, truth)
-    learnt = (1 - rate) * np.eye(6)[truth] + rate * np.eye(6)[(truth + 1) % 6]
-    outputs = np.log(learnt + 1e-3) + 0.1 * random.randn(3000, 6)
-    verdict, wrong = suspects.judge([outputs], given, np.ones(3000, bool)), given != truth
-    assert verdict.patterned == (rate > 0) and abs(verdict.noise_rate - wrong.mean()) < 0.03
-    assert np.mean(verdict.flagged == wrong) > 0.97
-
-
-def test_classes_that_overlap_are_not_taken_for_wrong_labels():
-    random, truth = np.random.RandomState(0), np.arange(4000) % 2
-    log_odds = 2.4 * (random.randn(4000, 1) + 1.2 * (2 * truth[:, None] - 1))
-    verdict = suspects.judge([log_odds], truth, np.ones(4000, bool))
-    assert np.mean((log_odds[:, 0] > 0) != truth) > 0.1
-    assert not verdict.patterned and verdict.noise_rate < 0.02
 
 
 def test_only_heavy_tails_are_ranked():
@@ -178,7 +142,9 @@ def test_the_second_round_goes_where_the_danger_is(side):
     checkers = (np.floor(2 * x[:, :2]).sum(1) % 2).astype(int)
     y = checkers if side == "loose" else rc.noise.symmetric((x[:, 0] > 0).astype(int), 2, 0.3, 0)
     tried = [trial.candidate for trial in CrossValidation(Split.whole(x, y), 2).run()]
-    assert tuple(tried[4:]) == (candidates.MORE_LOOSE if side == "loose" else candidates.MORE_TIGHT)
+    assert tuple(tried[4:-4]) == (
+        candidates.MORE_LOOSE if side == "loose" else candidates.MORE_TIGHT
+    )
 
 
 def test_the_estimator_takes_a_data_frame_and_pickles():
@@ -208,7 +174,7 @@ def test_a_folder_of_images_from_fit_to_predict(command, blobs, tmp_path):
             Image.fromarray(pixels).save(folder / f"{i}.png")
     command("fit", dataset=tmp_path / "images", workdir=tmp_path, epochs=30)
     assert rows_of(tmp_path / "suspects.csv")[0]["file"] == "a/7.png"
-    assert "data:image/png" in (tmp_path / "report.html").read_text()
+    assert "data:image/webp" in (tmp_path / "report.html").read_text()
     command("predict", dataset=tmp_path / "images/b", workdir=tmp_path, output=tmp_path / "out.csv")
     assert {row["prediction"] for row in rows_of(tmp_path / "out.csv")} == {"b"}
 

@@ -1,0 +1,40 @@
+"""Shows how far a job has come, and the time left."""
+
+import logging
+import sys
+from typing import Self
+
+import tqdm
+
+
+class ProgressBar:
+    """A bar on a terminal, or in a log file a line every half minute. Quiet below INFO level."""
+
+    def __init__(
+        self, title: str, done: int, total: int, unit: str = "step", delay: float = 0
+    ) -> None:
+        terminal = sys.stderr.isatty()
+        self._bar = tqdm.tqdm(
+            desc=title,
+            initial=done,
+            total=total,
+            unit=unit,
+            delay=delay,
+            mininterval=0.2 if terminal else 30,
+            maxinterval=60,
+            miniters=1,
+            bar_format="{desc} {percentage:3.0f}% "
+            + "|{bar}| " * terminal
+            + "{n}/{total} {unit}s, {elapsed} so far, {remaining} left{postfix}"
+            + "\n" * (not terminal),
+            disable=not logging.getLogger(__name__).isEnabledFor(logging.INFO),
+        )
+
+    def advance(self, count: int) -> None:
+        self._bar.update(count)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()

@@ -1,0 +1,91 @@
+"""The chance that each label is wrong, by Bayes' rule, a block of rows at a time."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import sparse, special
+
+from robust_clip.audit.blend import Blend
+
+_BLOCK_VALUES = 2**22
+_LEAST_LOGIT = -40.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """Given labels and a model's probabilities.
+
+    Attributes:
+      truth: The true class where it is known or must be assumed, and otherwise -1.
+      floor: What stands for a probability of exactly 0.
+    """
+
+    labels: np.ndarray
+    probabilities: np.ndarray
+    truth: np.ndarray
+    floor: float
+
+    def take(self, rows: np.ndarray | slice) -> "Evidence":
+        return Evidence(self.labels[rows], self.probabilities[rows], self.truth[rows], self.floor)
+
+    def blocks(self) -> Iterator["Evidence"]:
+        size = max(1, _BLOCK_VALUES // self.probabilities.shape[1])
+        return (self.take(slice(at, at + size)) for at in range(0, len(self.labels), size))
+
+    def logits(self) -> np.ndarray:
+        logits = np.maximum(
+            np.log(np.maximum(self.probabilities, self.floor, dtype=np.float64)), _LEAST_LOGIT
+        )
+        return np.diff(logits) if logits.shape[1] == 2 else logits
+
+
+@dataclasses.dataclass(frozen=True)
+class Posterior:
+    """Each row's chance of a wrong label and likeliest class; counts by true and given class."""
+
+    scores: np.ndarray
+    suggested: np.ndarray
+    joint: np.ndarray
+
+
+def random_noise(blend: Blend) -> np.ndarray:
+    """The chance of each given class for each true one, if wrong labels are random."""
+    return (1 - blend.replaced.sum()) * np.eye(len(blend.replaced)) + blend.replaced
+
+
+def refine(
+    evidence: Evidence, blend: Blend, start: np.ndarray, sharpness: float = 1.0
+) -> np.ndarray:
+    """A matrix of noise from class to class, which EM moves from `start` towards the evidence."""
+    noise = start
+    for _ in range(4):
+        # Imagined rows with the starting noise steady the entries that few real rows inform.
+        noise = rows_to_one(
+            infer(evidence, blend, noise, sharpness).joint + (4 * len(start) + 20) * start
+        )
+    return noise
+
+
+def infer(evidence: Evidence, blend: Blend, noise: np.ndarray, sharpness: float = 1.0) -> Posterior:
+    classes, scores, suggested = len(noise), [], []
+    joint, by_label = np.zeros((classes, classes)), np.ascontiguousarray(noise.T)
+    for block in evidence.blocks():
+        rows, labels, known = np.arange(len(block.labels)), block.labels, block.truth >= 0
+        prior = special.softmax(sharpness * blend.logits([block.logits()]), axis=1)
+        posterior = rows_to_one(prior * by_label[labels] + 1e-300)
+        posterior[known] = block.truth[known, None] == np.arange(classes)
+        joint += (
+            sparse.csr_matrix((np.ones(len(rows)), (labels, rows)), (classes, len(rows)))
+            @ posterior
+        )
+        own = posterior[rows, labels]
+        posterior[rows, labels] = 0
+        # Summed, since 1 - own would round the most trusted rows into ties.
+        scores.append(np.minimum(posterior.sum(1), 1))
+        suggested.append(np.where(own >= scores[-1], labels, posterior.argmax(1)))
+    return Posterior(np.concatenate(scores), np.concatenate(suggested), joint.T)
+
+
+def rows_to_one(weights: np.ndarray) -> np.ndarray:
+    return weights / weights.sum(1, keepdims=True)

@@ -1,0 +1,132 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
+
+import robust_clip as rc
+from robust_clip.audit import blend, find_label_errors
+
+
+def problem(size, classes, rate, seed=0, spread=6):
+    """True classes drawn from known probabilities, and labels with symmetric noise."""
+    random = np.random.RandomState(seed)
+    p = special.softmax(spread * random.randn(size, classes), 1)
+    truth = (p.cumsum(1) > random.rand(size, 1)).argmax(1)
+    return rc.noise.symmetric(truth, classes, rate, seed), p, truth
+
+
+def test_scores_are_the_posterior_under_the_true_noise():
+    labels, p, truth = problem(8000, 4, 0.3)
+    joint = p * np.where(np.eye(4)[labels], 0.7, 0.1)
+    expected = 1 - joint[np.arange(8000), labels] / joint.sum(1)
+    found = find_label_errors(labels, p)
+    assert np.abs(found.scores - expected).mean() < 0.02
+    assert np.mean(found.suggested != truth) < 0.6 * np.mean(labels != truth)
+
+
+def test_the_interval_holds_the_truth_and_following_ok_flags_mends_labels():
+    held = []
+    for seed in range(20):
+        labels, p, truth = problem((300, 2000)[seed % 2], 2 + seed % 3, seed % 5 / 12, seed, 12)
+        found = find_label_errors(labels, p)
+        held.append(
+            found.noise_rate_interval[0] <= np.mean(labels != truth) <= found.noise_rate_interval[1]
+        )
+        if found.verdict == "ok":
+            assert (np.where(found.flagged, found.suggested, labels) != truth).sum() <= (
+                labels != truth
+            ).sum() + 1
+    assert sum(held) >= 18
+
+
+def test_no_signal_cannot_be_judged():
+    random = np.random.RandomState(0)
+    found = find_label_errors(random.randint(2, size=1000), random.dirichlet([5, 5], 1000))
+    assert found.verdict == "cannot_judge" and not found.flagged.any()
+    assert np.isnan([found.noise_rate, *found.noise_rate_interval]).all()
+    assert "no better than guessing" in found.warnings[0]
+
+
+@pytest.mark.parametrize(("share", "gap"), [(0.5, 2.4), (0.1, 0.8)])
+def test_classes_that_overlap_are_not_taken_for_wrong_labels(share, gap):
+    random = np.random.RandomState(0)
+    truth = (random.rand(4000) < share).astype(int)
+    x = random.randn(4000) + gap * truth
+    found = find_label_errors(truth, special.expit(gap * x - gap**2 / 2 + special.logit(share)))
+    assert found.noise_rate_interval[0] < 0.005 and found.flagged[truth == 1].mean() < 0.05
+    assert share == 0.5 or found.verdict == "doubtful"
+
+
+@pytest.mark.parametrize("rate", [0.15, 0.3])
+def test_a_regular_confusion_is_found_though_the_model_has_learnt_it(rate):
+    random, truth = np.random.RandomState(0), np.arange(3000) % 6
+    given = np.where(random.rand(3000) < rate, (truth + 1) % 6, truth)
+    learnt = (1 - rate) * np.eye(6)[truth] + rate * np.eye(6)[(truth + 1) % 6]
+    p = special.softmax(np.log(learnt + 1e-3) + 0.1 * random.randn(3000, 6), 1)
+    found, wrong = find_label_errors(given, p), given != truth
+    assert abs(found.noise_rate - wrong.mean()) < 0.03
+    assert np.mean(found.flagged == wrong) > 0.97
+
+
+def test_exact_zeros_absent_classes_names_and_missing_labels():
+    truth = np.arange(400) % 2 * 2
+    labels = np.where(np.arange(400) < 40, 2 - truth, truth)
+    named = np.array(["ant", "bee", "cow", None], object)[np.append(labels[:-1], -1)]
+    found = find_label_errors(named, np.eye(3)[truth], classes=["ant", "bee", "cow"])
+    assert_array_equal(found.flagged, labels != truth)
+    assert found.suggested[0] == "ant" and np.isfinite(found.scores).all() and not found.judged[-1]
+
+
+def test_reviewed_rows_are_never_flagged_and_narrow_the_interval():
+    labels, p, truth = problem(600, 2, 0.15, spread=2)
+    before = find_label_errors(labels, p)
+    reviewed = np.where(before.scores >= np.sort(before.scores)[-100], truth, -1)
+    after = find_label_errors(labels, p, reviewed=reviewed)
+    low, high = after.noise_rate_interval
+    assert not after.flagged[reviewed >= 0].any()
+    assert low <= np.mean((labels != truth) & (reviewed < 0)) <= high
+    assert high - low < 0.8 * np.diff(before.noise_rate_interval)[0]
+
+
+def test_many_classes_give_the_noise_that_all_their_columns_would():
+    labels, p, truth = problem(4000, 120, 0.2, spread=10)
+    mix = blend.fit([np.log(p)], labels)
+    assert abs(mix.replaced.sum() - np.mean(labels != truth)) < 0.02
+    assert abs(mix.weights[0] - 1) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("labels", "p", "message"),
+    [
+        ([0, 1], [[3.0, -2], [0, 1]], "softmax"),
+        ([0, 1], [[np.nan, 1], [0, 1]], "Row 0"),
+        ([0, 2], np.eye(2), "Row 1 of labels is 2"),
+        (["a", "b"], np.eye(2), "classes="),
+        ([0, 1, 1], np.eye(2), "as many"),
+    ],
+)
+def test_bad_arrays_get_one_message(labels, p, message):
+    with pytest.raises(ValueError, match=message):
+        find_label_errors(labels, p)
+
+
+def test_the_blend_recovers_the_temperature_and_the_noise_and_ignores_junk():
+    labels, p, _ = problem(8000, 4, 0.3)
+    mix = blend.fit([2 * np.log(p), np.random.RandomState(1).randn(8000, 4)], labels)
+    assert_allclose([*mix.weights, *mix.replaced], [0.5, 0, 0.1, 0.1, 0.1, 0.1], atol=0.06)
+
+
+def test_a_candidate_that_says_the_same_of_every_row_has_no_share():
+    scores = np.random.RandomState(0).randn(500, 1)
+    mix = blend.fit([scores, np.ones((500, 1))], (scores[:, 0] > -0.5).astype(int))
+    assert_allclose(mix.shares, [1, 0], atol=1e-6)
+
+
+@pytest.mark.slow
+def test_it_loads_no_trainer():
+    code = "import robust_clip as rc, sys; rc.audit; "
+    code += "assert not {'flax', 'pandas', 'sklearn'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
