@@ -120,14 +120,14 @@ def device_name() -> tuple[str, str]:
     return jax.default_backend(), jax.devices()[0].device_kind
 
 
-def apart(function: Callable[..., Any], *arguments: Any, **environment: str) -> Any:
+def apart(function: Callable[..., Any], *arguments: Any, **environment: Any) -> Any:
     """In a new process, since one that holds a device keeps others off it."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, configure, (environment,)) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def configure(environment: dict[str, str]) -> None:
+def configure(environment: dict[str, Any]) -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # PyTorch needs memory too.
     logging.getLogger("robust_clip").setLevel(logging.WARNING)
     runtime.use_compilation_cache()

@@ -1,177 +1,181 @@
-"""`fit` beside cleanlab's CleanLearning, on tables with drawn noise and on CIFAR-10N's human noise.
+"""`fit` beside scikit-learn's models, with and without cleanlab, on tables, text and photographs.
 
-The peer is the best of up to four models for each measure in each cell, picked in hindsight.
-Tables are split 75/25, and clean labels are used only for scoring. It needs the `benchmark` extra.
+The peer is the best of up to eight set-ups for each measure in each cell, picked in hindsight.
+Clean labels are used only for scoring. It needs the `benchmark` extra.
 """
 
-import dataclasses
 import itertools
 import pathlib
 import time
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
+from fit_cells import GROUPS, Problem, problem
+from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import average_precision_score
+from sklearn.metrics import average_precision_score, f1_score
+from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.neural_network import MLPClassifier
 
 import robust_clip as rc
 from robust_clip._errors import InputError
-from robust_clip._random import stream
 from robust_clip._settings import BOOLEAN, COUNT, TEXT
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment
-from robust_clip.data import splits
 from robust_clip.data.dataset import Split
-from robust_clip.features.pipeline import load
+from robust_clip.data.hints import Hints
+from robust_clip.features import pipeline
 from robust_clip.features.scaling import Scaling
-from robust_clip.fitting.cross_validation import CrossValidation, Trial
 from robust_clip.runs import storage
 
-TABLES = ("spambase", "dna", "satellite", "letter")
-CELLS = [
-    *itertools.product(TABLES, ("0", "0.2", "0.4")),
-    ("cifar10n", "aggregate"),
-    ("cifar10n", "worst"),
-]
+Row = dict[str, Any]
+MEASURES = ("accuracy", "precision", "f1")
 
 
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    train: Split
-    wrong: np.ndarray
-    test: Split
-    classes: int
-    seed: int
-
-    def score(self, predicted: np.ndarray, suspicion: np.ndarray) -> dict[str, Any]:
-        precision = average_precision_score(self.wrong, suspicion) if self.wrong.any() else None
-        return {"accuracy": 100 * np.mean(predicted == self.test.labels), "precision": precision}
+def score(case: Problem, predicted: Any, suspicion: np.ndarray, flagged: np.ndarray) -> Row:
+    noisy = case.wrong.any()
+    return {
+        "accuracy": None if predicted is None else 100 * np.mean(predicted == case.y_test),
+        "precision": average_precision_score(case.wrong, suspicion) if noisy else None,
+        "f1": f1_score(case.wrong, flagged) if noisy else None,
+    }
 
 
-def problem(folder: pathlib.Path, name: str, noise: str, seed: int, size: int | None) -> Problem:
-    if name == "cifar10n":
-        path = str(folder / "cifar10n_embeddings.npz")
-        data = load(path, label="y_train_clean")
-        clean, test = data.train, data.test or data.train
-        labels = load(
-            path, label="y_train" if noise == "worst" else "y_train_aggregate"
-        ).train.labels
-    else:
-        data = load(str(folder / "tables" / f"{name}.csv"))
-        kept, held = splits.hold_out(data.train.labels, 0.25, stream(seed, "benchmark"))
-        clean, test = data.train.take(kept), data.train.take(held)
-        labels = rc.noise.symmetric(clean.labels, len(data.classes), float(noise), seed)
-    rows = np.sort(splits.stratified_order(labels, stream(seed, "size"))[:size])
-    wrong = (labels != clean.labels)[rows]
-    return Problem(clean.relabel(labels).take(rows), wrong, test, len(data.classes), seed)
-
-
-def ours(case: Problem, twins_too: bool) -> dict[str, Any]:
-    """The whole of `fit`, then its recipes again with the clip taken out, and plain CE alone."""
+def ours(case: Problem, encoder: str, seed: int) -> Row:
     jax.clear_caches()  # A user's one fit pays for compilation, so every timed one does.
     started = time.perf_counter()
-    folds = CrossValidation(case.train, case.classes, seed=case.seed)
+    model = rc.RobustClassifier(random_state=seed, encoder=encoder).fit(case.x, case.labels)
+    seconds, flagged = time.perf_counter() - started, model.flagged_
+    followed = np.where(flagged, model.suggested_labels_, case.labels)
+    predicted = None if case.x_test is None else model.predict(case.x_test)
+    return score(case, predicted, model.label_scores_, flagged) | {
+        "verdict": model.verdict_,
+        "true_rate": 100 * case.wrong.mean(),
+        "rate": 100 * model.noise_rate_,
+        "low": 100 * model.noise_rate_interval_[0],
+        "high": 100 * model.noise_rate_interval_[1],
+        "labels_mended": int(case.wrong.sum() - np.sum(followed != case.truth)),
+        "most_flagged": 100 * max(flagged[case.labels == c].mean() for c in set(case.labels)),
+        "seconds": seconds,
+    }
 
-    def measure(chosen: list[Trial]) -> dict[str, Any]:
-        model, judged = folds.assemble(chosen, folds.weigh(chosen)), folds.judge(chosen)
-        seconds, error = time.perf_counter() - started, judged.noise_rate - case.wrong.mean()
-        scores = case.score(model.logits(case.test).argmax(1), judged.scores)
-        return scores | {"seconds": seconds, "noise_error": 100 * error}
 
-    trials = folds.run()
-    results = {"fit": measure(trials), "plain_ce": measure(trials[:1])}
-    unclipped = [trial for trial in trials if not trial.candidate.clip]
-    if not twins_too:
-        return results
-    twins = [dataclasses.replace(t.candidate, clip=False) for t in trials if t.candidate.clip]
-    return results | {"no_clipping": measure(unclipped + folds.try_all(twins))}
+def peer_inputs(case: Problem, encoder: str) -> tuple[Any, Any, bool]:
+    """Features of the training and test rows, and whether they are of text or pictures."""
+    parts = [part for part in (case.x, case.x_test) if part is not None]
+    media = isinstance(case.x, pd.DataFrame) and list(case.x) in (["text"], ["path"])
+    if media and "text" in case.x and encoder == "none":
+        vectorizer = TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True)
+        return vectorizer.fit_transform(case.x.text), vectorizer.transform(case.x_test.text), True
+    data = (case.x, case.labels, *([case.x_test, case.y_test] if len(parts) > 1 else ()))
+    dataset = pipeline.load(data, hints=Hints(encoder=encoder if media else None))
+    split: Split = dataset.train
+    scaling = Scaling.fit(split)
+    x, x_test = (s and scaling.on_host(s.features(slice(None))) for s in (split, dataset.test))
+    return x, x_test, media
 
 
-def peers(case: Problem) -> dict[str, Any]:
+def peers(case: Problem, encoder: str, seed: int) -> Row:
     try:
         from cleanlab.classification import CleanLearning  # noqa: PLC0415 - it is an extra.
     except ImportError as error:
         raise InputError("The peer needs the `benchmark` extra; or pass --nopeer.") from error
-    scaling, results = Scaling.fit(case.train), {}
-    x, x_test = (scaling.on_host(split.features(slice(None))) for split in (case.train, case.test))
-    models = {
-        "logistic": LogisticRegression(max_iter=1000),
+    x, x_test, media = peer_inputs(case, encoder)
+    models = [
+        LogisticRegression(max_iter=1000),
         # The size of our own networks, with early stopping as its guard against the noise.
-        "mlp": MLPClassifier((128, 128), early_stopping=True, random_state=case.seed),
-        "boosting": HistGradientBoostingClassifier(random_state=case.seed),
-        "forest": RandomForestClassifier(n_jobs=-1, random_state=case.seed),
-    }
-    for name, model in list(models.items())[: 2 if x.shape[1] > 300 else 4]:
-        started = time.perf_counter()
+        MLPClassifier((128, 128), early_stopping=True, random_state=seed),
+        HistGradientBoostingClassifier(random_state=seed),
+        RandomForestClassifier(n_jobs=-1, random_state=seed),
+    ][: 2 if x.shape[1] > 300 else 4]
+    if media:  # Sparse text needs less regularisation than the default, and embeddings more.
+        strengths = (1, 10) if hasattr(x, "nnz") else (1, 0.01)
+        models = [LogisticRegression(C=strength, max_iter=1000) for strength in strengths]
+    results, seconds, y = [], 0.0, case.labels
+    for model in models:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
+            started, folds = (
+                time.perf_counter(),
+                StratifiedKFold(5, shuffle=True, random_state=seed),
+            )
+            p = cross_val_predict(model, x, y, cv=folds, method="predict_proba")
             # One job, because cleanlab would otherwise fork a process that JAX has threaded.
-            peer = CleanLearning(model, seed=case.seed, find_label_issues_kwargs={"n_jobs": 1})
-            peer.fit(x, case.train.labels)
-        results[name] = {"seconds": time.perf_counter() - started}
-        quality = peer.get_label_issues()["label_quality"].to_numpy()
-        results[name] |= case.score(peer.predict(x_test), -quality)
-    return results
+            cleaned = CleanLearning(clone(model), seed=seed, find_label_issues_kwargs={"n_jobs": 1})
+            issues = cleaned.fit(x, y, pred_probs=p).get_label_issues()
+            seconds += time.perf_counter() - started
+            tested = (
+                [None] * 2
+                if x_test is None
+                else [m.predict(x_test) for m in (cleaned, model.fit(x, y))]
+            )
+        results += [
+            score(case, tested[0], -issues.label_quality, issues.is_label_issue),
+            score(case, tested[1], -p[np.arange(len(y)), y], p.argmax(1) != y),
+        ]
+    return {"set_ups": results, "seconds": seconds}
 
 
-def summarize(name: str, noise: str, trials: list[dict[str, Any]]) -> dict[str, Any]:
-    def mean(side: str, method: str, measure: str) -> float:
-        values = [trial[side].get(method, {}).get(measure) for trial in trials]
-        return np.nan if None in values else round(float(np.mean(values)), 3)
+def summarize(group: str, cell: str, trials: list[Row]) -> Row:
+    def mean(values: Any) -> float:
+        return float(np.mean(np.array(list(values), float)).round(3))
 
-    def over_peers(measure: str) -> Iterator[float]:
-        return (mean("peers", method, measure) for method in trials[0]["peers"])
-
-    row: dict[str, Any] = {"dataset": name, "noise": noise, "seeds": len(trials)}
-    for measure in ("accuracy", "precision"):
-        row[measure] = mean("ours", "fit", measure)
-        row[f"peer_{measure}"] = max(over_peers(measure), default=np.nan)
-    row |= {f"{m}_accuracy": mean("ours", m, "accuracy") for m in ("no_clipping", "plain_ce")}
-    row["noise_error"] = mean("ours", "fit", "noise_error")
-    # Only the first seed is timed, so that the others may share the machine.
-    peer_seconds = sum(peer["seconds"] for peer in trials[0]["peers"].values())
-    row["seconds"] = round(trials[0]["ours"]["fit"]["seconds"], 1)
-    return row | {"peer_seconds": round(peer_seconds, 1)}
+    row: Row = {"dataset": cell.split()[0], "noise": cell.split()[1], "seeds": len(trials)}
+    row |= {
+        "group": group,
+        "verdict": "/".join(dict.fromkeys(t["ours"]["verdict"] for t in trials)),
+    }
+    row |= {k: mean(t["ours"][k] for t in trials) for k in trials[0]["ours"] if k != "verdict"}
+    set_ups = list(zip(*(trial["peers"].get("set_ups", ()) for trial in trials), strict=True))
+    for measure in MEASURES:
+        means = (mean(one[measure] for one in seeds) for seeds in set_ups)
+        row[f"peer_{measure}"] = max(means, default=np.nan)
+    return row | {"peer_seconds": mean(trial["peers"].get("seconds") for trial in trials)}
 
 
 def main(arguments: list[str]) -> None:
     experiment = Experiment(__file__, __doc__, trains=False)
     flags = experiment.flags
-    flags.define("data_dir", TEXT, "Holds tables/NAME.csv and cifar10n_embeddings.npz.")
-    flags.define("datasets", TEXT, "Which to run.", ",".join([*TABLES, "cifar10n"]))
-    flags.define("seeds", TEXT, "Which to run; finished ones are reported too.", "0,1,2")
+    flags.define("data_dir", TEXT, "Holds tables/, text/, crowd/, photos/ and the embeddings.")
+    flags.define("cases", TEXT, "A folder of tables with a wrong_rows.json, for the group `cases`.")
+    flags.define("datasets", TEXT, "Groups, data sets or cells to run.", "standard,business,text")
+    flags.define("seeds", TEXT, "Which to run; finished ones are reported too.", "0")
     flags.define("rows", COUNT, "Trains on only this many rows of each data set.")
     flags.define("peer", BOOLEAN, "With --nopeer, run only our side.", True)
-    flags.define("unclipped", BOOLEAN, "With --nounclipped, skip the recipes without a clip.", True)
     experiment.parse(arguments)
     flags.require("data_dir")
     jax.config.update("jax_enable_compilation_cache", False)
     rows, title = flags["rows"], f"fit_{flags['rows']}_rows" if flags["rows"] else "fit"
-    folder, store = pathlib.Path(flags["data_dir"]), experiment.workdir / f"{title}_benchmark"
-    store = store if flags["peer"] else store / "without_peer"
-    cells = [cell for cell in CELLS if cell[0] in flags["datasets"].split(",")]
-    cells, seeds = (cells[1:2], ["0"]) if experiment.quick else (cells, flags["seeds"].split(","))
-    for seed, (name, noise) in itertools.product(seeds, cells):
-        if not (path := store / f"{name}_{noise}_{seed}.json").exists():
-            case = problem(folder, name, noise, int(seed), 100 if experiment.quick else rows)
-            storage.write_json(
-                path,
-                {
-                    "ours": ours(case, flags["unclipped"]),
-                    "peers": peers(case) if flags["peer"] else {},
-                },
+    store = experiment.workdir / f"{title}_benchmark" / ("" if flags["peer"] else "without_peer")
+    folders = [pathlib.Path(flags[name] or ".") for name in ("data_dir", "cases")]
+    every = [(group, cell) for group, cells in GROUPS.items() for cell in cells]
+    asked = ["spambase 0.2"] if experiment.quick else flags["datasets"].split(",")
+    cells = [
+        cell for name in asked for group, cell in every if name in (group, cell, cell.split()[0])
+    ]
+    for seed, cell in itertools.product(map(int, flags["seeds"].split(",")), cells):
+        if not (path := store / f"{cell} {seed}.json").exists():
+            case = problem(folders[0], folders[1], cell, seed, experiment.workdir)
+            case, encoder = (
+                case.first(100 if experiment.quick else rows, seed),
+                [*cell.split(), "none"][2],
             )
+            # The peer goes first, so that neither side's time includes the embedding.
+            theirs = peers(case, encoder, seed) if flags["peer"] else {}
+            storage.write_json(path, {"ours": ours(case, encoder, seed), "peers": theirs})
             print(f"Finished {path.stem}", flush=True)
-    found = {cell: sorted(store.glob("{}_{}_*.json".format(*cell))) for cell in CELLS}
-    trials = {
-        cell: [storage.read_json(path) or {} for path in paths] for cell, paths in found.items()
-    }
-    experiment.save_table(title, [summarize(*cell, done) for cell, done in trials.items() if done])
+    found = {(group, cell): sorted(store.glob(f"{cell} *.json")) for group, cell in every}
+    table = [
+        summarize(*key, [storage.read_json(p) or {} for p in paths])
+        for key, paths in found.items()
+        if paths
+    ]
+    experiment.save_table(title, table)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,47 @@
+"""Builds cifar10n_embeddings.npz, which the other benchmarks read, in WORKDIR.
+
+It embeds the first 20,000 training and 5,000 test images of CIFAR-10, and adds CIFAR-10N's labels.
+It needs the `encoders` extra. The published figures used a file whose images were resized to 98
+pixels and not the model's usual 224, so they will differ a little.
+"""
+
+import io
+
+import numpy as np
+
+from robust_clip._errors import InputError
+from robust_clip._settings import TEXT
+from robust_clip.cli import runtime
+from robust_clip.cli.experiment import Experiment
+from robust_clip.data import cifar10n
+from robust_clip.features import embedding, encoders
+from robust_clip.runs import storage
+
+
+def main(arguments: list[str]) -> None:
+    experiment = Experiment(__file__, __doc__, trains=False)
+    flags = experiment.flags
+    flags.define("data_dir", TEXT, "Folder that holds, or will receive, CIFAR-10 and CIFAR-10N.")
+    flags.define("encoder", TEXT, "A model's name or folder.", encoders.PICTURES)
+    experiment.parse(arguments)
+    if (path := experiment.workdir / "cifar10n_embeddings.npz").exists():
+        raise InputError(f"{path} exists already.")
+    train, test = (slice(size) for size in ((8, 4) if experiment.quick else (20_000, 5_000)))
+    worst, aggregate = (cifar10n.read(name, flags["data_dir"]) for name in ("worst", "aggregate"))
+    assert worst.test and worst.noisy_labels is not None and aggregate.noisy_labels is not None
+    encoder, buffer = encoders.identify(flags["encoder"]), io.BytesIO()
+    np.savez(
+        buffer,
+        x_train=embedding.of_pictures(worst.train.features(train), encoder),
+        y_train=worst.noisy_labels[train],
+        y_train_aggregate=aggregate.noisy_labels[train],
+        y_train_clean=worst.train.labels[train],
+        x_test=embedding.of_pictures(worst.test.features(test), encoder),
+        y_test=worst.test.labels[test],
+    )
+    storage.write(path, buffer.getvalue())
+    print(f"Wrote {path}")
+
+
+if __name__ == "__main__":
+    runtime.run(main)
