@@ -24,7 +24,7 @@ setuptools.setup(
         "jax>=0.7.2",
         "numpy>=2.0.2",
         "optax>=0.2.6",
-        "tensorflow-datasets>=4.9.9",
+        "tensorflow-datasets>=4.9.10",
         "importlib_resources",  # tensorflow-datasets imports it without declaring it.
         "beautifulsoup4>=4.13",  # For its decoder of text.
         "filelock>=3.16",

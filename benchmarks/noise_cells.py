@@ -89,7 +89,7 @@ def problems(folder: pathlib.Path, pairs: pathlib.Path) -> dict[str, Problem]:
     both, letter = ("symmetric 0.2", "symmetric 0.6"), str(folder / "tables" / "letter.csv")
     fashion = {"dataset": "fashion_mnist", "data_dir": str(folder), "train_size": 10_000}
     embeddings = {"dataset": str(folder / "cifar10n_embeddings.npz")}
-    images = {"dataset": str(folder / "cifar10_first20000.npz"), "train_size": 10_000}
+    images = {"dataset": str(folder / "cifar10_first20000.npz"), "first_rows": "10000:5000"}
     mild, heavy = drawn("none", "symmetric 0.3"), drawn("symmetric 0.4", "none")
     return {
         "digits": Problem(_MLP | {"dataset": "digits"}, DRAWN, both),
@@ -99,7 +99,7 @@ def problems(folder: pathlib.Path, pairs: pathlib.Path) -> dict[str, Problem]:
         "tail10": Problem(_MLP | {"dataset": letter, "imbalance": 10}, mild, ("symmetric 0.3",)),
         "tail100": Problem(_MLP | {"dataset": letter, "imbalance": 100}, mild, ("symmetric 0.3",)),
         "digit_pairs": Problem(_MLP | {"dataset": str(pairs)}, heavy, ("symmetric 0.4",), seeds=1),
-        "cifar10": Problem(images | {"model": "fastnet", "eval_every": 5}, heavy, (), seeds=1),
+        "cifar10": Problem(images | {"model": "fastnet", "eval_every": 25}, heavy, (), seeds=1),
     }
 
 

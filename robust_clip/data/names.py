@@ -40,4 +40,4 @@ def strays(counts: Mapping[str, int]) -> dict[str, str]:
 
 def is_hidden(name: str) -> bool:
     """Whether a file or folder is the operating system's, and no part of the data."""
-    return name.startswith(".") or name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
+    return name.startswith(".") or name.lower() == "__macosx"

@@ -17,7 +17,7 @@ def test_help_shows_one_commands_flags_only(capsys, name):
     text = capsys.readouterr().out
     assert "--workdir" in text and "logtostderr" not in text
     assert ("--noise_rate" in text) == (name in ("train", "sweep"))
-    assert ("--output" in text) == (name == "predict")
+    assert ("--output" in text) == (name in ("predict", "clean"))
 
 
 def test_a_mistake_is_one_line_and_a_non_zero_exit(python, tmp_path):
