@@ -111,6 +111,7 @@ def test_no_gradient_is_ever_larger_than_cross_entropys(seed, spread):
         assert np.isfinite(np.hstack(state)).all()
 
 
+@pytest.mark.slow
 def test_devices_keep_the_state_of_the_whole_batch():
     split = jax.vmap(lambda z, y: AUTO.apply(z, y, AUTO.init(), axis_name="d")[1], axis_name="d")
     for each, whole in zip(split(Z[0], Y[0]), AUTO.apply(Z[0], Y[0], AUTO.init())[1], strict=True):

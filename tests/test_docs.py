@@ -17,7 +17,7 @@ from robust_clip.cli.main import dispatch
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SLOW = ("fit", "media", "extending", "methods", "recipes", "training")
+SLOW = ("fit", "library", "media", "extending", "methods", "recipes", "training")
 
 
 def blocks(page, *languages):

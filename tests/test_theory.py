@@ -108,6 +108,7 @@ def test_probabilities_are_recovered_from_the_best_scores(loss):
     assert not np.allclose(special.expit(scores), eta, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_probabilities_are_recovered_for_more_classes(x64):
     eta, loss = np.array([0.62, 0.22, 0.16]), huber(0.75)
     risk = jax.jit(

@@ -89,6 +89,11 @@ class Likelihood:
         self.variation = np.maximum(stack.std(1).mean(1) / self.spread, 1e-9)
         stack /= self.spread[:, None, None]
         self.emphasis = np.ones(len(rows)) if emphasis is None else emphasis[rows]
+        # Random labels cannot be falling evenly on a class that has next to none.
+        sizes = np.bincount(self.labels, minlength=self.classes)
+        self.usual = np.where(
+            sizes < min(5, sizes.mean() / 4), np.log((sizes + 0.01) / sizes.mean()), 0
+        )
         self.known = np.zeros(len(rows), bool) if truth is None else truth[rows] >= 0
         target = self.labels if truth is None else np.where(self.known, truth[rows], self.labels)
         self.same, self.bias = target == self.labels, np.zeros(1)
@@ -120,7 +125,7 @@ class Likelihood:
             weights=weights / self.spread,
             shares=weights * self.variation / (weights @ self.variation),
             offset=float(point.x[size]),
-            replaced=point.x[size + 1] * special.softmax(point.x[size + 2 :]),
+            replaced=point.x[size + 1] * special.softmax(point.x[size + 2 :] + self.usual),
             loss=float(point.fun - self._penalty(point.x) / count),
             point=point.x,
         )
@@ -129,7 +134,7 @@ class Likelihood:
         size, count = len(self.stack), len(self.labels)
         weights, (offset, chance), tilt = point[:size], point[size : size + 2], point[size + 2 :]
         logits = np.tensordot(weights, self.stack, 1) + offset * self.direction + self.bias
-        p, landing = special.softmax(logits, axis=1), special.softmax(tilt)
+        p, landing = special.softmax(logits, axis=1), special.softmax(tilt + self.usual)
         own = np.maximum(p[self.target], 1e-100)
         kept, replaced = self.same * own, landing[self.labels] * np.where(self.known, own, 1)
         likelihood = (1 - chance) * kept + chance * replaced

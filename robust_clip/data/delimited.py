@@ -41,7 +41,7 @@ def decode(source: str, data: bytes, encoding: str | None) -> Text:
             raise InputError(f"{source}, line {line}: it is not {encoding} text.") from error
     else:
         tried = [json.detect_encoding(data), "cp1252", "latin-1"]
-        found = UnicodeDammit(data, known_definite_encodings=tried)
+        found = UnicodeDammit(data or b" ", known_definite_encodings=tried)
         content, codec = found.unicode_markup or "", found.original_encoding or tried[0]
     if re.search("[\x00-\x08\x0e-\x19]", content[:65536]):
         raise InputError(f"{source} is not a text table, JSON Lines, Parquet, xlsx or npz file.")
@@ -88,7 +88,7 @@ def _fit(lines: list[str], delimiter: str, expected: Sequence[str]) -> tuple[Any
     width = len(rows[start][1])
     agreeing = sum(len(cells) - width in (0, 1) for _, cells in rows[start:]) / len(rows[start:])
     if delimiter == " ":  # A word within a heading is no evidence, unless the rows split alike.
-        return named and agreeing > 0.5, width > 1 and agreeing > 0.5, round(agreeing, 1), 0
+        return named and agreeing > 0.5, width > 1, round(agreeing, 1), 0
     # With no header to tell them apart, commas that fit no better than semicolons are decimal.
     decimal = delimiter == "," and not named
     return named, width > 1, round(agreeing, 1), 1 if decimal else width

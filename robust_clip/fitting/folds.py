@@ -17,8 +17,8 @@ FOLDS = 5
 # Near-copies are at most this share of the distance to the next row, and at most this many.
 _JUMP, _MOST_COPIES = 0.4, 30
 _DIMENSIONS, _BLOCK = 64, 2048
-# Among points in a few dimensions, some are near each other by chance.
-_LEAST_SHARE = 0.01
+# The search ends after this many blocks if under this share of their rows has a near-copy.
+_TRIAL_BLOCKS, _LEAST_SHARE = 4, 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,30 +94,42 @@ def _sketch(split: Split, terms: Any) -> np.ndarray:
 
 
 def _near_pairs(x: np.ndarray) -> np.ndarray:
-    """Pairs of rows that lie inside a sudden jump in the distance to each one's neighbours."""
-    found = [np.zeros((0, 2), int)]
+    """Pairs of rows that are near-copies, if there are more than chance gives."""
+    found, random = [np.zeros((0, 2), int)], stream(0, "shuffled")
+    by_chance = 0
     for number, rows in enumerate(_blocks(x), 1):
-        most = min(_MOST_COPIES, len(rows) // 8)
-        if most:
-            block = x[rows].astype(np.float64)
-            squares = np.square(block).sum(1)
-            distances = squares[:, None] + squares - 2 * block @ block.T
-            np.fill_diagonal(distances, np.inf)
-            nearest = np.argpartition(distances, most, axis=1)[:, : most + 1]
-            nearest = np.take_along_axis(
-                nearest, np.take_along_axis(distances, nearest, 1).argsort(1), 1
+        found.append(rows[_inside_a_jump(x[rows])])
+        if number <= _TRIAL_BLOCKS:
+            # Shuffling each column apart leaves no copies, but as many chance neighbours.
+            shuffled = np.take_along_axis(
+                x[rows], random.random_sample(x[rows].shape).argsort(0), 0
             )
-            ranked = np.take_along_axis(distances, nearest, 1)
-            # An outlier's neighbours are all far, and so none of them is its copy.
-            jumps = ranked[:, :-1] < _JUMP**2 * np.minimum(ranked[:, 1:], np.median(ranked[:, -1]))
-            row, rank = np.nonzero(np.logical_or.accumulate(jumps[:, ::-1], 1)[:, ::-1])
-            found.append(np.stack([rows[row], rows[nearest[row, rank]]], 1))
-        if number == 8 and sum(map(len, found)) < _LEAST_SHARE * number * len(rows):
+            by_chance += len(_inside_a_jump(shuffled))
+        if number == _TRIAL_BLOCKS and sum(map(len, found)) < _LEAST_SHARE * number * len(rows):
             return found[0]
+    if sum(map(len, found[: _TRIAL_BLOCKS + 1])) <= 3 * by_chance:
+        return found[0]
     pairs = np.concatenate(found)
     # A chain of neighbours that takes in much of the data is its shape, and no set of copies.
     component = _components(pairs, len(x))
     return pairs[np.bincount(component)[component[pairs[:, 0]]] <= 2 * _MOST_COPIES]
+
+
+def _inside_a_jump(x: np.ndarray) -> np.ndarray:
+    """Pairs of a row and a neighbour, beyond which the distance to its neighbours jumps."""
+    if not (most := min(_MOST_COPIES, len(x) // 8)):
+        return np.zeros((0, 2), int)
+    x = x.astype(np.float64)
+    squares = np.square(x).sum(1)
+    distances = squares[:, None] + squares - 2 * x @ x.T
+    np.fill_diagonal(distances, np.inf)
+    nearest = np.argpartition(distances, most, axis=1)[:, : most + 1]
+    nearest = np.take_along_axis(nearest, np.take_along_axis(distances, nearest, 1).argsort(1), 1)
+    ranked = np.take_along_axis(distances, nearest, 1)
+    # An outlier's neighbours are all far, and so none of them is its copy.
+    jumps = ranked[:, :-1] < _JUMP**2 * np.minimum(ranked[:, 1:], np.median(ranked[:, -1]))
+    row, rank = np.nonzero(np.logical_or.accumulate(jumps[:, ::-1], 1)[:, ::-1])
+    return np.stack([row, nearest[row, rank]], 1)
 
 
 def _blocks(x: np.ndarray) -> Iterator[np.ndarray]:

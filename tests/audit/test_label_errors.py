@@ -27,6 +27,7 @@ def test_scores_are_the_posterior_under_the_true_noise():
     assert np.mean(found.suggested != truth) < 0.6 * np.mean(labels != truth)
 
 
+@pytest.mark.slow
 def test_the_interval_holds_the_truth_and_following_ok_flags_mends_labels():
     held = []
     for seed in range(20):

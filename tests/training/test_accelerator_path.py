@@ -20,6 +20,7 @@ def accelerate(monkeypatch):
     return lambda: monkeypatch.setattr(devices, "is_accelerator", lambda: True)
 
 
+@pytest.mark.slow
 def test_a_run_is_the_same_and_sends_no_features(
     blobs, accelerate, monkeypatch, final_arrays, tmp_path
 ):
@@ -58,6 +59,7 @@ def test_data_too_large_for_the_device_stays_on_the_host(accelerate):
     assert devices.can_keep(2**30) and not devices.can_keep(2**33)
 
 
+@pytest.mark.slow
 def test_folds_trained_together_equal_those_trained_alone(accelerate):
     random = np.random.RandomState(0)
     x = random.randn(93, 4)

@@ -29,6 +29,7 @@ def bucket(monkeypatch):
         thread.join()
 
 
+@pytest.mark.slow
 def test_a_run_writes_its_metrics_with_each_save_and_not_each_epoch(bucket, blobs):
     run = rc.train(blobs(), model="linear", epochs=40, workdir="gs://b/run")
     assert rc.load("gs://b/run").history == run.history and len(run.history) == 40

@@ -38,6 +38,7 @@ def expected_phuber(z, y):
         (SGD | {"mixup": 1, "loss": "sce"}, optax.sgd(0.1), rc.baselines.sce),
     ],
 )
+@pytest.mark.slow
 def test_the_steps_are_those_of_plain_optax(blobs, flags, tx, loss):
     flags = FLAGS | flags | {"dataset": blobs()}
     job = task.prepare(Config(**flags)).job
@@ -62,6 +63,7 @@ def test_the_steps_are_those_of_plain_optax(blobs, flags, tx, loss):
 
 
 @pytest.mark.parametrize(("clip", "tau"), [("cl", 3), ("per_example", 2), ("none", None)])
+@pytest.mark.slow
 def test_each_examples_history_is_its_margin_and_whether_it_was_clipped(blobs, clip, tau):
     flags = FLAGS | {"dataset": blobs(), "learning_rate": 1e-9, "batch_size": 50}
     run = rc.train(clip=clip, tau=tau, example_history=True, **flags)
@@ -87,6 +89,7 @@ def test_the_ceiling_masks_exactly_the_wrong_labels(blobs):
     assert sorted(portion.rows[portion.mask]) == np.flatnonzero(~ready.corrupted).tolist()
 
 
+@pytest.mark.slow
 def test_old_programs_are_freed_so_that_a_long_sweep_can_go_on_compiling(monkeypatch):
     monkeypatch.setattr(devices, "_MOST_PROGRAMS", 2)
     run, client = devices.on_each(lambda x: x.sum()), jax.devices()[0].client

@@ -65,6 +65,7 @@ def test_a_run_stopped_mid_epoch_ends_like_an_unbroken_one(train, assert_unbroke
 
 
 @pytest.mark.parametrize("damage", ["flip a byte", "truncate", "delete"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(
     train, assert_unbroken, tmp_path, damage
 ):
@@ -95,6 +96,7 @@ def test_a_write_that_the_system_refuses_is_one_message_and_spoils_nothing(train
 
 
 @pytest.mark.parametrize("lost", ["metrics.jsonl", "checkpoints/24/state"])
+@pytest.mark.slow
 def test_a_finished_run_that_has_lost_a_file_is_repaired(train, assert_unbroken, tmp_path, lost):
     train()
     shutil.move(tmp_path / "run" / lost, tmp_path / "lost")
@@ -103,6 +105,7 @@ def test_a_finished_run_that_has_lost_a_file_is_repaired(train, assert_unbroken,
     assert_unbroken()
 
 
+@pytest.mark.slow
 def test_a_run_resumes_under_the_encoding_that_it_began_with(command, tmp_path, monkeypatch):
     rows = [f"{i % 7},2024-01-{i % 9 + 1:02},{i % 2}" for i in range(60)]
     (tmp_path / "t.csv").write_text("\n".join(["a,day,label", *rows]))
@@ -171,7 +174,7 @@ def bucket(monkeypatch):
     """fsspec's in-memory object store, which takes the same path through the code as gs://."""
     monkeypatch.setattr(storage, "LEASE_SECONDS", 0.6)
     yield "memory://bucket/run"
-    fsspec.filesystem("memory").rm("/bucket", recursive=True)
+    fsspec.filesystem("memory").store.clear()
 
 
 def test_a_run_in_a_bucket_resumes_after_its_holder_has_died(train, assert_unbroken, bucket):

@@ -22,6 +22,7 @@ def history(workdir):
     return [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_cl_clipping_gains_ten_points_on_noisy_digits(command, tmp_path):
     flags = {"noise_rate": 0.4, "epochs": 200, "eval_every": 200, "tau": "2,auto"}
     command("sweep", dataset="digits", clip="none,cl", workdir=tmp_path, **flags)

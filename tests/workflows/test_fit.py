@@ -147,6 +147,7 @@ def test_the_second_round_goes_where_the_danger_is(side):
     )
 
 
+@pytest.mark.slow
 def test_the_estimator_takes_a_data_frame_and_pickles():
     model = pickle.loads(pickle.dumps(RobustClassifier().fit(FRAME, pd.Series(NAMES[GIVEN]))))
     assert np.mean(model.predict(FRAME[["colour", "b", "a"]]) == NAMES[TRUTH]) > 0.97

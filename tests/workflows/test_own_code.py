@@ -42,6 +42,7 @@ def mine(root, tmp_path, monkeypatch):
     sys.modules.pop("mine", None)
 
 
+@pytest.mark.slow
 def test_they_resume_exactly_and_predict_once_named_again(
     command, blobs, final_arrays, monkeypatch, mine
 ):

@@ -149,7 +149,7 @@ def test_the_estimator_takes_sparse_polars_and_arrow_and_weights():
     model = rc.RobustClassifier().fit(x, GIVEN)
     assert np.mean(model.flagged_ == WRONG) > 0.94
     assert model.verdict_ == "ok" and model.out_of_fold_probabilities_.shape == (N, 2)
-    assert model.noise_rate_interval_[0] <= WRONG.mean() <= model.noise_rate_interval_[1]
+    assert model.noise_rate_interval_[1] == pytest.approx(WRONG.mean(), abs=0.03)
     assert np.mean(model.predict(x.toarray()) == TRUTH) > 0.99
     # Most of these labels are the wrong way round, but those count for little.
     turned = np.arange(N) % 4 > 0
