@@ -183,10 +183,15 @@ def one_size(path: pathlib.Path, scratch: pathlib.Path) -> tuple[float, float]:
         ready = task.prepare(Config(dataset=str(path), model="lenet", epochs=1, max_steps=steps))
         result = train.train(ready, tempfile.mkdtemp(dir=scratch)).result
         del ready
+    return result["train_seconds"], peak_memory()
+
+
+def peak_memory() -> float:
+    """Of this process, in GB."""
     status = pathlib.Path("/proc/self/status")
     if status.exists():  # Linux's ru_maxrss includes the parent's peak.
-        return result["train_seconds"], int(status.read_text().split("VmHWM:")[1].split()[0]) / 1e6
-    return result["train_seconds"], resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) / 1e6
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e9
 
 
 def scaling(size: int, scratch: pathlib.Path) -> Iterator[Row]:

@@ -20,13 +20,13 @@ class ProgressBar:
             total=total,
             unit=unit,
             delay=delay,
+            file=sys.stderr if terminal else _Lines(),
             mininterval=0.2 if terminal else 30,
             maxinterval=60,
             miniters=1,
             bar_format="{desc} {percentage:3.0f}% "
             + "|{bar}| " * terminal
-            + "{n}/{total} {unit}s, {elapsed} so far, {remaining} left{postfix}"
-            + "\n" * (not terminal),
+            + "{n}/{total} {unit}s, {elapsed} so far, {remaining} left{postfix}",
             disable=not logging.getLogger(__name__).isEnabledFor(logging.INFO),
         )
 
@@ -38,3 +38,14 @@ class ProgressBar:
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
+
+
+class _Lines:
+    """tqdm redraws with carriage returns, which would make a log file one endless line."""
+
+    def write(self, text: str) -> None:
+        if line := text.strip():
+            print(line, file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        pass

@@ -68,7 +68,16 @@ def fit(
 
 def sample(size: int, classes: int) -> np.ndarray:
     """As many evenly spaced rows as a likelihood needs."""
-    return np.linspace(0, size - 1, min(size, max(8192, _MOST_VALUES // classes))).astype(int)
+    return np.linspace(
+        0, size - 1, min(size, max(8192 if classes <= 256 else 4096, _MOST_VALUES // classes))
+    ).astype(int)
+
+
+def spread(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The deviation of [..., rows, classes]. A tiny class is far below, and is left out."""
+    common = np.bincount(labels, minlength=logits.shape[-1]) >= 5
+    logits = centred(logits[..., common]) if 1 < common.sum() < len(common) else logits
+    return np.maximum(logits.std((-2, -1)), 1e-6)
 
 
 class Likelihood:
@@ -85,7 +94,7 @@ class Likelihood:
     ) -> None:
         rows = sample(len(labels), outputs[0].shape[1])
         stack, self.labels = np.stack([centred(output[rows]) for output in outputs]), labels[rows]
-        self.spread, self.classes = np.maximum(stack.std((1, 2)), 1e-6), stack.shape[-1]
+        self.spread, self.classes = spread(stack, self.labels), stack.shape[-1]
         self.variation = np.maximum(stack.std(1).mean(1) / self.spread, 1e-9)
         stack /= self.spread[:, None, None]
         self.emphasis = np.ones(len(rows)) if emphasis is None else emphasis[rows]

@@ -87,6 +87,7 @@ def estimate(evidence: Evidence, independent: float) -> Estimate:
     # two classes with no sign of noise mostly overlap for good reason, as outcomes do.
     if ambiguous and (len(noise) > 2 or low > chance):
         rows, share = np.arange(len(part.labels)), 0.5 if patterned else doubt / (doubt + rate) / 2
+        share /= 1 if low > chance else 2
         noise, sharpness = _sharpened(part, best, rows, rate + share * doubt, share)
         found = posterior.infer(evidence, best, noise, sharpness)
     cautious = found.scores
@@ -125,7 +126,7 @@ def _least_weight(logits: np.ndarray, labels: np.ndarray) -> float:
     The likelihood cannot see that: it is the same for a sure model with noise as for an unsure one
     without, if every row has about the same margin. The weight is of the standardised logits.
     """
-    logits = logits[:: 1 + logits.size // 2**19] / max(logits.std(), 1e-6)
+    logits = logits[:: 1 + logits.size // 2**19] / blend.spread(logits, labels)
     second, first = np.partition(logits, -2, axis=1)[:, -2:].T
     predicted, count = logits.argmax(1), logits.shape[1]
     near = np.bincount(predicted, first - second <= np.median(first - second) / 2, count)
@@ -184,7 +185,7 @@ def _sharpened(
     np.add.at(counts, (predicted, evidence.labels[rows]), 1)
     start = trust * posterior.rows_to_one(counts) + (1 - trust) * random
     for sharpness in _SHARPNESSES:
-        noise = posterior.refine(evidence, best, start, sharpness) if len(start) > 2 else start
+        noise = posterior.refine(evidence, best, start, sharpness)
         if _rate(posterior.infer(evidence, best, noise, sharpness), evidence) >= rate:
             break
     return noise, float(sharpness)

@@ -59,7 +59,8 @@ def refine(
 ) -> np.ndarray:
     """A matrix of noise from class to class, which EM moves from `start` towards the evidence."""
     noise = start
-    for _ in range(4):
+    # Two classes have a rate each already, and very many have too few rows for each pair.
+    for _ in range(4 if 2 < len(start) <= 50 else 0):
         # Imagined rows with the starting noise steady the entries that few real rows inform.
         noise = rows_to_one(
             infer(evidence, blend, noise, sharpness).joint + (4 * len(start) + 20) * start

@@ -37,8 +37,9 @@ def choose(asked: str, texts: Sequence[str] | None, notes: list[str]) -> Encoder
         else "Text is read as words and runs of characters."
     )
     if asked == "auto":
-        gain = "10 points or more" if texts is None else "a few points"
-        notes.append(f"A pretrained encoder often gains {gain} of accuracy: {encoders.INSTALL}")
+        notes.append(
+            f"A pretrained encoder often gains some points of accuracy: {encoders.INSTALL}"
+        )
     return DESCRIPTORS if texts is None else None
 
 

@@ -75,7 +75,9 @@ def encode(
 
         dataset = tables.encode(dataset, hints, stored and stored["encoding"], audit)
         x, encoding = dataset.train.store, dataset.encoding
-    elif stored and (kind == "table" or hasattr(x, "files") or hints.encoder):
+    elif stored and (
+        kind == "table" or hasattr(x, "files") or "picture_encoder" in stored["encoding"]
+    ):
         encoding = stored["encoding"] | {"text_labels": dataset.encoding.get("text_labels", False)}
         x = apply(x, encoding, tuple(stored["example_shape"]), notes, "The data")
     else:

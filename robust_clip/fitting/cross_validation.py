@@ -228,7 +228,8 @@ class CrossValidation:
         rows, best = np.flatnonzero(self.folds.of_row == 0), (np.inf, dict[str, Any](), 0)
         for place, member in enumerate(self._learn(learner, 0, None), 1):
             loss = self._blend([self._outputs(member, rows)], rows).loss
-            best = min(best, (loss, member, place), key=lambda found: found[0])
+            if loss < best[0] - 1 / len(rows):  # A looser model must gain a nat, to beat chance.
+                best = loss, member, place
             # A small fold is a noisy judge, so it gets a second look.
             if place - best[2] > (len(rows) < _SCREENING_ROWS):
                 break

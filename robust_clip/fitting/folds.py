@@ -65,7 +65,9 @@ def divide(split: Split, terms: Any, declared: Sequence[np.ndarray], seed: int) 
 def digests(split: Split, terms: Any) -> np.ndarray:
     """A hash of each row's features."""
     # Adding 0 turns -0.0 into 0.0, whose bytes differ.
-    rows: Iterator[bytes] = (row.tobytes() for block in split.blocks() for row in block + 0)
+    rows: Iterator[bytes] = (
+        row.tobytes() for block in split.blocks() for row in block.astype(np.float32) + 0
+    )
     if terms is not None:
         spans = map(slice, terms.indptr, terms.indptr[1:])
         rows = (

@@ -193,6 +193,7 @@ def _trees(leaves: int, rounds: int, **options: Any) -> Callable[..., Iterator[A
             "lambda_l2": 1.0,
             "max_delta_step": 3.0,
             "max_bin": 63 if count > 2 else 255,
+            "feature_fraction": float(np.clip(60 / kept.inputs.dense.shape[1], 0.15, 0.8)),
             "bagging_fraction": 0.8,
             "bagging_freq": 1,
             "seed": seed,
@@ -231,17 +232,16 @@ TEXT = (
 )
 TREES = (
     Learner(
-        "trees", "boosted trees", _trees(24, 15, learning_rate=0.08, feature_fraction_bynode=0.4)
+        "trees", "boosted trees", _trees(24, 15, learning_rate=0.08, feature_fraction_bynode=0.5)
     ),
-    Learner(
-        "shrubs", "shallow boosted trees", _trees(4, 20, learning_rate=0.15, feature_fraction=0.7)
-    ),
+    Learner("shrubs", "shallow boosted trees", _trees(4, 20, learning_rate=0.15)),
 )
 
 
 def suited_to(split: Split, sparse: Any, num_classes: int) -> tuple[Learner, ...]:
-    """Trees cost in proportion to the classes, and gain nothing on pixels or large embeddings."""
+    """All cost in proportion to the classes. Trees gain nothing on pixels or large embeddings."""
     shape = split.example_shape
     cost = len(split) * math.prod(shape) * num_classes
     trees = len(shape) == 1 and num_classes <= 50 and (0 < shape[0] <= 256 or 0 < cost < 1e7)
-    return TEXT * (sparse is not None) + LINEAR * (0 < math.prod(shape) <= 4096) + TREES * trees
+    linear = 0 < math.prod(shape) <= 4096 and len(split) * num_classes <= 1e7
+    return TEXT * (sparse is not None) + LINEAR * linear + TREES * trees

@@ -80,6 +80,10 @@ def read(settings: Mapping[str, Any], stored: dict[str, Any] | None) -> Inputs:
         raw, train=Split.labelled(raw.train.store, given), noisy_labels=None
     )
     dataset = pipeline.encode(as_given, hints, stored, audit=True)
+    if stored:  # How each column was taken is said only when the encoding is learnt.
+        dataset = dataclasses.replace(
+            dataset, notes=tuple(dict.fromkeys([*stored["notes"], *dataset.notes]))
+        )
     weights = dataset.weights
     more = [*dataset.groups, *[weights] * (weights is not None)]
     more += [votes.items, votes.annotators, votes.labels] if votes else []

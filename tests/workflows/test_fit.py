@@ -182,5 +182,6 @@ def test_a_folder_of_images_from_fit_to_predict(command, blobs, tmp_path):
 
 @pytest.mark.slow
 def test_scikit_learn_accepts_the_estimator():
-    results = check_estimator(RobustClassifier(epochs=20))
+    results = check_estimator(RobustClassifier(epochs=20), on_fail=None)
+    assert not {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
     assert sum(result["status"] == "passed" for result in results) > 40

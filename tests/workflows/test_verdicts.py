@@ -333,9 +333,9 @@ def test_a_text_encoder_is_recorded_and_must_be_the_same_to_predict(tmp_path):
 
     frame = pd.DataFrame({"text": TEXTS, "label": TRUTH})
     run = rc.train(frame, encoder=encoders.ENGLISH, model="linear", workdir=tmp_path / "run")
-    assert run.predict(
-        pd.DataFrame({"text": ["a football game", "investors and markets"]})
-    ).tolist() == [0, 1]
+    assert_array_equal(
+        run.predict(pd.DataFrame({"text": [f"The {t}" for t in TEXTS[:9]]})), TRUTH[:9]
+    )
     stored = json.loads((tmp_path / "run/config.json").read_text())["data"]["encoding"][
         "text_encoder"
     ]
