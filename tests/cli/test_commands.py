@@ -58,9 +58,12 @@ class TestStoredFolders:
     def stored(self, root, tmp_path, monkeypatch, version):
         monkeypatch.chdir(shutil.copytree(root / "tests/fixtures" / version, tmp_path / version))
 
-    @pytest.mark.parametrize(("version", "folder"), [*RUNS, ("v1", "fit"), ("v1", "fit_quartiles")])
+    @pytest.mark.parametrize(
+        ("version", "folder"), [*RUNS, ("v1", "fit"), ("v1", "fit_quartiles"), ("v2", "fit_mixed")]
+    )
     def test_a_model_predicts_what_it_did(self, stored, command, folder):
-        command("predict", workdir=folder, dataset="data.csv", output="now.csv")
+        dataset = "mixed.csv" if folder == "fit_mixed" else "data.csv"
+        command("predict", workdir=folder, dataset=dataset, output="now.csv")
         with open("now.csv") as now, open(f"{folder}_predictions.csv") as then:
             found, expected = (np.array(list(csv.reader(file))) for file in (now, then))
         assert (found[0] == expected[0]).all() and (found[:, 0] == expected[:, 0]).all()
