@@ -19,8 +19,8 @@ _ALL_IN_DOUBT, _MUCH_DOUBT = 0.12, 0.06
 # A model that differs from very many labels has many errors of its own, so the allowance for
 # wrong labels stops at this width.
 _WIDEST = 0.29
-# Classes with under this share of their rows near a boundary are taken to lie apart.
-_APART = 0.05
+# With no gap between classes, about this share of the rows is within half the median margin.
+_NO_GAP = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,10 +133,13 @@ def _least_weight(logits: np.ndarray, labels: np.ndarray) -> float:
     sizes = np.bincount(predicted, minlength=count)
     share = np.where(sizes, near / np.maximum(sizes, 1), 1)[np.unique(labels)].mean()
 
-    def excess(weight: float) -> float:
-        return 1 - special.softmax(weight * logits, axis=1).max(1).mean() - share - 0.002
+    # About as many rows overlap as lie near a boundary; with hardly a gap, any number may.
+    overlap = 0.002 + share / max(1 - (share / _NO_GAP) ** 4, 1e-9)
 
-    if share > _APART or excess(100) > 0:
+    def excess(weight: float) -> float:
+        return 1 - special.softmax(weight * logits, axis=1).max(1).mean() - overlap
+
+    if not excess(0) > 0 > excess(100):
         return blend.LEAST_WEIGHT
     return optimize.brentq(excess, 0, 100, xtol=0.01)
 

@@ -12,6 +12,7 @@ import re
 import zipfile
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -62,7 +63,11 @@ def _workbook(path: pathlib.Path, table: Table, column: str, copies: Copies) -> 
     import openpyxl  # noqa: PLC0415 - slow to import.
 
     workbook = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), rich_text=True)
-    sheet, place, lines = workbook[table.sheet], table.places[column] + 1, _lines(table)
+    sheet, place, lines = (
+        workbook[table.sheet],
+        table.places[column] + 1,
+        np.asarray(table.lines).tolist(),
+    )
     for span in list(sheet.merged_cells.ranges):  # Each row needs a label of its own.
         if span.min_col == span.max_col == place and span.min_row >= lines[0]:
             sheet.unmerge_cells(str(span))
@@ -99,7 +104,7 @@ def _text(path: pathlib.Path, table: Table, column: str, copies: Copies, hints: 
 
 
 def _delimited(content: str, table: Table, column: str, copies: Copies) -> str:
-    lines, starts = _lines(table), [0]
+    lines, starts = np.asarray(table.lines).tolist(), [0]
     for line in io.StringIO(content, newline=""):
         starts.append(starts[-1] + len(line))
     gap = " +" if table.delimiter == " " else re.escape(str(table.delimiter))
@@ -125,7 +130,8 @@ def _delimited(content: str, table: Table, column: str, copies: Copies) -> str:
 
 def _json(content: str, table: Table, column: str, copies: Copies) -> str:
     lines, whole = list(io.StringIO(content, newline="")), table.lines is None
-    records = json.loads(content) if whole else [json.loads(lines[n - 1]) for n in _lines(table)]
+    places = np.asarray(table.lines).tolist()
+    records = json.loads(content) if whole else [json.loads(lines[n - 1]) for n in places]
 
     def holder(record: dict[str, Any], key: str = column) -> tuple[dict[str, Any], str]:
         outer, _, inner = key.partition(".")
@@ -138,12 +144,8 @@ def _json(content: str, table: Table, column: str, copies: Copies) -> str:
         record, key = holder(records[row])
         record[key] = values.get(model)  # type: ignore[arg-type]
         if not whole:
-            old = lines[_lines(table)[row] - 1]
+            old = lines[places[row] - 1]
             gaps = (", ", ": ") if '": ' in old else (",", ":")
             new = json.dumps(records[row], ensure_ascii=old.isascii(), separators=gaps)
-            lines[_lines(table)[row] - 1] = new + old[len(old.rstrip()) :]
+            lines[places[row] - 1] = new + old[len(old.rstrip()) :]
     return json.dumps(records, ensure_ascii=content.isascii()) if whole else "".join(lines)
-
-
-def _lines(table: Table) -> Any:
-    return table.lines

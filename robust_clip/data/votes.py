@@ -15,6 +15,7 @@ from robust_clip.data.table import Table, as_texts
 
 # As they are called here, and then by crowd-kit.
 _COLUMNS = {"item": "task", "annotator": "worker", "label": "label"}
+_NO_VOTE = MISSING - {"none", "nil"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,81 +28,94 @@ class Votes:
 
     def tally(self, shape: tuple[int, int]) -> np.ndarray:
         """Votes by row and class. Of one annotator's on a row, the last counts."""
-        last = dict(
-            zip(
-                zip(self.items.tolist(), self.annotators.tolist(), strict=True),
-                self.labels,
-                strict=True,
-            )
-        )
-        counts = np.zeros(shape)
+        ballots = zip(self.items.tolist(), self.annotators.tolist(), strict=True)
+        last, counts = dict(zip(ballots, self.labels, strict=True)), np.zeros(shape)
         np.add.at(counts, ([item for item, _ in last], list(last.values())), 1)
         return counts
+
+
+@dataclasses.dataclass
+class _Items:
+    """The examples, before they have labels.
+
+    Attributes:
+      columns: By annotator, a vote or a blank for each row.
+      test: A test split's features, whose labels are `tested`.
+    """
+
+    store: Any
+    encoding: dict[str, Any]
+    notes: list[str]
+    ids: tuple[str, list[str]] | None = None
+    columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    test: Any = None
+    tested: list[str] = dataclasses.field(default_factory=list)
 
 
 def read(
     source: str, data_dir: str | None, label: str | None, file: str | None, hints: Hints
 ) -> tuple[Dataset, Votes | None]:
     """The data with any votes. With votes, each row that has one is labelled by the first."""
-    several = (label or "").split(":")
-    if not file and len(several) < 2:
+    found = (
+        _items(sources.existing(source), label, bool(file), hints)
+        if file or ":" in (label or "")
+        else None
+    )
+    if found is None:
         return sources.read(source, data_dir, label, None, hints), None
-    path, notes, test = sources.existing(source), list[str](), None
-    kind = sources.kind_of(path)
-    if kind == "table":
-        store: Any = table_files.open_table(
-            path, [label or "label", *several] if label else [], hints
-        )
-        names, notes = list(store.columns), store.notes
-    elif kind == "arrays":
-        held = arrays.Arrays(path)
-        store, names, notes = held.features(held.require("x_train", "x")), held.names, held.notes
-    else:
-        store, names = images.Pictures(path, images.list_images(path, notes)), []
-    if not file and (label in names or kind == "images"):  # An exact name wins.
-        return sources.read(source, data_dir, label, None, hints), None
-    size, ids = store.shape[0], getattr(store, "ids", None)
-    if kind == "table":
-        voting = [store.find(name) for name in several if not file or label]
-        if None in voting:
-            raise store.lacks(several[voting.index(None)], "--label names columns of labels.")
-        voting = voting or [name for name in store.columns if fold(name) == "label"]
-        notes += [f"The votes replace the column {name!r}." for name in voting if file]
-        columns = [as_texts(store.columns[name]).tolist() for name in voting]
-        if hints.id and (name := store.find(str(hints.id))):
-            ids = name, as_texts(store.columns[name]).tolist()
-        rest = {name: cells for name, cells in store.columns.items() if name not in voting}
-        store = dataclasses.replace(store.with_columns(rest), notes=[])
-    else:
-        columns = [held.labels(held.require(name), size) for name in several if not file]
+    size = found.store.shape[0]
     if file:
-        items, annotators, texts = _long_table(file, size, ids, hints, notes)
+        items, annotators, texts = _long_table(file, size, found.ids, hints, found.notes)
     else:
-        items, annotators = np.tile(np.arange(size), len(several)), np.repeat(several, size)
-        texts = [text for column in columns for text in column]
-    # With gaps to mark, a word for a missing value means no vote.
-    cast = np.array([fold(text) not in MISSING - {"none", "nil"} for text in texts], bool)
-    texts, items, annotators = (
-        [t for t, c in zip(texts, cast, strict=True) if c],
-        items[cast],
-        annotators[cast],
-    )
-    tested = []
-    if kind == "arrays" and held.find("x_test") and held.find("y_test"):
-        test = held.features(held.require("x_test"))
-        tested = held.labels(held.require("y_test"), test.shape[0])
-    codes, classes, more = labels.encode(
-        [*texts, *tested], "The votes", lambda at: f"votes {listing(at)}"
-    )
-    codes, test = (
-        codes[: len(texts)],
-        test is not None and Split.labelled(test, codes[len(texts) :]),
-    )
-    votes = Votes(items[codes >= 0], annotators[codes >= 0], codes[codes >= 0])
+        items = np.tile(np.arange(size), len(found.columns))
+        annotators = np.repeat(list(found.columns), size)
+        texts = [text for column in found.columns.values() for text in column]
+    cast = np.flatnonzero([fold(text) not in _NO_VOTE for text in texts])
+    written = [*(texts[vote] for vote in cast.tolist()), *found.tested]
+    codes, classes, notes = labels.encode(written, "The votes", lambda at: f"votes {listing(at)}")
+    votes = Votes(items[cast], annotators[cast], codes[: len(cast)])
     first = np.full(size, labels.UNLABELLED, np.int32)
     first[votes.items[::-1]] = votes.labels[::-1]
-    encoding = held.encoding if kind == "arrays" else {"kind": kind}
-    return Dataset.of(store, first, classes, notes + more, encoding, ids, test or None), votes
+    test = Split.labelled(found.test, codes[len(cast) :]) if found.tested else None
+    notes = found.notes + notes
+    return Dataset.of(found.store, first, classes, notes, found.encoding, found.ids, test), votes
+
+
+def _items(path: pathlib.Path, label: str | None, replaced: bool, hints: Hints) -> _Items | None:
+    """None if `label` is one name with a colon in it, and no votes have `replaced` it."""
+    kind, names, notes = sources.kind_of(path), label.split(":") if label else [], list[str]()
+    if kind == "images":
+        pictures = images.Pictures(path, images.list_images(path, notes))
+        return _Items(pictures, {"kind": kind}, notes, pictures.ids) if replaced else None
+    if kind == "arrays":
+        held = arrays.Arrays(path)
+        if label in held.names and not replaced:
+            return None
+        found = _Items(held.features(held.require("x_train", "x")), held.encoding, held.notes)
+        found.columns = {n: held.labels(held.require(n), found.store.shape[0]) for n in names}
+        if held.find("x_test") and held.find("y_test"):
+            found.test = held.features(held.require("x_test"))
+            found.tested = held.labels(held.require("y_test"), found.test.shape[0])
+        return found
+    table = table_files.open_table(path, [label, *names] if label else [], hints)
+    if label in table.columns and not replaced:
+        return None
+    names = names or [name for name in table.columns if fold(name) == "label"]
+    headers = [_header(table, name, "--label names columns of labels.") for name in names]
+    table.notes += [f"The votes replace the column {name!r}." for name in headers if replaced]
+    rest = {name: cells for name, cells in table.columns.items() if name not in headers}
+    found = _Items(dataclasses.replace(table, columns=rest, notes=[]), {"kind": kind}, table.notes)
+    found.columns = {name: as_texts(table.columns[name]).tolist() for name in headers}
+    if hints.id:
+        name = _header(table, str(hints.id), "--id names a column.")
+        found.ids = name, as_texts(table.columns[name]).tolist()
+    return found
+
+
+def _header(table: Table, name: str, advice: str) -> str:
+    if not (header := table.find(name)):
+        raise table.lacks(name, advice)
+    return header
 
 
 def _long_table(
@@ -142,6 +156,6 @@ def _long_table(
 
 
 def _column(table: Table, name: str, other: str) -> list[str]:
-    if not (header := table.find(name) or table.find(other)):
-        raise table.lacks(name, "Votes need the columns item, annotator and label.")
+    header = table.find(other) if name not in table.columns else name
+    header = header or _header(table, name, "Votes need the columns item, annotator and label.")
     return list(map(tidy, as_texts(table.columns[header]).tolist()))

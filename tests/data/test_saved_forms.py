@@ -20,7 +20,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from robust_clip._errors import InputError
-from robust_clip.data import delimited, sources
+from robust_clip.data import delimited, sources, table_files
 from robust_clip.data.hints import Hints
 from robust_clip.data.numerals import Numerals
 from robust_clip.data.table import as_texts, text_series
@@ -71,6 +71,12 @@ def test_stray_quotes_lose_no_row(tmp_path, delimiter, cells):
     raw = sources.read(str(tmp_path / "t"))
     assert raw.train.store.columns["d"].tolist() == notes
     assert f"Line {min(cells) + 2} " in warnings_of(raw)
+
+
+def test_a_lone_column_of_text_is_not_split_at_its_spaces(tmp_path):
+    texts = ["so good , " * (1 + row % 7) + "end" for row in range(N)]
+    pd.DataFrame({"text": texts}).to_csv(tmp_path / "t", index=False)
+    assert table_files.open_table(tmp_path / "t", []).columns["text"].tolist() == texts
 
 
 def test_a_quoted_text_of_several_lines_stays_one_cell(tmp_path):
