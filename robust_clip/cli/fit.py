@@ -30,12 +30,11 @@ def main(arguments: list[str]) -> None:
     if "verdict" in result:
         print(f"Verdict: {result['verdict'].replace('_', ' ')}.")
     if (rate := result["estimated_noise_rate"]) is not None:
-        ends = result.get("noise_rate_interval")
-        between = f" (from {ends[0]:.1%} to {ends[1]:.1%})" if ends else ""
-        print(
-            f"About {rate:.1%} of the labels look wrong{between}; "
-            f"rows flagged: {result['flagged']:,}."
-        )
+        ends, share = result.get("noise_rate_interval"), f"About {rate:.1%}"
+        if ends:
+            between = f"{ends[0]:.1%} to {ends[1]:.1%}"
+            share = f"{share} ({between})" if result["verdict"] == "ok" else f"From {between}"
+        print(f"{share} of the labels look wrong; rows flagged: {result['flagged']:,}.")
     if "test_accuracy" in result:
         print(f"test_accuracy: {result['test_accuracy']:.4f}")
     for warning in result.get("warnings", ()):

@@ -88,8 +88,8 @@ def _fit(lines: list[str], delimiter: str, expected: Sequence[str]) -> tuple[Any
     width = len(rows[start][1])
     agreeing = sum(len(cells) - width in (0, 1) for _, cells in rows[start:]) / len(rows[start:])
     if delimiter == " ":  # A word within a heading is no evidence, unless the rows split alike.
-        usual = collections.Counter(len(cells) for _, cells in rows).most_common(1)[0][1]
-        return named and agreeing > 0.5, width > 1 and 2 * usual > len(rows), round(agreeing, 1), 0
+        usual, count = collections.Counter(len(cells) for _, cells in rows).most_common(1)[0]
+        return named and agreeing > 0.5, usual > 1 and 2 * count > len(rows), round(agreeing, 1), 0
     # With no header to tell them apart, commas that fit no better than semicolons are decimal.
     decimal = delimiter == "," and not named
     return named, width > 1, round(agreeing, 1), 1 if decimal else width

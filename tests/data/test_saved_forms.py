@@ -74,7 +74,7 @@ def test_stray_quotes_lose_no_row(tmp_path, delimiter, cells):
 
 
 def test_a_lone_column_of_text_is_not_split_at_its_spaces(tmp_path):
-    texts = ["so good , " * (1 + row % 7) + "end" for row in range(N)]
+    texts = [("so good ", "bad , ")[row % 3 > 0] * (1 + row % 7) + "end" for row in range(N)]
     pd.DataFrame({"text": texts}).to_csv(tmp_path / "t", index=False)
     assert table_files.open_table(tmp_path / "t", []).columns["text"].tolist() == texts
 
