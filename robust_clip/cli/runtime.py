@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import re
 import sys
@@ -82,8 +83,13 @@ def use_cpu_cores(configs: Sequence[Config]) -> None:
         for c in configs
     )
     if small and not chosen:
-        smallest_batch = min(config.batch_size or 32 for config in configs)
-        count = max(1, min(devices.cpu_cores(), smallest_batch // 16, _MOST_CPU_DEVICES))
+        recipes = [MODELS[config.model or "lenet"].recipe for config in configs]
+        sizes = [
+            c.batch_size or r.get("batch_size", 32) for c, r in zip(configs, recipes, strict=True)
+        ]
+        count = max(1, min(devices.cpu_cores(), min(sizes) // 16, _MOST_CPU_DEVICES))
+        if any(config.model == "fastnet" for config in configs):  # BatchNorm needs equal shares.
+            count = max(n for n in range(1, count + 1) if math.gcd(*sizes) % n == 0)
         with contextlib.suppress(RuntimeError):  # If JAX is already in use, its devices stand.
             jax.config.update("jax_num_cpu_devices", count)
 

@@ -91,5 +91,6 @@ FASTNET = Architecture(
     _RECIPE,
     lambda problem: {"augment": problem.colour},
     smallest_image=8,
+    narrow=True,
     shift=Shift(2, "reflect"),
 )

@@ -72,7 +72,8 @@ class Job:
     def plan(self) -> Plan:
         schedule, size, count = self.schedule, len(self.data.train), jax.device_count()
         batch_size = min(schedule.batch_size, size)
-        if self.model.batch_norm and batch_size % count:
+        # A set that is smaller than one batch is evened out with some of its rows again.
+        if self.model.batch_norm and batch_size % count and schedule.batch_size % count:
             raise Incompatible(
                 f"BatchNorm needs equal shares, and a batch of {batch_size} does not divide among "
                 f"{count} devices. Choose a --batch_size that does."
