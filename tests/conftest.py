@@ -27,7 +27,8 @@ def root():
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
+    enable = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64  # Before JAX 0.8.
+    with enable(True), jax.numpy_rank_promotion("raise"):
         yield
 
 

@@ -44,11 +44,12 @@ def from_rows(
 
     body = kept()
     top = list(itertools.islice(body, HEADER_SEARCH_ROWS))
-    if len(top) < 2:
+    if len(top) < (1 if has_header is False else 2):
         raise InputError(f"{source} has no data: it needs a header and at least one row below it.")
     start, _ = find_header(top, () if has_header is False else expected)
     notes, (header_line, header) = [], top[start]
-    if has_header is None and _is_data(top[0 if len(top[0][1]) == len(header) else start], top):
+    first = top[0 if len(top[0][1]) == len(header) else start]
+    if has_header is None and _is_data(first, top, set(expected)):
         raise InputError(
             f"{source} seems to have no header: line {top[0][0]} looks like the rows below it. "
             "Pass --noheader to call the columns column1, column2 and so on, with the labels in "
@@ -104,9 +105,11 @@ def from_rows(
     return Table(source, named, np.array(lines), notes, places=places, unnamed=has_header is False)
 
 
-def _is_data(first: Row, rows: Sequence[Row]) -> bool:
+def _is_data(first: Row, rows: Sequence[Row], expected: set[str]) -> bool:
     """Whether a would-be header has a number above numbers, and a category above categories."""
     line, header = first
+    if len(expected) > 1 and expected <= set(header):
+        return False
     body = [
         cells for at, cells in rows if at > line and cells != header and len(cells) == len(header)
     ]
@@ -118,7 +121,7 @@ def _is_data(first: Row, rows: Sequence[Row]) -> bool:
         if np.isfinite(values[1:]).mean() > 0.8:
             numbers.append(values[0])
             unlike += bool(np.isnan(values[0])) and fold(name) not in MISSING
-        elif 3 * len(set(column)) <= len(column):
+        elif 3 * len(set(column)) <= len(column) or name in expected:
             like, unlike = like + (name in column), unlike + (name not in column)
     # Columns may be numbered, or named by year or wavelength.
     steps = np.diff(numbers)

@@ -121,6 +121,14 @@ def test_a_table_with_no_header_is_named_and_can_be_read_and_predicted_for(read,
     assert len(read(pd.DataFrame(np.c_[A, A**2, A > 0]), "2").train) == N
 
 
+def test_columns_may_be_named_by_uneven_numbers(read, tmp_path):
+    encoding = read("400,425,700,label\n1,2,3,a\n2,5,1,b\n").encoding
+    (tmp_path / "new").write_text("400,425,700\n7,8,9\n")
+    assert load_features(str(tmp_path / "new"), None, encoding, (3,))[0].store.tolist() == [
+        [7, 8, 9]
+    ]
+
+
 def test_merged_cells_hold_for_their_range_but_a_title_does_not(read):
     sheet = openpyxl.Workbook().active
     for row in (
