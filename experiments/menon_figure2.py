@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from scipy import optimize
 
 import robust_clip as rc
+from robust_clip._numerics import double_precision
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment
 from robust_clip.runs import storage
@@ -32,7 +33,7 @@ CLAIMS = {"Logistic": "suffers", "Huberised": "suffers", "PHuber": "often near p
 def main(arguments: list[str]) -> None:
     experiment = Experiment(__file__, __doc__, trains=False)
     experiment.parse(arguments)
-    with jax.enable_x64(True), pages.style():
+    with double_precision(), pages.style():
         figure_2a(experiment)
         figure_2b(experiment)
         experiment.save_figure("figure10", draw_atoms())

@@ -75,3 +75,9 @@ def as_tau(tau: ArrayLike, dtype: Any) -> jax.Array:
     """The threshold as an array; a negative traced one becomes NaN, so that it is noticed."""
     tau = jnp.asarray(tau, dtype)
     return jnp.where(tau >= 0, tau, jnp.nan)
+
+
+def double_precision() -> Any:
+    """A context in which JAX has 64-bit floats. Before JAX 0.8 it had another name."""
+    owner: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
+    return owner.enable_x64(True)

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from robust_clip._knees import margin_grid
 from robust_clip._margins import margin
-from robust_clip._numerics import Elementwise, slope
+from robust_clip._numerics import Elementwise, double_precision, slope
 from robust_clip.noise import check_priors
 
 __all__ = [
@@ -212,7 +212,7 @@ def class_probabilities(loss: Elementwise, outputs: ArrayLike) -> np.ndarray:
         )
     if outputs.ndim < 2:
         return np.clip(implicit_link(loss, np.clip(outputs, -30, 30)), 0, 1)
-    with jax.enable_x64(True):
+    with double_precision():
         labels = (np.full(outputs.shape[:-1], label) for label in range(classes))
         weights = unnormalized(np.stack([margin(outputs, label) for label in labels], -1))
     return weights / weights.sum(-1, keepdims=True)
@@ -287,7 +287,7 @@ def _values(function: Elementwise, z: ArrayLike) -> np.ndarray:
     z = np.asarray(z, np.float64)
     # JAX compiles each operation again for each new shape, so small inputs share one.
     padded = np.resize(z, max(z.size, 2048))
-    with jax.enable_x64(True):
+    with double_precision():
         values = np.asarray(function(jnp.asarray(padded)), np.float64)
     return values[: z.size].reshape(z.shape)
 

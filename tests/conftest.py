@@ -13,6 +13,8 @@ import jax
 import numpy as np
 import pytest
 
+from robust_clip._numerics import double_precision
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25
 )
@@ -27,8 +29,7 @@ def root():
 
 @pytest.fixture
 def x64():
-    enable = getattr(jax, "enable_x64", None) or jax.experimental.enable_x64  # Before JAX 0.8.
-    with enable(True), jax.numpy_rank_promotion("raise"):
+    with double_precision(), jax.numpy_rank_promotion("raise"):
         yield
 
 
