@@ -26,8 +26,10 @@ class LabelErrors:
 
     Attributes:
       scores: The estimated chance that the label is wrong.
-      suggested: The likeliest true class, given the probabilities and the label.
-      flagged: Whether the label is more likely wrong than right, by enough to act on.
+      suggested: The likeliest true class, given the probabilities and the label. For a flagged
+        row it is never the label.
+      flagged: Whether the label is likely enough to be wrong to act on; or if the verdict is
+        "doubtful", to review.
       noise_rate: The estimated share of wrong labels, or NaN.
       noise_rate_interval: The least and the most that it may be, or NaNs.
       verdict: "ok"; "doubtful", where the ranking may help but the rate and flags may not; or
@@ -133,6 +135,11 @@ def find_label_errors(
     # A class that the model cannot find looks like noise, whether or not it is.
     lost = _unrecognised(found, evidence.labels)
     flagged[judged] = unknown & (np.minimum(found.cautious + 0.1, found.likeliest.scores) > 0.5)
+    if found.understated:  # Twice the odds, since only half of what is in doubt was counted.
+        more = (scores[judged] > 1 / 3) & (suggested[judged] == evidence.labels)
+        more &= (found.predicted != evidence.labels) & ~lost[evidence.labels]
+        rows = np.flatnonzero(judged)[more]
+        flagged[rows], suggested[rows] = True, found.predicted[more]
     flagged &= (suggested != given) & ~lost[given]
     doubts = list(_doubts(found, evidence.labels, high - low, sizes[learnt]))
     if lost.any():

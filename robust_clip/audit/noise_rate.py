@@ -10,6 +10,9 @@ from robust_clip.audit.posterior import Evidence, Posterior
 
 # Twice the fall in log-likelihood at the ends of a 95% interval.
 _DEVIANCE = 3.84
+# A model picked on few rows, with no gap between its classes, can look sure by luck. Its errors
+# then pass for random noise, so it is held to 99.9%.
+_FEW_ROWS, _WARY_DEVIANCE = 1000, 10.83
 # Beyond sampling error, the share of clear rows that must be unexplained to show a pattern.
 _LEAST_EXCESS = 0.01
 _SHARPNESSES = 1.2 ** np.arange(14)
@@ -36,6 +39,7 @@ class Estimate:
       evidence: How many nats better the model explains all the labels than their frequencies do.
       patterned: Whether the clearest rows have more wrong labels than random slips explain.
       ambiguous: Whether much could be either wrong labels or overlap between classes.
+      understated: Whether there is plainly noise, of which only a part has been counted.
     """
 
     likeliest: Posterior
@@ -45,6 +49,7 @@ class Estimate:
     evidence: float
     patterned: bool
     ambiguous: bool
+    understated: bool
 
 
 def estimate(evidence: Evidence, independent: float) -> Estimate:
@@ -66,7 +71,9 @@ def estimate(evidence: Evidence, independent: float) -> Estimate:
     # Labels that differ from a model show either a lot of noise or an unsure model.
     weight = free.point[0]
     limits = (2, blend.LEAST_CHANCE), (0, max(weight / 8, likelihood.least_weight)), (0, weight * 8)
-    mixes = [best, *(_furthest(likelihood, free, size, *limit) for limit in limits)]
+    wary = size < _FEW_ROWS and likelihood.least_weight == blend.LEAST_WEIGHT
+    slack = (_WARY_DEVIANCE if wary else _DEVIANCE) / (2 * size)
+    mixes = [best, *(_furthest(likelihood, free, slack, *limit) for limit in limits)]
     rates = [_rate(posterior.infer(part, m, posterior.random_noise(m)), part) for m in mixes]
     spread = max(4 * np.mean(found.scores * (1 - found.scores)), 2.25 * differs.var())
     chance = np.sqrt((spread * len(unknown) + 4) / independent) / len(unknown)
@@ -96,7 +103,8 @@ def estimate(evidence: Evidence, independent: float) -> Estimate:
         cautious = posterior.infer(evidence, best, lessened, sharpness).scores
     guessing = stats.entropy(np.bincount(part.labels))
     gain = float(guessing - best.loss) * len(evidence.labels) * independent
-    return Estimate(found, cautious, (low, high), predicted, gain, patterned, ambiguous)
+    signs = patterned, ambiguous, ambiguous and low > chance
+    return Estimate(found, cautious, (low, high), predicted, gain, *signs)
 
 
 def _share_in_doubt(unexplained: float, rate: float) -> float:
@@ -145,14 +153,14 @@ def _least_weight(logits: np.ndarray, labels: np.ndarray) -> float:
 
 
 def _furthest(
-    likelihood: blend.Likelihood, best: blend.Blend, size: float, index: int, limit: float
+    likelihood: blend.Likelihood, best: blend.Blend, slack: float, index: int, limit: float
 ) -> blend.Blend:
-    """The blend with one of its parameters as near `limit` as the labels allow."""
+    """The blend with one of its parameters as near `limit` as `slack` more loss allows."""
     inside, outside, found = best.point[index], limit, best
     for turn in range(8):
         value = (inside + outside) / 2 if turn else limit
         tried = likelihood.best({index: value}, found)
-        if 2 * size * (tried.loss - best.loss) > _DEVIANCE:
+        if tried.loss - best.loss > slack:
             outside = value
         elif turn:
             inside, found = value, tried

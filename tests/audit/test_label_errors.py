@@ -131,3 +131,24 @@ def test_it_loads_no_trainer():
     code = "import robust_clip as rc, sys; rc.audit; "
     code += "assert not {'flax', 'pandas', 'sklearn'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("seed", [8, 16, 34, 57])
+def test_a_model_that_was_picked_on_few_rows_is_not_taken_to_be_sure(seed):
+    random = np.random.RandomState(seed)
+    x = random.randn(500)
+    truth = (random.rand(500) < special.expit(5 * x)).astype(int)
+    labels = rc.noise.symmetric(truth, 2, 0.15, seed)
+    models = x + 0.2 * random.randn(30, 500)
+    luckiest = models[((models > 0) == labels).sum(1).argmax()]
+    low, high = find_label_errors(labels, special.expit(luckiest)).noise_rate_interval
+    assert low <= np.mean(labels != truth) <= high
+
+
+def test_doubtful_flags_reach_further_only_where_there_is_plainly_noise():
+    labels, p, truth = problem(6000, 4, 0.2, spread=2)
+    noisy, clean = find_label_errors(labels, p), find_label_errors(truth, p)
+    assert noisy.verdict == clean.verdict == "doubtful"
+    assert 1 / 3 < noisy.scores[noisy.flagged].min() < 0.35
+    assert (noisy.suggested != labels)[noisy.flagged].all()
+    assert not clean.flagged[clean.scores <= 0.5].any()
