@@ -71,15 +71,15 @@ def estimate(evidence: Evidence, independent: float) -> Estimate:
     # Labels that differ from a model show either a lot of noise or an unsure model.
     weight = free.point[0]
     limits = (2, blend.LEAST_CHANCE), (0, max(weight / 8, likelihood.least_weight)), (0, weight * 8)
-    wary = size < _FEW_ROWS and likelihood.least_weight == blend.LEAST_WEIGHT
-    slack = (_WARY_DEVIANCE if wary else _DEVIANCE) / (2 * size)
+    gapless = likelihood.least_weight == blend.LEAST_WEIGHT
+    slack = (_WARY_DEVIANCE if gapless and size < _FEW_ROWS else _DEVIANCE) / (2 * size)
     mixes = [best, *(_furthest(likelihood, free, slack, *limit) for limit in limits)]
     rates = [_rate(posterior.infer(part, m, posterior.random_noise(m)), part) for m in mixes]
     spread = max(4 * np.mean(found.scores * (1 - found.scores)), 2.25 * differs.var())
     chance = np.sqrt((spread * len(unknown) + 4) / independent) / len(unknown)
     low = rate - max(rates[0] - min(rates), chance)
-    if patterned:
-        low = max(min(low, *rates), 2 * rate / 3)
+    if patterned:  # With no gap between the classes, the whole pattern may be overlap.
+        low = max(min(low, *rates), 0 if gapless else 2 * rate / 3)
     doubt = unexplained * (1 if patterned else _share_in_doubt(unexplained, rate))
     doubt = min(doubt, max(0, _most_wrong(evidence, differs) * (rate + unexplained) - rate))
     ambiguous = doubt > _MUCH_DOUBT

@@ -152,3 +152,10 @@ def test_doubtful_flags_reach_further_only_where_there_is_plainly_noise():
     assert 1 / 3 < noisy.scores[noisy.flagged].min() < 0.35
     assert (noisy.suggested != labels)[noisy.flagged].all()
     assert not clean.flagged[clean.scores <= 0.5].any()
+
+
+@pytest.mark.parametrize(("classes", "spread"), [(4, 2), (4, 3), (10, 3)])
+def test_many_classes_that_overlap_may_have_no_wrong_label(classes, spread):
+    _, p, truth = problem(6000, classes, 0, spread=spread)
+    found = find_label_errors(truth, p)
+    assert found.verdict == "doubtful" and found.noise_rate_interval[0] == 0
