@@ -59,6 +59,8 @@ TIGHT = (
     Candidate(clip=True, input_noise=0.3, lasso=3),
     Candidate(input_noise=0.8, lasso=3, decay=3),
 )
+# One of each goes first, to learn whether networks suit the data at all.
+FIRST, SECOND = zip(LOOSE, TIGHT, strict=True)
 MORE_LOOSE = (
     Candidate(clip=True, input_noise=0.3, lasso=0.5, pieces=True, long=True),
     Candidate(input_noise=0.1, lasso=0.3, long=True),

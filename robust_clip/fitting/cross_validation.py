@@ -32,6 +32,8 @@ from robust_clip.training.progress import Arrays
 _CLEAR_LEAD = 0.01
 # With this many rows in a fold, a learner that gains less than this on the first goes no further.
 _SCREENING_ROWS, _LEAST_GAIN = 800, 0.001
+# With less of the blend than this, two networks on that many rows are not worth following up.
+_LEAST_SHARE = 0.1
 _log = logging.getLogger(__name__)
 
 
@@ -69,15 +71,19 @@ class CrossValidation:
 
     def run(self, parts: storage.Folder | None = None) -> list[Trial]:
         """Every round of candidates. Those finished are kept in `parts`, and reused from there."""
-        trials = []
-        if self.split.example_shape[0]:
-            trials = self.try_all(candidates.LOOSE + candidates.TIGHT, parts, "fit, networks")
-            count = len(candidates.LOOSE)
-            lead = self.weigh(trials[count:]).loss - self.weigh(trials[:count]).loss
-            more = candidates.MORE_LOOSE if lead > _CLEAR_LEAD else candidates.MORE_TIGHT
-            wide = candidate_training.is_wide(self.split)
-            trials += self.try_all(more[: 1 if wide else None], parts, "fit, more networks")
-        return trials + self.try_learners(trials, parts)
+        if not self.split.example_shape[0]:
+            return self.try_learners([], parts)
+        first = self.try_all(candidates.FIRST, parts, "fit, networks")
+        learnt = self.try_learners(first, parts)
+        share = self.weigh(first + learnt).shares[: len(first)].sum()
+        if share < _LEAST_SHARE and len(self.split) >= FOLDS * _SCREENING_ROWS:
+            return first + learnt
+        second = self.try_all(candidates.SECOND, parts, "fit, more networks")
+        loose, tight = zip(first, second, strict=True)
+        lead = self.weigh(tight).loss - self.weigh(loose).loss
+        more = candidates.MORE_LOOSE if lead > _CLEAR_LEAD else candidates.MORE_TIGHT
+        more = more[: 1 if candidate_training.is_wide(self.split) else None]
+        return [*loose, *tight, *self.try_all(more, parts, "fit, last networks"), *learnt]
 
     def try_all(
         self, tried: Sequence[Candidate], parts: storage.Folder | None = None, title: str = "fit"

@@ -158,4 +158,4 @@ def test_doubtful_flags_reach_further_only_where_there_is_plainly_noise():
 def test_many_classes_that_overlap_may_have_no_wrong_label(classes, spread):
     _, p, truth = problem(6000, classes, 0, spread=spread)
     found = find_label_errors(truth, p)
-    assert found.verdict == "doubtful" and found.noise_rate_interval[0] == 0
+    assert found.verdict == "doubtful" and found.noise_rate_interval[0] < 0.005

@@ -95,8 +95,8 @@ def test_a_stopped_fit_keeps_its_finished_candidates(fitted, command, tmp_path, 
         command("fit", **flags)
     trained[:] = ["stop"]
     command("fit", **flags)
-    tight, loose = ({c.name for c in side} for side in (candidates.TIGHT, candidates.LOOSE))
-    assert tight < set(trained) and not loose & set(trained)
+    assert {c.name for c in candidates.TIGHT} < set(trained)
+    assert candidates.LOOSE[0].name not in trained
     assert (tmp_path / "suspects.csv").read_text() == (fitted / "suspects.csv").read_text()
 
 
@@ -132,6 +132,15 @@ def test_pieces_are_the_quartiles_of_continuous_features():
     held = np.stack([np.clip(x[:, 1], low, low + 25) for low in (0, 25, 50, 75)], 1)
     assert_allclose(wide, np.hstack([x, (held - held.mean(0)) / held.std(0)]), atol=1e-5)
     assert pieces.find(RANDOM.randn(50, 384)) == []
+
+
+@pytest.mark.slow
+def test_networks_that_trees_leave_far_behind_are_not_followed_up():
+    x = np.random.RandomState(0).randn(4000, 30)
+    y = np.searchsorted([-1, -0.6, -0.2, 0.2, 0.6, 1], x[:, 0]) % 2
+    tried = [trial.candidate for trial in CrossValidation(Split.whole(x, y), 2, epochs=3).run()]
+    assert [c for c in tried if isinstance(c, candidates.Candidate)] == list(candidates.FIRST)
+    assert "boosted trees" in [candidate.name for candidate in tried]
 
 
 @pytest.mark.slow
