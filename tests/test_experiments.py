@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from robust_clip._errors import InputError
+from robust_clip.data.dataset import Dataset, Split
 
 
 @pytest.fixture
@@ -153,3 +154,31 @@ def test_the_benchmarks_run(script, data_dir):
     rows = script("benchmarks/speed.py", f"speed_jax{jax.__version__}", "--parts=clips")
     memory = [float(row["median"]) for row in rows if "memory" in row["measure"]]
     assert len(memory) == 2 and max(memory) < 1.01
+
+
+@pytest.mark.slow
+def test_the_embeddings_file_is_built_as_the_benchmarks_read_it(root, tmp_path, monkeypatch):
+    x = np.random.RandomState(0).randint(256, size=(15, 32, 32, 3), dtype=np.uint8)
+    x[10], truth = x[0], np.arange(10)
+    splits = Split.whole(x[:10], truth), Split.whole(x[10:], truth[:5])
+    given = {"worst": (truth + 1) % 10, "aggregate": (truth + 2) % 10}
+    monkeypatch.setattr(
+        "robust_clip.data.cifar10n.read",
+        lambda name, _: Dataset(*splits, tuple("abcdefghij"), noisy_labels=given[name]),
+    )
+    main = runpy.run_path(str(root / "benchmarks/embeddings.py"))["main"]
+    main(["--quick", f"--workdir={tmp_path}"])
+    built = np.load(tmp_path / "quick/cifar10n_embeddings.npz")
+    assert built["x_train"].shape == (8, 384) and built["y_test"].tolist() == [0, 1, 2, 3]
+    assert np.flatnonzero((built["x_train"] == built["x_test"][0]).all(1)).tolist() == [0]
+    assert [built[f"y_train{name}"][0] for name in ("", "_aggregate", "_clean")] == [1, 2, 0]
+    with pytest.raises(InputError, match="exists already"):
+        main(["--quick", f"--workdir={tmp_path}"])
+
+
+@pytest.mark.slow
+def test_the_scale_benchmark_runs(root, python, tmp_path):
+    python.run(root / "benchmarks/scale.py", "--quick", f"--workdir={tmp_path}")
+    with (tmp_path / "quick/results/scale.csv").open() as file:
+        peaks = {row["job"]: float(row["peak_gb"]) for row in csv.DictReader(file)}
+    assert 0 < peaks["find_label_errors"] <= peaks["fit"] < 2
