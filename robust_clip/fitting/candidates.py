@@ -61,11 +61,11 @@ TIGHT = (
 )
 # One of each goes first, to learn whether networks suit the data at all.
 FIRST, SECOND = zip(LOOSE, TIGHT, strict=True)
-MORE_LOOSE = (
+MORE_LOOSE: tuple[Candidate, ...] = (
     Candidate(clip=True, input_noise=0.3, lasso=0.5, pieces=True, long=True),
     Candidate(input_noise=0.1, lasso=0.3, long=True),
 )
-MORE_TIGHT = (
+MORE_TIGHT: tuple[Candidate, ...] = (
     Candidate(clip=True, input_noise=0.5, swaps=0.15, lasso=3, pieces=True),
     Candidate(clip=True, swaps=0.3, lasso=3),
     Candidate(swaps=0.15, lasso=0.3),
