@@ -229,7 +229,7 @@ def _from_votes(
     differs = float(np.mean((probabilities.argmax(1) != labels)[judged]))
     low, high = (
         max(0, rate / 2 - error),
-        rate + error + min(max(0, differs - rate), max(rate, 0.05), 0.15),
+        rate + error + min(max(0, differs - rate), max(3 * rate, 0.05), 0.15),
     )
     doubts = [
         "The annotators differ too much, or too few of them saw each item, to fix the share of "

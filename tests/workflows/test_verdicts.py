@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
-from scipy import sparse
+from scipy import sparse, special
 from sklearn.metrics import average_precision_score
 
 import robust_clip as rc
@@ -19,6 +19,7 @@ from robust_clip.data.hints import Hints
 from robust_clip.features import pipeline
 from robust_clip.fitting import folds
 from robust_clip.fitting.cross_validation import CrossValidation
+from robust_clip.workflows import fit_findings
 
 RANDOM = np.random.RandomState(0)
 N = 400
@@ -284,6 +285,20 @@ def test_votes_as_columns_or_as_a_long_table_give_one_consensus(command, tmp_pat
         people = pd.read_csv(tmp_path / name / "annotators.csv").set_index("annotator").sort_index()
         assert people.votes.tolist() == [300, 399, 399]
         assert people.accuracy.tolist() == pytest.approx([0.9, 0.75, 0.5], abs=0.06)
+
+
+def test_the_interval_on_majorities_allows_for_annotators_who_err_together():
+    random = np.random.RandomState(0)
+    truth, hard = random.randint(2, size=5000), random.rand(5000) < 0.16
+    votes = truth[:, None] ^ (random.rand(5000, 5) < np.where(hard, 0.6, 0.12)[:, None])
+    belief = special.expit(2 * (2 * truth - 1 + 1.4 * random.randn(5000)) / 1.4**2)
+    belief = np.stack([1 - belief, belief], 1)
+    items, annotators = np.indices(votes.shape).reshape(2, -1)
+    agreed = rc.audit.combine_votes(items, annotators, votes.ravel(), belief)
+    majority = (votes.mean(1) > 0.5).astype(int)
+    found = fit_findings._from_votes(agreed, majority, np.full(5000, -1), belief)
+    low, high = found.noise_rate_interval
+    assert low < found.noise_rate < np.mean(majority != truth) < high
 
 
 @pytest.fixture
