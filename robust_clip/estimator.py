@@ -50,7 +50,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
       classes_: The labels, sorted.
       label_scores_: For each training row, the estimated chance that its label is wrong.
       suggested_labels_: For each training row, its likeliest true label.
-      flagged_: For each training row, whether its label is more likely wrong than right.
+      flagged_: For each training row, whether its label is suspect enough to review.
       out_of_fold_probabilities_: For each training row, from models that did not see it.
       verdict_: "ok", "doubtful" or "cannot_judge", as from `rc.audit.find_label_errors`.
       warnings_: The reasons for that, and any doubts in reading the columns.

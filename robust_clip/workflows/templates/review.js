@@ -66,7 +66,7 @@ function show() {
     const line = table.insertRow();
     line.append(element("th", heading), ...cells);
   };
-  const name = (row) => `row ${row}${rows[row].id ? `: ${rows[row].id}` : ""}`;
+  const name = (row, id = rows[row].id) => `row ${row}${id && id !== `${row}` ? `: ${id}` : ""}`;
   addLine("", shown.map((row, i) => element("th", `${i ? "Similar" : "Suspect"}, ${name(row)}`)));
   addLine("Label", shown.map((row) => element("td", classes[rows[row].label], "label")));
   if (shown.some((row) => rows[row].picture)) {
