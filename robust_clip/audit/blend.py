@@ -7,7 +7,6 @@ labels does. Fitting it also calibrates the logits, which clipping distorts.
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from scipy import optimize, special
@@ -18,6 +17,8 @@ _RIDGE = 0.1
 _SHARPNESS = 1.0
 # Random labels fall evenly on the classes, unless the data says otherwise.
 _EVENNESS = 2.0
+# A slope under this counts as the bottom.
+_LEVEL = 1e-3
 _MOST_VALUES = 2**19
 # Of more classes than twice this, a row has its likeliest, and as many that stand for the rest.
 _LIKELIEST = 16
@@ -120,14 +121,18 @@ class Likelihood:
         size, count = len(self.stack), len(self.labels)
         start = np.array([3 / size] * size + [0, 0.3] + [0] * self.classes)
         start = start if near is None else near.point
-        bounds: list[Any] = [(self.least_weight, None)] * size + [(None, None)]
-        bounds += [(LEAST_CHANCE, 0.99)] + [(None, None)] * self.classes
+        bounds = np.tile([-np.inf, np.inf], (len(start), 1))
+        bounds[:size, 0], bounds[size + 1] = self.least_weight, (LEAST_CHANCE, 0.99)
         for index, value in (held or {}).items():
-            bounds[index] = value, value
+            bounds[index] = value
         options = {"ftol": 1e-7 if size > 1 else 1e-9}
-        point = optimize.minimize(
-            self._objective, start, jac=True, bounds=bounds, method="L-BFGS-B", options=options
-        )
+        for _ in range(4):  # One poor step can stop L-BFGS-B on a slope, and a fresh start goes on.
+            point = optimize.minimize(
+                self._objective, start, jac=True, bounds=bounds, method="L-BFGS-B", options=options
+            )
+            start = point.x
+            if np.abs(np.clip(start - point.jac, *bounds.T) - start).max() < _LEVEL:
+                break
         found = point.x[:size]
         weights = np.where(found > 0.01 * found.sum(), found, 0)  # Not worth storing or running.
         return Blend(

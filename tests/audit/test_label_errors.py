@@ -43,6 +43,16 @@ def test_the_interval_holds_the_truth_and_following_ok_flags_mends_labels():
     assert sum(held) >= 18
 
 
+@pytest.mark.parametrize("seed", [0, 691, 806])  # On the last two, one run of L-BFGS-B stalls.
+def test_more_candidates_never_make_a_worse_blend(seed):
+    random = np.random.RandomState(seed)
+    signal = 1.5 * random.randn(2000, 1) - 1.5
+    truth = (random.rand(2000) < special.expit(signal[:, 0])).astype(int)
+    outputs = [signal + blur * random.randn(2000, 1) for blur in (2, 1.5, 0.3, 0.4)]
+    labels = rc.noise.symmetric(truth, 2, 0.2, seed)
+    assert blend.fit(outputs, labels).loss < blend.fit(outputs[2:], labels).loss + 1e-4
+
+
 def test_no_signal_cannot_be_judged():
     random = np.random.RandomState(0)
     found = find_label_errors(random.randint(2, size=1000), random.dirichlet([5, 5], 1000))
