@@ -247,7 +247,9 @@ class CrossValidation:
             return True
         before = [trial.outputs[rows] for trial in trials]
         after = self._blend([*before, self._outputs(member, rows)], rows)
-        return self._blend(before, rows).loss - after.loss > _LEAST_GAIN or after.shares[-1] > 0.2
+        # Boosting grows a tree for each class, so it must gain more to be worth its time.
+        least = _LEAST_GAIN * (self.num_classes / 2 if "trees" in member else 1)
+        return self._blend(before, rows).loss - after.loss > least or after.shares[-1] > 0.2
 
     def _outputs(self, member: Arrays, rows: np.ndarray) -> np.ndarray:
         model = candidate_training.network(self.basis.architecture, self.num_classes)

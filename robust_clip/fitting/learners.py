@@ -244,4 +244,6 @@ def suited_to(split: Split, sparse: Any, num_classes: int) -> tuple[Learner, ...
     cost = len(split) * math.prod(shape) * num_classes
     trees = len(shape) == 1 and num_classes <= 50 and (0 < shape[0] <= 256 or 0 < cost < 1e7)
     linear = 0 < math.prod(shape) <= 4096 and len(split) * num_classes <= 1e7
-    return TEXT * (sparse is not None) + LINEAR * linear + TREES * trees
+    # With many classes, shallow trees need so many rounds that they cost more than deep ones.
+    shallow = num_classes <= 10 or len(split) * num_classes <= 1e5
+    return TEXT * (sparse is not None) + LINEAR * linear + TREES[: 1 + shallow] * trees
