@@ -92,9 +92,10 @@ def estimate(evidence: Evidence, independent: float) -> Estimate:
 
     # People confuse the same classes as a model, so up to half of what is in doubt is counted. But
     # two classes with no sign of noise mostly overlap for good reason, as outcomes do.
-    if ambiguous and (len(noise) > 2 or low > chance):
+    understated = ambiguous and low > chance
+    if understated or (ambiguous and len(noise) > 2):
         rows, share = np.arange(len(part.labels)), 0.5 if patterned else doubt / (doubt + rate) / 2
-        share /= 1 if low > chance else 2
+        share /= 1 if understated else 2
         noise, sharpness = _sharpened(part, best, rows, rate + share * doubt, share)
         found = posterior.infer(evidence, best, noise, sharpness)
     cautious = found.scores
@@ -103,8 +104,9 @@ def estimate(evidence: Evidence, independent: float) -> Estimate:
         cautious = posterior.infer(evidence, best, lessened, sharpness).scores
     guessing = stats.entropy(np.bincount(part.labels))
     gain = float(guessing - best.loss) * len(evidence.labels) * independent
-    signs = patterned, ambiguous, ambiguous and low > chance
-    return Estimate(found, cautious, (low, high), predicted, gain, *signs)
+    return Estimate(
+        found, cautious, (low, high), predicted, gain, patterned, ambiguous, understated
+    )
 
 
 def _share_in_doubt(unexplained: float, rate: float) -> float:

@@ -52,8 +52,8 @@ class Candidate:
         return "_".join(f"{value:g}" for value in dataclasses.astuple(self))
 
 
-# The first round sets loose recipes against tight ones, to learn whether the danger is
-# underfitting or overfitting. The second round spends the rest of the time on that side.
+# Two rounds set loose recipes against tight ones, to learn whether the danger is
+# underfitting or overfitting. The last round spends the rest of the time on that side.
 LOOSE = (Candidate(), Candidate(clip=True, input_noise=0.2))
 TIGHT = (
     Candidate(clip=True, input_noise=0.3, lasso=3),

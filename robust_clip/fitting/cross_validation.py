@@ -75,8 +75,8 @@ class CrossValidation:
             return self.try_learners([], parts)
         first = self.try_all(candidates.FIRST, parts, "fit, networks")
         learnt = self.try_learners(first, parts)
-        share = self.weigh(first + learnt).shares[: len(first)].sum()
-        if share < _LEAST_SHARE and len(self.split) >= FOLDS * _SCREENING_ROWS:
+        large = len(self.split) >= FOLDS * _SCREENING_ROWS
+        if large and self.weigh(first + learnt).shares[: len(first)].sum() < _LEAST_SHARE:
             return first + learnt
         second = self.try_all(candidates.SECOND, parts, "fit, more networks")
         loose, tight = zip(first, second, strict=True)
@@ -101,7 +101,7 @@ class CrossValidation:
             job = pool.submit(self._train, candidate, own)
             if candidate == Candidate() and own[0] == 0:
                 # The very first goes alone, or each thread would compile the program. Meanwhile
-                # a spare core compiles the second round's.
+                # a spare core compiles the last round's.
                 if workers > 1 and self.preprocessing.pieces:
                     pool.submit(self._train, Candidate(pieces=True), [0], steps=1)
                 job.result()
