@@ -48,6 +48,10 @@ def test_later_flags_override_a_flag_file(command, blobs, tmp_path):
 
 RUNS = [("v1", "run"), ("v1", "run_auto"), ("v2", "run_auto"), ("v2", "run_adaptive")]
 RUNS += [("v3", "run_auto"), ("v3", "run_adaptive")]
+FITS = [("v1", "fit"), ("v1", "fit_quartiles"), ("v2", "fit_mixed")]
+FITS += [("v3", "fit_reviewed"), ("v3", "fit_text")]
+DATA = {"fit_mixed": "mixed.csv", "fit_reviewed": "tickets.csv"}
+DATA |= {"fit_text": "texts.csv", "run_fine_tuned": "texts.csv"}
 
 
 class TestStoredFolders:
@@ -60,12 +64,14 @@ class TestStoredFolders:
     @pytest.fixture
     def stored(self, root, tmp_path, monkeypatch, version):
         monkeypatch.chdir(shutil.copytree(root / "tests/fixtures" / version, tmp_path / version))
+        if (config := pathlib.Path("run_fine_tuned/config.json")).exists():
+            # The run names its pretrained model by the folder in which the fixture was made.
+            model = shutil.copytree(root / "tests/fixtures/pretrained/bert", tmp_path / "v3/bert")
+            config.write_text(config.read_text().replace("/tmp/example/bert", str(model)))
 
-    @pytest.mark.parametrize(
-        ("version", "folder"), [*RUNS, ("v1", "fit"), ("v1", "fit_quartiles"), ("v2", "fit_mixed")]
-    )
+    @pytest.mark.parametrize(("version", "folder"), [*RUNS, *FITS, ("v3", "run_fine_tuned")])
     def test_a_model_predicts_what_it_did(self, stored, command, folder):
-        dataset = "mixed.csv" if folder == "fit_mixed" else "data.csv"
+        dataset = DATA.get(folder, "data.csv")
         command("predict", workdir=folder, dataset=dataset, output="now.csv")
         with open("now.csv") as now, open(f"{folder}_predictions.csv") as then:
             found, expected = (np.array(list(csv.reader(file))) for file in (now, then))
@@ -83,6 +89,26 @@ class TestStoredFolders:
         assert "Resuming from step 4" in command("train", flagfile=f"{run}.flags")
         for name, array in final_arrays(run).items():
             np.testing.assert_allclose(array, expected[name], rtol=1e-5, atol=1e-5)
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("version", ["v3"])
+    def test_a_fine_tuned_run_resumes(self, stored, command, final_arrays):
+        expected = final_arrays("run_fine_tuned")
+        shutil.rmtree("run_fine_tuned/checkpoints/6")
+        os.remove("run_fine_tuned/result.json")
+        assert "Resuming from step 5" in command("train", flagfile="run_fine_tuned.flags")
+        for name, array in final_arrays("run_fine_tuned").items():
+            np.testing.assert_allclose(array, expected[name], atol=1e-3)
+
+    @pytest.mark.parametrize("version", ["v3"])
+    def test_an_unfinished_sweep_ends_as_its_own_release_ended_it(self, stored, command):
+        assert "Resuming from step 4" in command("sweep", flagfile="sweep.flags")
+        found, expected = (
+            [json.loads(line) for line in pathlib.Path(name).read_text().splitlines()]
+            for name in ("sweep/metrics.jsonl", "sweep_finished.jsonl")
+        )
+        for name in ("run", "test_accuracy", "test_auc", "validation_accuracy"):
+            assert [run[name] for run in found] == pytest.approx([run[name] for run in expected])
 
     @pytest.mark.parametrize("version", ["v2"])
     def test_a_run_is_known_by_the_name_that_its_rule_had(self, stored, command):

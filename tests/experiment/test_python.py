@@ -128,7 +128,7 @@ def test_a_bad_call_gets_one_message(flags, message):
         rc.train(**flags)
 
 
-@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
 def test_a_pickled_estimator_opens_and_is_pickled_again_as_files(root, version):
     stored = root / "tests/fixtures" / version
     model = pickle.loads((stored / "estimator.pickle").read_bytes())
