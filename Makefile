@@ -17,13 +17,20 @@ demo: install
 	$(BIN)/robust-clip sweep --dataset=digits --noise_rate=0.4 --method=supervised,adaptive \
 		--clip=none,global,cl --epochs=200 --eval_every=5 --workdir=runs/demo
 
-# XLA's older code generator compiles tiny programs faster. The slow tests keep the default one.
-test: install
-	XLA_FLAGS=--xla_cpu_use_fusion_emitters=false $(PYTEST) -m "not slow" --dist=loadfile
+# XLA's older code generator compiles tiny programs faster. Newer releases of jaxlib lack it and
+# abort on its flag, so they are asked first. The slow tests keep the default generator.
+OLDER := XLA_FLAGS=--xla_cpu_use_fusion_emitters=false
+QUICK = $(shell exec 2>/dev/null; $(OLDER) $(BIN)/python -c "import jax; jax.devices()" && echo $(OLDER))
 
-# Left to itself, pip would take a build of torch for GPUs, of several gigabytes.
+test: install
+	$(QUICK) $(PYTEST) -m "not slow" --dist=loadfile
+
+# On Linux, a plain torch==VERSION is the build for GPUs, with several gigabytes of CUDA.
+TORCH ?= torch==2.13.0$(if $(filter Linux,$(shell uname)),+cpu)
+
 $(VENV)/.encoders: $(VENV)/.installed
-	$(BIN)/python -m pip install --quiet torch==2.13.0
+	$(BIN)/python -m pip install --quiet "$(TORCH)" || { echo "Set PIP_EXTRA_INDEX_URL to \
+	PyTorch's index of CPU builds, or take the build for GPUs with TORCH=torch."; false; }
 	$(BIN)/python -m pip install --quiet --editable ".[encoders]"
 	touch $@
 

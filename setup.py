@@ -8,7 +8,8 @@ import setuptools
 HERE = pathlib.Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "robust_clip/__init__.py").read_text())[0]
 # tokenizers 1.0 has another interface, which transformers does not take yet either.
-PRETRAINED = ["huggingface_hub>=1.0", "safetensors>=0.6", "tokenizers>=0.22,<1"]
+# Before 1.14, huggingface_hub's disable_progress_bars was no context manager.
+PRETRAINED = ["huggingface_hub>=1.14", "tokenizers>=0.22,<1"]
 
 setuptools.setup(
     name="robust_clip",
@@ -41,7 +42,7 @@ setuptools.setup(
         "pooch>=1.8.2",
         "psutil>=6",
         "pyarrow>=17",
-        "safetensors>=0.5",
+        "safetensors>=0.6",
         "scikit-learn>=1.6",
         "scipy>=1.14",
         "tabulate>=0.9",
@@ -60,7 +61,7 @@ setuptools.setup(
             "tensorflow; platform_machine not in 'x86_64 AMD64'",
         ],
         "pretrained": PRETRAINED,
-        "encoders": [*PRETRAINED, "sentence-transformers>=5.1"],
+        "encoders": [*PRETRAINED, "sentence-transformers>=5.2", "transformers>=5"],
         "benchmark": [
             "torch==2.13.0",
             "cleanlab>=2.9",

@@ -73,6 +73,8 @@ class CrossValidation:
         """Every round of candidates. Those finished are kept in `parts`, and reused from there."""
         if not self.split.example_shape[0]:
             return self.try_learners([], parts)
+        if learners.TREES[0] in learners.suited_to(self.split, self.sparse, self.num_classes):
+            learners.load_lightgbm()  # If it is to fail, then before the networks have trained.
         first = self.try_all(candidates.FIRST, parts, "fit, networks")
         learnt = self.try_learners(first, parts)
         large = len(self.split) >= FOLDS * _SCREENING_ROWS

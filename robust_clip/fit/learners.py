@@ -5,12 +5,14 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 from sklearn.exceptions import ConvergenceWarning
 
+from robust_clip._src.errors import RunError
 from robust_clip.data.dataset import Split
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.training.progress import Arrays
@@ -73,12 +75,22 @@ def is_learnt(member: Arrays) -> bool:
     return "trees" in member or "bias" in member
 
 
+def load_lightgbm() -> ModuleType:
+    """Its wheel leaves the OpenMP library to the system, which may lack it."""
+    try:
+        import lightgbm
+    except OSError as error:
+        raise RunError(
+            "Boosted trees need the OpenMP library. Install it with `brew install libomp` on "
+            f"macOS, or `apt install libgomp1` on Debian and Ubuntu. LightGBM says: {error}"
+        ) from error
+    return lightgbm
+
+
 def outputs(member: Arrays, inputs: Inputs) -> np.ndarray:
     """A logit for each class, or for two classes one score."""
     if "trees" in member:
-        import lightgbm
-
-        trees = lightgbm.Booster(model_str=member["trees"].tobytes().decode())
+        trees = load_lightgbm().Booster(model_str=member["trees"].tobytes().decode())
         found = np.reshape(trees.predict(inputs.dense, raw_score=True), (len(inputs.dense), -1))
         return np.maximum(found, found.max(1, keepdims=True) + 2 * _ABSENT).astype(np.float32)
     x, kernel = (
@@ -179,9 +191,7 @@ def _clipped(path: Callable[..., Iterator[Arrays]], first: int) -> Callable[...,
 
 def _trees(leaves: int, rounds: int, **options: Any) -> Callable[..., Iterator[Arrays]]:
     def path(examples: Examples, seed: int, limit: int | None) -> Iterator[Arrays]:
-        import lightgbm
-
-        count = examples.num_classes
+        lightgbm, count = load_lightgbm(), examples.num_classes
         kept = examples.take(
             np.arange(0, len(examples.labels), 1 + len(examples.labels) // _MOST_ROWS)
         )

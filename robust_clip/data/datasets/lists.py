@@ -2,6 +2,7 @@
 
 import dataclasses
 import pathlib
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, overload
 
@@ -20,6 +21,8 @@ from robust_clip.data.tables.table import as_texts
 _TABLES = (".csv", ".tsv", ".parquet", ".xlsx", ".json", ".jsonl")
 # A path may hold spaces, and so may a label: the path ends with a picture's extension.
 _LINE = rf'(?i)^"?(?P<name>.*?\.(?:{EXTENSIONS}))"?(?:\s+(?P<label>.*))?$'
+# Colons separate the lists, but for that of a Windows drive.
+_LIST_NAME = re.compile(r"(?:[A-Za-z]:(?=[\\/]))?[^:]+")
 _LOOKED_FOR = 64
 
 
@@ -136,7 +139,8 @@ def open_text(
 
 def _paths(lists: str) -> list[pathlib.Path]:
     is_one = pathlib.Path(lists).expanduser().is_file()
-    paths = [pathlib.Path(name).expanduser() for name in ([lists] if is_one else lists.split(":"))]
+    names = [lists] if is_one else _LIST_NAME.findall(lists)
+    paths = [pathlib.Path(name).expanduser() for name in names or [lists]]
     if len(paths) > 2:
         raise InputError(
             f"--dataset=list:{lists} has over two lists, one to train and one to test."

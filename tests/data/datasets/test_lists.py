@@ -228,3 +228,8 @@ def test_the_recipes_take_steps(command, root, tmp_path, name, make):
     command("train", recipe, data_dir=tmp_path, workdir=tmp_path / "run", **small)
     result = json.loads((tmp_path / "run/result.json").read_text())
     assert result["steps"] == 2 and result["realized_noise_rate"] is None
+
+
+def test_the_colon_of_a_windows_drive_separates_no_lists():
+    with pytest.raises(InputError, match=r"txt: C:\\sets\\train\.txt is not a file"):
+        sources.read(r"list:C:\sets\train.txt:D:/test.txt")
