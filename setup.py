@@ -9,7 +9,7 @@ HERE = pathlib.Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "robust_clip/__init__.py").read_text())[0]
 # tokenizers 1.0 has another interface, which transformers does not take yet either.
 # Before 1.14, huggingface_hub's disable_progress_bars was no context manager.
-PRETRAINED = ["huggingface_hub>=1.14", "tokenizers>=0.22,<1"]
+PRETRAINED = ["huggingface_hub>=1.14", "tokenizers>=0.22.1,<1"]
 
 setuptools.setup(
     name="robust_clip",
@@ -42,7 +42,7 @@ setuptools.setup(
         "pooch>=1.8.2",
         "psutil>=6",
         "pyarrow>=17",
-        "safetensors>=0.6",
+        "safetensors>=0.6.1",
         "scikit-learn>=1.6",
         "scipy>=1.14",
         "tabulate>=0.9",
