@@ -1,6 +1,7 @@
 """Maps labels, as people write them, to classes."""
 
 import collections
+import difflib
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -8,12 +9,13 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from robust_clip._src.errors import WARNING, InputError, listing
-from robust_clip.data.names import MISSING, fold, strays, tidy
+from robust_clip.data.names import MISSING, fold, is_rare_beside, strays, tidy
 
 MAX_CLASSES = 2_000
 UNLABELLED = -1
 # How labelling tools join the several labels of one row.
 _JOINERS = "#|;,"
+_LIST = re.compile(r"""\[\s*["'].*["']\s*,\s*["'].*["']\s*\]""", re.S)
 _JSON_OBJECT = re.compile(r"""\[*\s*\{\s*["'].*\}\s*\]*""", re.S)
 
 
@@ -62,6 +64,7 @@ def encode(
             f"The labels {_quoted(alike)} differ only in case or spacing. None is rare enough to "
             "be a stray, so they are separate classes."
         )
+    notes += _note_misspelt({name: counts[name] for name in classes})
     if len(classes) < 2:
         found = f"only the class {classes[0]!r}" if classes else "no labels"
         raise InputError(f"{source} has {found}; at least two classes are needed.")
@@ -101,6 +104,8 @@ def _note_joined(counts: dict[str, int], source: str) -> list[str]:
             f"{source} holds nested JSON, such as {nested[:60]!r}, as a labelling tool exports it. "
             "Put each row's class into a column of its own, and name that with --label."
         )
+    if listed := [name for name in counts if _LIST.fullmatch(name)]:
+        return [several_classes(listed)]
     for joiner in _JOINERS:
         parts = {name: frozenset(map(str.strip, name.split(joiner))) for name in counts}
         repeats = collections.Counter(parts.values())
@@ -110,12 +115,43 @@ def _note_joined(counts: dict[str, int], source: str) -> list[str]:
             if len(own) > 1 and _number(name) is None and (repeats[own] > 1 or own <= counts.keys())
         ]
         if joined:
-            return [
-                f"{WARNING}Labels such as {_quoted(joined[:2])} join several classes with "
-                f"{joiner!r}, and each combination is read as a class of its own. A row can have "
-                "only one class here, so keep one, or make a yes-or-no column for each."
-            ]
+            return [several_classes(joined)]
     return []
+
+
+def several_classes(labels: Sequence[str]) -> str:
+    """The warning for labels that each name more than one class."""
+    return (
+        f"{WARNING}Labels such as {_quoted(labels[:2])} join several classes, and each combination "
+        "is read as a class of its own. A row can have only one class here, so keep one, or make a "
+        "yes-or-no column for each."
+    )
+
+
+def _note_misspelt(counts: dict[str, int]) -> list[str]:
+    """Rare classes that are spelt almost as a common one is. They stay, as C++ would beside C."""
+
+    def letters(name: str) -> str:
+        return re.sub(r"[\W_]", "", fold(name))[:100]
+
+    # Classes that differ in a digit, as class 1 and class 10 do, are meant to differ.
+    by_digits = collections.defaultdict(list)
+    for name in counts:
+        if _number(name) is None and letters(name):
+            by_digits[re.sub(r"\D", "", name)].append(name)
+    pairs = []
+    for names in by_digits.values():
+        spelt = {name: letters(name) for name in names}
+        for name in names:
+            common = {spelt[n]: n for n in names if is_rare_beside(counts[name], counts[n])}
+            if close := difflib.get_close_matches(spelt[name], common, n=1, cutoff=0.8):
+                pairs.append(f"{name!r} ({counts[name]:,}) beside {common[close[0]]!r}")
+    if not pairs:
+        return []
+    return [
+        f"{WARNING}These rare labels are classes of their own, but may be misspelt: "
+        f"{listing(pairs)}. If so, correct them in the file."
+    ]
 
 
 def _check_classes(counts: dict[str, int], source: str, place_of: Callable[[str], str]) -> None:

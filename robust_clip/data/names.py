@@ -32,10 +32,14 @@ def strays(counts: Mapping[str, int]) -> dict[str, str]:
     for text in sorted(counts, key=lambda text: (-counts[text], text)):
         key = re.sub(r"^\+?0*(?=\d+$)", "", fold(text))
         main = commonest.setdefault(key, text)
-        count = counts[text]
-        if main != text and counts[main] >= count * (3 if count <= 2 else 10):
+        if main != text and is_rare_beside(counts[text], counts[main]):
             merged[text] = main
     return merged
+
+
+def is_rare_beside(count: int, other: int) -> bool:
+    """Whether a spelling with `count` rows may be a slip for one with `other` rows."""
+    return other >= count * (3 if count <= 2 else 10)
 
 
 def is_hidden(name: str) -> bool:

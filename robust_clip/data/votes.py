@@ -101,6 +101,8 @@ def _items(path: pathlib.Path, label: str | None, replaced: bool, hints: Hints) 
         if held.find("x_test") and held.find("y_test"):
             found.test = held.features(held.require("x_test"))
             found.tested = held.labels(held.require("y_test"), found.test.shape[0])
+        used = [held.find("x_train", "x"), *map(held.find, ("x_test", "y_test", *names))]
+        found.notes += held.note_unused(used)
         return found
     table = table_files.open_table(path, [label, *names] if label else [], hints)
     if label in table.columns and not replaced:

@@ -34,7 +34,9 @@ def test_hidden_test_labels_are_not_tested_on():
 
 
 def test_joined_and_nested_labels_are_named():
-    assert "join several classes with '#'" in warnings(sources.read((X, ["a#b", "b#a", "c"] * 4)))
+    assert "'a#b', 'b#a' join several classes" in warnings(
+        sources.read((X, ["a#b", "b#a", "c"] * 4))
+    )
     for ordinary in (["C#", "C", "F#"], ["1,5", "1", "5"], ["crane, bird", "crane", "owl"]):
         assert not warnings(sources.read((X, ordinary * 4)))
     nested = [f'[{{"id": {row}, "choices": ["cat"]}}]' for row in range(12)]

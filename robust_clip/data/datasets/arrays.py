@@ -6,7 +6,7 @@ import mmap
 import pathlib
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any
 
 import numpy as np
@@ -93,6 +93,10 @@ class Arrays:
             )
         return as_label_texts(y)
 
+    def note_unused(self, used: Collection[str | None]) -> list[str]:
+        unused = [name for name in self.names if name not in used]
+        return [f"These arrays are not used: {listing(unused)}."] if unused else []
+
     def _members(self) -> list[str]:
         with zipfile.ZipFile(self.path) as archive:
             return archive.namelist()
@@ -114,7 +118,7 @@ def encoding(as_given: bool) -> dict[str, Any]:
 def read_arrays(arrays: Arrays, label: str | None, clean_label: str | None = None) -> Dataset:
     """Reads x_train and y_train, with x_test and y_test if both are there; or x and y."""
     path = arrays.path
-    x = arrays.features(arrays.require("x_train", "x"))
+    x = arrays.features(x_name := arrays.require("x_train", "x"))
     label = arrays.require(label) if label else arrays.require("y_train", "y")
     texts, count = arrays.labels(label, x.shape[0]), x.shape[0]
     x_test, y_test, test = arrays.find("x_test"), arrays.find("y_test"), None
@@ -139,7 +143,8 @@ def read_arrays(arrays: Arrays, label: str | None, clean_label: str | None = Non
     test_split = None if test is None else Split.labelled(test, labels[count:])
     if test_split is not None and not np.isin(test_split.labels, labels[:count]).any():
         raise InputError(f"{label} and {y_test} in {path} have no class in common.")
-    notes = list(dict.fromkeys(arrays.notes + notes))
+    used = (x_name, label, x_test, y_test, clean_label and arrays.require(clean_label))
+    notes = list(dict.fromkeys(arrays.notes + notes + arrays.note_unused(used)))
     dataset = Dataset.of(x, labels[:count], classes, notes, arrays.encoding, test=test_split)
     return dataset.with_truth(truth, f"{clean_label} in {path}") if clean_label else dataset
 

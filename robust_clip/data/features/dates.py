@@ -19,7 +19,8 @@ _DATE = re.compile(
 
 def look_like(texts: Sequence[str]) -> bool:
     """Whether nearly all of these distinct texts are shaped as dates."""
-    folded = [text for text in map(fold, texts[:1000]) if text not in MISSING]
+    starts = (fold(text[:200]) for text in texts[:1000])
+    folded = [text for text in starts if text not in MISSING]
     return sum(bool(_DATE.fullmatch(text)) for text in folded) > 0.9 * len(folded)
 
 

@@ -1,6 +1,7 @@
 """Free text as sparse counts of words and of runs of characters. It needs no download."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,31 +16,45 @@ _KINDS: dict[str, dict[str, Any]] = {
     "words": {"ngram_range": (1, 2), "token_pattern": r"[^\s.,;:!?()\[\]\"/\\]+"},
     "characters": {"ngram_range": (2, 4), "analyzer": "char_wb"},
 }
-_LEARNT_FROM, _LONGEST = 50_000, 5_000
+# The terms are learnt from at most about this many texts, and this many characters.
+_LEARNT_FROM, _MOST_CHARACTERS = 50_000, 250_000_000
+# scikit-learn lists all of a text's terms before it counts them, so it gets this much at a time.
+_PIECE = 20_000
 
 
 def learn(texts: Sequence[str], most: int) -> dict[str, Any]:
     """For each kind, its commonest terms and their inverse document frequencies, as lines."""
-    sample, found = texts[:: 1 + len(texts) // _LEARNT_FROM], {}
+    step = 1 + max(len(texts) // _LEARNT_FROM, sum(map(len, texts)) // _MOST_CHARACTERS)
+    sample, found = texts[::step], {}
     for kind in _KINDS:
         try:
-            fitted = _vectorizer(kind, min_df=2, max_features=most // 2).fit(sample)
+            fitted = _vectorizer(kind, None, min_df=2, max_features=most // 2).fit(sample)
         except ValueError:  # No term occurs twice.
             continue
+        terms = "\n".join(fitted.get_feature_names_out())
         weights = " ".join(f"{weight:.3f}" for weight in fitted.idf_)
-        found[kind] = {"terms": "\n".join(fitted.get_feature_names_out()), "weights": weights}
+        found[kind] = {"terms": terms, "weights": weights, "longest": None}
     return found
 
 
 def apply(texts: Sequence[str], learnt: dict[str, Any]) -> sparse.csr_matrix:
     parts = [sparse.csr_matrix((len(texts), 0), dtype=np.float32)]
     for kind, stored in learnt.items():
-        vectorizer = _vectorizer(kind, vocabulary=stored["terms"].split("\n"))
+        # A model that does not say otherwise was trained on the first 5,000 characters of a text.
+        longest = stored.get("longest", 5_000)
+        vectorizer = _vectorizer(kind, longest, vocabulary=stored["terms"].split("\n"))
         vectorizer.idf_ = np.array(stored["weights"].split(), np.float32)
         parts.append(vectorizer.transform(texts))
     return sparse.hstack(parts, "csr")
 
 
-def _vectorizer(kind: str, **options: Any) -> TfidfVectorizer:
-    options |= {"sublinear_tf": True, "dtype": np.float32, **_KINDS[kind]}
-    return TfidfVectorizer(preprocessor=lambda text: fold(text[:_LONGEST]), **options)
+def _vectorizer(kind: str, longest: int | None, **options: Any) -> TfidfVectorizer:
+    """It reads the first `longest` characters of each text, or with None all of them."""
+    terms_of = TfidfVectorizer(preprocessor=fold, **_KINDS[kind]).build_analyzer()
+
+    def terms(text: str) -> Iterator[str]:
+        text = text[:longest]
+        pieces = (text[start : start + _PIECE] for start in range(0, len(text), _PIECE))
+        return itertools.chain.from_iterable(map(terms_of, pieces))
+
+    return TfidfVectorizer(analyzer=terms, sublinear_tf=True, dtype=np.float32, **options)

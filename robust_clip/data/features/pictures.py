@@ -11,7 +11,14 @@ from PIL import Image
 from robust_clip._src.errors import WARNING, InputError
 from robust_clip._src.progress_bar import ProgressBar
 from robust_clip.data.dataset import check_decoded_size
-from robust_clip.data.datasets.pixels import LONGEST_SIDE, Range, is_deep, to_pixels
+from robust_clip.data.datasets.pixels import (
+    LONGEST_SIDE,
+    Range,
+    check_size,
+    is_deep,
+    orientation,
+    to_pixels,
+)
 
 # A file, an open image, or [height, width, channels] bytes.
 Picture = pathlib.Path | Image.Image | np.ndarray
@@ -34,7 +41,7 @@ def survey(files: Sequence[pathlib.Path], notes: list[str]) -> tuple[np.ndarray,
     """Each image's upright height and width, and the range of those with over 8 bits a sample."""
 
     def measure(image: Image.Image) -> tuple[float, ...]:
-        turned = image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
+        turned = orientation(image) in (5, 6, 7, 8)
         values = np.asarray(image) if is_deep(image) else np.zeros(0)
         values = values[np.isfinite(values)]
         ends = (values.min(), values.max()) if values.size else (np.nan, np.nan)
@@ -62,7 +69,7 @@ def depth(pictures: Any, notes: list[str]) -> Range | None:
 
 def _opens(picture: Picture) -> bool:
     try:
-        with_picture(picture, lambda image: (image.getexif(), is_deep(image) and image.load()))
+        with_picture(picture, lambda image: (orientation(image), is_deep(image) and image.load()))
     except InputError:
         return False
     return True
@@ -91,8 +98,9 @@ def with_image(file: pathlib.Path, use: Callable[[Image.Image], _T]) -> _T:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow still refuses above 179 million pixels.
             with Image.open(file) as image:
+                check_size(image)
                 return use(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # A damaged file surfaces from Pillow as many types.
         raise InputError(
             f"{file} is not a readable image ({error}). Replace or remove it."
         ) from error

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 # Texts are tokenised this many at a time, because the library keeps much more than their ids.
 _CHUNK = 1024
+# No text has longer tokens than this on average, so what lies further need not be tokenised.
+_LONGEST_TOKEN = 100
 _E5 = re.compile(r"(^|/)(multilingual-)?e5-(small|base|large)(-v2|-unsupervised)?$", re.I)
 
 
@@ -80,6 +82,12 @@ def open_tokenizer(snapshot: Snapshot) -> "tokenizers.Tokenizer":
     return tokenizer
 
 
+def start_of(text: str, max_length: int) -> str:
+    """Enough for `max_length` tokens. A tokeniser takes 100 bytes or more for each character."""
+    most = _LONGEST_TOKEN * max_length
+    return text if len(text) <= most else re.sub(r"\s{100,}", " ", text)[:most]
+
+
 class Tokenizer:
     """Puts `prefix` before each text, and keeps its first `max_length` tokens, markers included."""
 
@@ -98,9 +106,8 @@ class Tokenizer:
         """The ids. `notes` is told how many texts were cut."""
         ids, lengths, cut = [], list[int](), 0
         for start in range(0, len(texts), _CHUNK):
-            found = self._tokenizer.encode_batch(
-                [self._prepare(text) for text in texts[start : start + _CHUNK]]
-            )
+            starts = (start_of(text, self.max_length) for text in texts[start : start + _CHUNK])
+            found = self._tokenizer.encode_batch(list(map(self._prepare, starts)))
             ids.append(np.fromiter(itertools.chain(*(text.ids for text in found)), np.int32))
             lengths += map(len, found)
             cut += sum(bool(text.overflowing) for text in found)

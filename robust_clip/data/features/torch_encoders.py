@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from PIL import Image
 
+from robust_clip.data.features.tokens import start_of
 from robust_clip.models.pretrained.hub import Snapshot
 
 INSTALL = 'pip install "robust_clip[encoders]"'
@@ -28,8 +29,9 @@ def of_text(
     model.max_seq_length = max_length or model.max_seq_length
 
     def encode(texts: Sequence[str]) -> np.ndarray:
+        starts = [start_of(text, model.max_seq_length or len(text)) for text in texts]
         vectors = model.encode(
-            list(texts), prompt=prefix, batch_size=len(texts), show_progress_bar=False
+            starts, prompt=prefix, batch_size=len(texts), show_progress_bar=False
         )
         return np.asarray(vectors)
 

@@ -1,12 +1,14 @@
 """Builds a table from typed columns."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from robust_clip._src.errors import InputError
+from robust_clip.data.labels import several_classes
 from robust_clip.data.tables.table import Table, cell_text, check_size, name_columns, text_series
 
 
@@ -15,7 +17,7 @@ def as_pandas(frame: Any) -> pd.DataFrame:
     return frame if isinstance(frame, pd.DataFrame) else frame.to_pandas()
 
 
-def from_frame(source: str, frame: Any, expected: Iterable[str] = ()) -> Table:
+def from_frame(source: str, frame: Any, expected: Collection[str] = ()) -> Table:
     """A column of equal-length vectors is spread out, and so is one of dictionaries."""
     frame = as_pandas(frame)
     check_size(source, *frame.shape)
@@ -24,6 +26,8 @@ def from_frame(source: str, frame: Any, expected: Iterable[str] = ()) -> Table:
     header: list[str] = []
     columns, notes, categories, texts = [], list[str](), set(), set()
     for name, column in frame.reset_index(drop=True).items():
+        if name in expected and column.dtype == object:
+            notes += _note_lists(column)
         for part_name, part in _parts(source, str(name), column, notes):
             header.append(part_name)
             check_size(source, len(frame), len(header))
@@ -36,6 +40,12 @@ def from_frame(source: str, frame: Any, expected: Iterable[str] = ()) -> Table:
     # Where everything is text, as after read_csv(dtype=str), the types say nothing.
     typed = any(column.dtype.kind == "f" for column in columns)
     return Table(source, named, None, notes, categories=categories, texts=texts if typed else set())
+
+
+def _note_lists(labels: pd.Series) -> list[str]:
+    several = (cell for cell in labels if isinstance(cell, np.ndarray | list) and len(cell) > 1)
+    shown = [str(list(map(cell_text, cell))) for cell in itertools.islice(several, 1)]
+    return [several_classes(shown)] if shown else []
 
 
 def _parts(

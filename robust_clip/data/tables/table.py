@@ -180,7 +180,8 @@ def as_texts(column: pd.Series) -> pd.Series:
 
 
 def text_series(values: Any) -> pd.Series:
-    return pd.Series(values, dtype=pd.ArrowDtype(pa.large_string()))
+    # Given a list, pandas would first pad every text to the length of the longest.
+    return pd.Series(pd.arrays.ArrowExtensionArray(pa.array(values, pa.large_string())))
 
 
 def name_columns(
