@@ -16,12 +16,12 @@ from robust_clip._src.errors import WARNING, log_notes
 from robust_clip.data import memory
 from robust_clip.data.dataset import Dataset, MixedRows, Split
 from robust_clip.data.datasets import arrays
-from robust_clip.data.features import pipeline
+from robust_clip.data.features import grouping, pipeline
 from robust_clip.data.hints import Hints
 from robust_clip.data.labels import MAX_CLASSES
 from robust_clip.data.tables import frames
 from robust_clip.experiment.config import Config
-from robust_clip.fit import fitted, folds
+from robust_clip.fit import fitted
 from robust_clip.fit.ensemble import Ensemble
 from robust_clip.runs import storage, version1
 
@@ -211,7 +211,7 @@ def _to_learn_from(split: Split, sample_weight: Any) -> tuple[np.ndarray, np.nda
         raise ValueError("sample_weight must be a number of 0 or more for each row.")
     if len(np.unique(split.labels[weights > 0])) < 2:
         raise ValueError("sample_weight is zero in all classes, or all but one; two are needed.")
-    order = np.lexsort((split.labels, folds.digests(*split.parts())))
+    order = np.lexsort((split.labels, grouping.digests(*split.parts())))
     if not (weights % 1).any() and weights.mean() <= 4:
         return np.repeat(order, weights[order].astype(int)), None
     return order[weights[order] > 0], weights

@@ -1,26 +1,17 @@
-"""A reviewer's decisions: how a file holds them, and how they find their rows and add up."""
+"""A reviewer's decisions, and how they find their rows and add up."""
 
 import dataclasses
-import pathlib
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
 from robust_clip._src.errors import WARNING, InputError, listing, suggestion
-from robust_clip.data.hints import Hints
 from robust_clip.data.labels import UNLABELLED
 from robust_clip.data.names import fold
 from robust_clip.data.noise_files import class_of
-from robust_clip.data.tables import table_files
-from robust_clip.data.tables.table import as_texts
 from robust_clip.fit.fingerprints import Fingerprint
 from robust_clip.fit.identity import RowIndex, Unplaced
-from robust_clip.reports import exports
 
 # The label that takes a decision back. The brackets keep it apart from any likely class.
 WITHDRAWN = "<withdrawn>"
-# The label of a line that nobody has decided yet, since a blank one would drop its row.
-FILL_IN = "<fill in>"
 # The list of rows, on the page, from which a decision comes unless its line names another; and
 # how the name of a random sample's list begins.
 SUSPECTS, SAMPLE = "suspects", "sample"
@@ -57,51 +48,6 @@ class Decision:
 
     def __str__(self) -> str:
         return self.item or ("a row" if self.row is None else f"row {self.row}")
-
-
-def as_csv(decisions: Iterable[Decision]) -> str:
-    return exports.as_csv([COLUMNS, *(decision.to_json().values() for decision in decisions)])
-
-
-def read(file: str, id_column: str | None, encoding: str | None) -> list[Decision]:
-    """The lines of a file, not yet placed. `id_column` is that of the data."""
-    path = pathlib.Path(file).expanduser()
-    # The page writes UTF-8 with a mark, whatever the encoding of the data.
-    encoding = None if path.read_bytes().startswith(b"\xef\xbb\xbf") else encoding
-    if _is_only_a_header(path, encoding):
-        return []
-    table = table_files.open_table(path, ["row", "label"], Hints(encoding, header=True))
-
-    def column(name: str | None) -> list[str]:
-        header = name and table.find(name)
-        return as_texts(table.columns[header]).tolist() if header else [""] * len(table)
-
-    needs = (
-        f"Decisions need the column label, and fingerprint{', item' if id_column else ''} or row."
-    )
-    if not table.find("label"):
-        raise table.lacks("label", needs)
-    own_id = id_column and id_column not in COLUMNS and table.find(id_column)
-    items, prints = column(own_id or "item"), column("fingerprint")
-    numbers = np.full(len(table), np.nan)
-    if header := table.find("row"):
-        numbers = table.numerals(header).read("," if table.delimiter == ";" else ".")
-    elif not any(prints) and not (id_column and any(items)):
-        raise table.lacks("row", needs)
-    found = []
-    lines = zip(column("label"), column("given_label"), column("list"), strict=True)
-    for entry, (label, given, list_name) in enumerate(lines):
-        if label.strip().lower() == FILL_IN:
-            continue
-        line = f"line {table.lines[entry]}" if table.lines is not None else f"entry {entry + 1}"
-        source, fingerprint = f"{file}, {line}", prints[entry].strip()
-        if fingerprint and not Fingerprint.parse(fingerprint):
-            raise InputError(f"{source}: {fingerprint!r} is not a fingerprint from suspects.csv.")
-        row = int(numbers[entry]) if numbers[entry] % 1 == 0 else None
-        item = items[entry] if fingerprint or id_column else ""
-        list_name = list_name.strip() or SUSPECTS
-        found.append(Decision(row, label.strip(), given, item, fingerprint, list_name, source))
-    return found
 
 
 def is_check(decision: Decision) -> bool:
@@ -241,13 +187,3 @@ def _spelling(text: str, classes: Sequence[str]) -> str:
     if label != UNLABELLED:
         return classes[label]
     return WITHDRAWN if fold(text) == WITHDRAWN else text.strip()
-
-
-def _is_only_a_header(path: pathlib.Path, encoding: str | None) -> bool:
-    if table_files.kind_of(path) == "parquet":
-        return False
-    try:
-        rows = table_files.open_cells(path, 1, encoding)
-    except InputError:  # It has more rows, or a fault that reading it as a table will name.
-        return False
-    return bool(rows) and "label" in map(fold, rows[0][1])

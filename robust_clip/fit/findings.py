@@ -11,8 +11,8 @@ from robust_clip.audit.label_errors import CANNOT_JUDGE, Audit
 from robust_clip.audit.noise_rate import Shares
 from robust_clip.audit.proportions import clopper_pearson
 from robust_clip.data.dataset import Dataset, Split
+from robust_clip.data.features import grouping
 from robust_clip.data.labels import UNLABELLED
-from robust_clip.fit import folds
 from robust_clip.fit.fitted import Fitted, judge, with_features
 from robust_clip.fit.identity import RowIndex
 from robust_clip.fit.inputs import Ids, Inputs
@@ -206,7 +206,7 @@ def conflicts(dataset: Dataset, test_ids: Ids | None) -> list[list[Record]]:
     sets: dict[bytes, list[tuple[str, int, int]]] = {}
     for name, (split, _) in splits.items():
         for key, row, label in (
-            zip(folds.digests(*split.parts()), split.rows, split.labels, strict=True)
+            zip(grouping.digests(*split.parts()), split.rows, split.labels, strict=True)
             if split
             else ()
         ):

@@ -9,8 +9,9 @@ from scipy import special
 from robust_clip._src.errors import WARNING, listing
 from robust_clip.audit.label_errors import Audit, audit
 from robust_clip.data.dataset import Dataset
+from robust_clip.data.features import grouping
 from robust_clip.data.features.scaling import Scaling
-from robust_clip.fit import caveats, folds
+from robust_clip.fit import caveats
 from robust_clip.fit.cross_validation import CrossValidation
 from robust_clip.fit.ensemble import Ensemble
 from robust_clip.runs import storage
@@ -95,7 +96,7 @@ def with_features(found: Audit, fitted: Fitted) -> tuple[Audit, np.ndarray]:
     train, groups = fitted.validation.raw, fitted.validation.folds.groups
     dense, terms = train.parts()
     # Not the networks' inputs, whose ranks would hide how far out a row lies.
-    points = folds.sketch(dense, terms, Scaling.fit(dense))
+    points = grouping.sketch(dense, terms, Scaling.fit(dense))
     order = np.argsort(train.rows, kind="stable")
     if caveats.neighbours_leak(points[order], train.labels[order], groups[order]):
         found = found.doubting(

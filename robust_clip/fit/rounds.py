@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 
 from robust_clip._src.errors import WARNING, InputError
-from robust_clip.fit import decisions
+from robust_clip.fit import decision_files, decisions
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.identity import RowIndex
 from robust_clip.runs import ownership, storage
@@ -95,9 +95,9 @@ def news(
                 f"{directory.path / TABLE} has been edited. Move it to a disk, and give it as "
                 "--decisions."
             )
-        files.append(decisions.read(str(directory.path / TABLE), id_column, None))
+        files.append(decision_files.read(str(directory.path / TABLE), id_column, None))
     if file and _is_new(file, review, directory):
-        lines = decisions.read(file, id_column, encoding)
+        lines = decision_files.read(file, id_column, encoding)
         known = {(d.fingerprint, d.label, d.list) for d in review.decisions if d.fingerprint}
         changed = {d.fingerprint for d in lines if (d.fingerprint, d.label, d.list) not in known}
         files.append([line for line in lines if line.fingerprint in changed])
@@ -152,7 +152,7 @@ def write_table(directory: RunDirectory, review: Review) -> list[str]:
         path.rename(kept)
         notes.append(f"Your edits to {TABLE} are taken in, and your copy is now {kept.name}.")
     if review.decisions or review.round:
-        ownership.write(directory.path, {TABLE: decisions.as_csv(review.decisions)})
+        ownership.write(directory.path, {TABLE: decision_files.as_csv(review.decisions)})
     return notes
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from robust_clip.audit import Measurement, Sample, draw_sample, measure
 from robust_clip.data.labels import UNLABELLED
-from robust_clip.fit import decisions
+from robust_clip.fit import decision_files, decisions
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.findings import Findings
 from robust_clip.fit.identity import RowIndex
@@ -56,12 +56,14 @@ class NamedSample:
         """Its stored form, and a file of decisions in which only the labels are missing."""
         arrays = {name: values.tolist() for name, values in vars(self.drawn).items()}
         lines = (
-            Decision(row, decisions.FILL_IN, index.labels[row], index.items[row], known, self.name)
+            Decision(
+                row, decision_files.FILL_IN, index.labels[row], index.items[row], known, self.name
+            )
             for row, known in zip(self.drawn.rows.tolist(), self.fingerprints, strict=True)
         )
         return {
             STORED: storage.versioned(vars(self) | {"drawn": arrays}),
-            TABLE: decisions.as_csv(lines),
+            TABLE: decision_files.as_csv(lines),
         }
 
     def within(self, index: RowIndex) -> "NamedSample | None":
