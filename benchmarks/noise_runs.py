@@ -67,7 +67,7 @@ class Runs:
     def _prepare(self, settings: Settings) -> task.Task:
         if (source := settings["dataset"]).endswith(TEXTS):
             settings = settings | {"dataset": _with_tables(source)}
-        return task.prepare(Config(**settings), self._read)
+        return task.prepare(Config(group="none", **settings), self._read)  # As the papers split.
 
     def _train(self, settings: Settings) -> Scores:
         try:

@@ -49,7 +49,9 @@ def main(arguments: list[str]) -> None:
 
     if recipe != "standin":
         trial = {"loss": "ce,gce", "clip": "cl", "tau": "2,10", "noise_rate": "0.6", "seed": "0"}
-        trials = experiment.configs(f"{recipe}.flags", validation_fraction="0.1", **changes | trial)
+        trials = experiment.configs(
+            f"{recipe}.flags", validation_fraction="0.1", group="none", **changes | trial
+        )
         choices = choose_tau(experiment.sweep(name, trials))
         experiment.save_table(f"{name}_tau", choices)
         if flags["tau"] == "validated":

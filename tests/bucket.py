@@ -35,6 +35,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
             self.server.created.append(body)
         if bucket != "b":
             return self.reply(404)
+        source, copies, target = name.partition("/rewriteTo/b/b/o/")
+        if copies:
+            objects[target] = objects[source]
+            return self.reply(200, {"done": True})
         if query.get("uploadType") == "resumable":
             target = urllib.parse.quote(json.loads(body)["name"], safe="")
             place = f"http://127.0.0.1:{self.server.server_port}/upload/b/b/o/{target}"

@@ -1,15 +1,15 @@
 """Writes a CSV with a prediction and a score per class for each new example, in input order."""
 
-import csv
 import sys
 
-from robust_clip._src.errors import InputError
 from robust_clip._src.settings import TEXT, one_of
 from robust_clip.cli import runtime
 from robust_clip.cli.flags import Flags
+from robust_clip.data import sources
 from robust_clip.data.hints import Hints
 from robust_clip.experiment.trained import WEIGHTS, load, predictions_csv
-from robust_clip.runs import storage
+from robust_clip.runs import predictions_file, storage
+from robust_clip.runs.access import Access
 
 
 def main(arguments: list[str]) -> None:
@@ -23,8 +23,8 @@ def main(arguments: list[str]) -> None:
     flags.parse(arguments)
     flags.require("workdir", "dataset")
     output = storage.as_folder(flags["output"]) if flags["output"] else None
-    if output is not None and output.exists() and not _is_replaceable(output):
-        raise InputError(f"--output={output} exists and does not hold predictions. Name another.")
+    if output is not None:
+        predictions_file.check(output)
     runtime.use_compilation_cache()
     run = load(flags["workdir"], flags.texts().get("model"))
     text = predictions_csv(
@@ -36,20 +36,9 @@ def main(arguments: list[str]) -> None:
     )
     if output is None:
         sys.stdout.buffer.write(text.encode())
-    elif output.exists() and not output.is_file():
+    elif output.exists() and not output.is_file() and not output.is_dir():
         output.write_bytes(text.encode())  # A device or a pipe must not be renamed over.
     else:
-        storage.write(output, text)
+        access = run._access | Access.of(sources.files_of(flags["dataset"], flags["data_dir"]))
+        predictions_file.write(output, text.encode(), access)
         print(f"Predictions are in {flags['output']}")
-
-
-def _is_replaceable(path: storage.Folder) -> bool:
-    """Earlier predictions may go. Anything else, such as the input itself, would be lost."""
-    if not path.is_file():
-        return not path.is_dir()
-    with path.open(encoding="utf-8", errors="replace", newline="") as file:
-        header = next(csv.reader([file.readline(2**17)]), [])
-    # A further column is someone's work on the predictions.
-    scores = header[1 : -1 if header[-1:] == ["file"] else None]
-    ours = header[:1] == ["prediction"] and scores and all(s.startswith("p_") for s in scores)
-    return bool(ours) or not path.stat().st_size

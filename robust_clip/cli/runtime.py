@@ -18,7 +18,7 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from robust_clip._src.errors import InputError, RunError, Stopped
 from robust_clip.cli.flags import Flags
-from robust_clip.data.datasets.download import cache_folder
+from robust_clip.data.datasets.download import private_cache
 from robust_clip.experiment import options
 from robust_clip.experiment.config import Config
 from robust_clip.models import MODELS
@@ -95,11 +95,9 @@ def use_compilation_cache() -> None:
 
 def _folder_for_programs() -> pathlib.Path | None:
     try:
-        folder = cache_folder() / "compiled"
-        folder.mkdir(parents=True, exist_ok=True)
+        return private_cache("compiled")  # A program may hold constants, such as a column's mean.
     except (OSError, RuntimeError):
         return None  # No writable home: compile each time.
-    return folder
 
 
 def run(command: Callable[[list[str]], int | None]) -> NoReturn:

@@ -14,6 +14,7 @@ from robust_clip.data.dataset import Dataset
 from robust_clip.data.datasets import arrays, canonical
 from robust_clip.data.datasets.download import is_url
 from robust_clip.data.hints import NO_HINTS, Hints
+from robust_clip.data.names import is_hidden
 
 NAMES = ("digits", *canonical.SOURCES)
 PHOTO_SETS = ("animal10n", "clothing1m", "webvision", "webvision50")
@@ -24,6 +25,22 @@ def is_path(source: str) -> bool:
     """Whether a value of --dataset is the path of a file or folder, and not a name."""
     is_name = source in NAMES or source.startswith(("tfds:", LIST))
     return not is_name and (source not in PHOTO_SETS or os.path.exists(source))
+
+
+def files_of(source: str, data_dir: str | None) -> list[pathlib.Path]:
+    """What a value of --dataset reads of the user's own, apart from pictures that a file names."""
+    if source in NAMES:
+        return []
+    if is_path(source):
+        path = pathlib.Path(source).expanduser()
+        inner = path.rglob("*") if path.is_dir() else ()
+        return [path, *(file for file in inner if not is_hidden(file.name))]
+    folder = [pathlib.Path(data_dir)] if data_dir and not is_url(data_dir) else []
+    if not source.startswith(LIST):
+        return folder
+    from robust_clip.data.datasets import lists
+
+    return [*lists.paths(source.removeprefix(LIST)), *folder]
 
 
 def read(

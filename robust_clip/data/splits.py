@@ -16,15 +16,32 @@ def stratified_order(labels: np.ndarray, random: np.random.RandomState) -> np.nd
 
 
 def hold_out(
-    labels: np.ndarray, fraction: float, random: np.random.RandomState
+    labels: np.ndarray,
+    fraction: float,
+    random: np.random.RandomState,
+    groups: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The rows kept and the rows held out, stratified. Each class keeps at least one."""
-    order = stratified_order(labels, random)
-    spare = order[_rank_in_class(labels[order]) < np.bincount(labels)[labels[order]] - 1]
-    held = np.zeros(len(labels), bool)
-    held[spare[: max(1, round(fraction * len(labels)))]] = True
-    if not held.any():
+    """The rows kept and the rows held out, stratified. Each class keeps at least one.
+
+    Rows with the same number in `groups` go together, so the share may be a little off.
+    """
+    group = np.arange(len(labels)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    sizes, wanted = np.bincount(group), max(1, round(fraction * len(labels)))
+    # A group counts as of the rarest class in it, which is the one that most needs its share.
+    by_rarity = np.lexsort((np.bincount(labels)[labels], group))
+    classes = labels[by_rarity[sizes.cumsum() - sizes]]
+    order = stratified_order(classes, random)
+    spare = order[_rank_in_class(classes[order]) < np.bincount(classes)[classes[order]] - 1]
+    if not spare.size and groups is None:
         raise InputError("Every class has a single example, so none can be held out.")
+    if not spare.size:
+        raise InputError(
+            "Each class lies in a single group, or is copies of one row, so none can be held out. "
+            "To split row by row all the same, add --group=none."
+        )
+    # A group that is larger than the whole share would be all that is tested on.
+    spare = spare[sizes[spare] <= max(wanted, sizes[spare].min())]
+    held = np.isin(group, spare[: 1 + np.abs(sizes[spare].cumsum() - wanted).argmin()])
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 

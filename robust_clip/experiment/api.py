@@ -83,8 +83,9 @@ class Sweep(Sequence[Run]):
 
         if (place := folder or self._workdir) is None:
             raise InputError("This sweep has no workdir, so name a folder for its report.")
-        entries = self._outcome.entries
-        return report.write(storage.as_folder(place), entries, self.skipped, names, last_epochs)[0]
+        entries, access = self._outcome.entries, self._outcome.access
+        target = storage.as_folder(place)
+        return report.write(target, entries, self.skipped, names, last_epochs, access)[0]
 
 
 def train(dataset: Any = None, **flags: Any) -> Run:

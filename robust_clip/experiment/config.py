@@ -129,7 +129,13 @@ SETTINGS: dict[str, Setting] = {
         BOOLEAN, "With --noheader, a table's columns are column1, column2 and so on."
     ),
     "id": Setting(TEXT, "The column that names each row."),
-    "ignore": Setting(TEXT, "Columns to leave out, separated by colons."),
+    "ignore": Setting(TEXT, "Columns to leave out, and never to show, separated by colons."),
+    "group": Setting(
+        TEXT,
+        "Columns whose equal values keep rows on one side of the test and validation splits. "
+        "Copies, near-copies and columns such as customer_id do so unasked. With none, rows are "
+        "split one by one.",
+    ),
     "categorical": Setting(TEXT, "Columns to read as categories, such as postcodes."),
     "encoder": Setting(
         TEXT,

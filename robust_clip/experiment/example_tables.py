@@ -62,7 +62,7 @@ def export_labels(task: Task, folder: storage.Folder) -> None:
     path = folder / "labels.csv"
     if path.exists() and path.read_bytes() != text.encode():
         raise InputError(f"{path} exists and holds something else. Move it, and export again.")
-    storage.write(path, text)
+    storage.write(path, text, task.access)
 
 
 def _as_csv(columns: Mapping[str, Any], order: np.ndarray) -> str:

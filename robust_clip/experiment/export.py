@@ -3,7 +3,6 @@
 import json
 import pathlib
 import shutil
-import tempfile
 from collections.abc import Mapping
 
 import numpy as np
@@ -19,7 +18,7 @@ from robust_clip.models.pretrained.embeddings import Patches, resize_positions
 from robust_clip.models.pretrained.fine_tuned import FineTuned
 from robust_clip.models.pretrained.hub import Snapshot
 from robust_clip.models.pretrained.transformer import HEAD, Config
-from robust_clip.runs import storage
+from robust_clip.runs import staging, storage
 from robust_clip.runs.run_directory import Record
 from robust_clip.training.classifier import Classifier
 
@@ -61,12 +60,12 @@ def export(run: Run, output: str, weights: str = "last") -> list[str]:
     }
     with storage.writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial") as scratch:
-            (partial := pathlib.Path(scratch, "model")).mkdir()
+        with staging.inside(folder.parent) as partial:
             _write_json(partial / "config.json", config)
             stored = safetensors.numpy.save(dict(arrays), {"format": "pt"})
             (partial / "model.safetensors").write_bytes(stored)
             _write_preprocessing(partial, model.snapshot, origin)
+            run._access.restrict(partial)
             partial.replace(folder)
     return _left_to_the_caller(model.snapshot, run._data["encoding"])
 

@@ -20,9 +20,11 @@ from robust_clip._src.settings import Kind, Setting, as_text
 from robust_clip.experiment import config, example_tables, sweep_folder, task, train
 from robust_clip.experiment.config import Config
 from robust_clip.experiment.own import Own
+from robust_clip.experiment.related_rows import ROW_BY_ROW
 from robust_clip.experiment.trained import Run
 from robust_clip.reports import comparison, summary, tuning
-from robust_clip.runs import storage
+from robust_clip.runs import storage, version3
+from robust_clip.runs.access import ANYONE, Access
 from robust_clip.runs.recorder import CHECKPOINT_SECONDS
 from robust_clip.runs.run_directory import Record, RunDirectory, identity
 from robust_clip.training import cluster
@@ -39,11 +41,12 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """Every run that was asked for, and why any combination was skipped."""
+    """Every run that was asked for, why any combination was skipped, and who may read the data."""
 
     entries: list[summary.Entry]
     configs: list[Config]
     skipped: list[str]
+    access: Access
 
 
 def cross(given: Mapping[str, Any]) -> list[Config]:
@@ -84,14 +87,27 @@ def sweep(
     writes, loader = directory if cluster.is_writer() else None, functools.lru_cache(4)(task.read)
     begun = cluster.share(sweep_folder.begun(writes))
 
-    def prepare(given: Config) -> task.Task:
+    row_by_row = cluster.share(sweep_folder.split_row_by_row(writes))
+    if writes and version3.has_split_row_by_row(writes.description() or {}):
+        _log.info(version3.KEEPS_ITS_SPLIT)
+
+    def prepare_as_given(given: Config) -> task.Task:
         # All the runs on one file keep the encoding with which the first of them began.
         same = (s for s in begun if _is_same_file(s["config"]["dataset"], given.dataset))
         return task.prepare(
             given, loader, next(filter(None, (task.as_begun(given, s) for s in same)), None)
         )
 
-    possible, records, skipped = _check(configs, prepare)
+    def prepare(given: Config) -> task.Task:
+        """A run that was planned with its rows split one by one keeps that split."""
+        if row_by_row and "group" not in given:
+            ready = prepare_as_given(given.replace(group=ROW_BY_ROW))
+            if sweep_folder.apart_from_its_rule(_record(given, ready)) in row_by_row:
+                return ready
+        return prepare_as_given(given)
+
+    possible, records, skipped, access = _check(configs, prepare)
+    writes = writes and RunDirectory(writes.path, access)
     records = [record | marks for record in records]
     with contextlib.ExitStack() as stack:
         if writes and not only_plan and shard[1] == 1:  # Shards lock only their own runs.
@@ -136,7 +152,7 @@ def sweep(
     if cluster.is_writer() and shard[1] == 1 and not only_plan:
         for warning in (*tuning.select(entries).warnings, *comparison.unequal_help(entries)):
             _log.warning("Warning: %s", warning)
-    return Outcome(entries, possible, skipped)
+    return Outcome(entries, possible, skipped, access)
 
 
 def tunable(tune: str | Sequence[str], configs: Sequence[Config]) -> list[str]:
@@ -187,28 +203,38 @@ def _values(name: str, value: Any) -> list[Any]:
     return values
 
 
+def _record(given: Config, ready: task.Task) -> Record:
+    """What a sweep stores of one run."""
+    return {
+        "given": given.to_json(),
+        "config": ready.settings.to_json(),
+        "data": {"source": ready.source, "fingerprint": ready.fingerprint},
+    }
+
+
 def _check(
     configs: Sequence[Config], prepare: Callable[[Config], task.Task]
-) -> tuple[list[Config], list[Record], list[str]]:
-    """The distinct configurations that can run, what is stored of each, and why others cannot."""
+) -> tuple[list[Config], list[Record], list[str], Access]:
+    """The distinct runs that are possible, their records, why others are not, and who may read."""
     found: dict[str, tuple[Config, Record]] = {}
     skipped: dict[str, None] = {}
+    kept_together: dict[str, None] = {}
+    access = ANYONE
     for given in configs:
         try:
             ready = prepare(given)
         except Incompatible as error:
             skipped[str(error)] = None
             continue
-        record = {
-            "given": given.to_json(),
-            "config": ready.settings.to_json(),
-            "data": {"source": ready.source, "fingerprint": ready.fingerprint},
-        }
+        record, access = _record(given, ready), access | ready.access
         found.setdefault(identity(record), (given, record))
+        if ready.related:
+            kept_together[ready.related.note] = None
     if not found:
         raise Incompatible(" ".join(skipped))
-    for note in ready.notes:
+    for note in dict.fromkeys(ready.notes) | kept_together:
         _log.info(note)
     for reason in skipped if cluster.is_writer() else ():
         _log.warning("Skipped: %s", reason)
-    return [given for given, _ in found.values()], [r for _, r in found.values()], list(skipped)
+    possible, records = zip(*found.values(), strict=True)
+    return list(possible), list(records), list(skipped), access

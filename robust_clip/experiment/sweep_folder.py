@@ -9,6 +9,7 @@ from collections.abc import Callable
 from robust_clip._src.errors import InputError
 from robust_clip._src.settings import as_text
 from robust_clip.experiment.config import Config
+from robust_clip.experiment.related_rows import ROW_BY_ROW
 from robust_clip.experiment.task import READING, Task
 from robust_clip.reports import summary, tuning
 from robust_clip.runs import storage, version2
@@ -33,6 +34,7 @@ def plan(
             _find_source(record, prepare)
         skipped = list(dict.fromkeys(earlier.get("skipped", []) + skipped))
         directory.describe({"command": "sweep", "runs": stored, "skipped": skipped})
+        directory.restrict("sweep")
     return named
 
 
@@ -40,7 +42,7 @@ def begun(directory: RunDirectory | None) -> list[Record]:
     """For each way in which the sweep has read a file, the description of a run that did so."""
     found: dict[str, Record] = {}
     for name, record in ((directory and directory.description()) or {}).get("runs", {}).items():
-        key = str([record["config"].get(flag) for flag in ("dataset", *READING)])
+        key = str([record["config"].get(flag) for flag in ("dataset", "group", *READING)])
         with contextlib.suppress(InputError):  # A damaged run is named when its turn comes.
             if (
                 directory
@@ -49,6 +51,21 @@ def begun(directory: RunDirectory | None) -> list[Record]:
             ):
                 found[key] = stored
     return list(found.values())
+
+
+def split_row_by_row(directory: RunDirectory | None) -> list[str]:
+    """The planned runs that split row by row without having been asked to."""
+    runs = ((directory and directory.description()) or {}).get("runs", {}).values()
+    return [
+        apart_from_its_rule(run)
+        for run in runs
+        if run["config"]["group"] == ROW_BY_ROW and "group" not in run["given"]
+    ]
+
+
+def apart_from_its_rule(record: Record) -> str:
+    """A run's identity, whichever rule for tau it goes on with."""
+    return identity(record | {"config": record["config"] | {"tau_rule": None}})
 
 
 def summarize(directory: RunDirectory) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from robust_clip._src.errors import WARNING, InputError
+from robust_clip._src.errors import InputError
 from robust_clip._src.randomness import stream
 from robust_clip.data import records, sources, splits
 from robust_clip.data.dataset import Dataset, Split
@@ -18,11 +18,20 @@ from robust_clip.data.features import damage, pipeline
 from robust_clip.data.features.crops import Crop
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.hints import Hints
-from robust_clip.experiment import assembly, corruption, defaults, fine_tuning, judging
+from robust_clip.experiment import (
+    assembly,
+    corruption,
+    defaults,
+    fine_tuning,
+    judging,
+    related_rows,
+)
 from robust_clip.experiment.config import Config, Resolved, pretrained_name
 from robust_clip.experiment.own import Own
+from robust_clip.experiment.related_rows import AUTOMATIC, ROW_BY_ROW
 from robust_clip.experiment.warm_start import WarmStart
 from robust_clip.models.model import Weights
+from robust_clip.runs.access import Access
 from robust_clip.training import classifier
 from robust_clip.training.job import Data, Job
 from robust_clip.training.progress import flatten
@@ -45,12 +54,18 @@ READING: tuple[str, ...] = (
 
 
 class Loaded(NamedTuple):
-    """The data as features, their hash, any saved weights, and the data as it was read."""
+    """The data as features, their hash, any saved weights, and the data as it was read.
+
+    Attributes:
+      related: Gives the related rows among so many first ones, or with None among all.
+    """
 
     dataset: Dataset
     contents: str
     warm_start: WarmStart | None
     raw: Dataset
+    access: Access
+    related: Callable[[int | None], related_rows.Related | None]
 
 
 Loader = Callable[..., Loaded]
@@ -64,6 +79,8 @@ class Task:
       source: Hashes of the examples and of any noisy labels that were read, whatever the seed.
       fingerprint: A hash of the data and of the labels that this run drew.
       knows_truth: Whether `corrupted` can be believed. A user's own labels may be wrong unseen.
+      access: Who may read the files that it was made from.
+      related: The rows that its splits keep together, if any.
       judged: With --judge, the soft targets of `train`.
       damaged: The pictures left out of the test and validation splits for being unreadable.
     """
@@ -79,6 +96,8 @@ class Task:
     notes: tuple[str, ...]
     knows_truth: bool
     warm_start: WarmStart | None
+    access: Access
+    related: related_rows.Related | None
     judged: judging.Judging | None = None
     damaged: tuple[str, ...] = ()
 
@@ -154,14 +173,27 @@ def read(
     held = source.value if isinstance(source, Own) else source
     raw = sources.read(held, data_dir, label, clean_label, hints)
     warm_start = WarmStart.read(init_from) if init_from else None
+    groups, stored = related_rows.group_columns(raw, hints), json.loads(begun)
+    hints = dataclasses.replace(hints, group=groups)
+    if stored and tuple(stored["encoding"].get("groups", ())) != groups:
+        stored = None  # A column that is a group is no feature.
     earlier = warm_start and warm_start.data
     # A table's columns must mean to the saved weights what they meant then.
     is_table = earlier and earlier["encoding"].get("kind") == raw.encoding.get("kind") == "table"
     if earlier and is_table and not hints.pretrained and "pretrained" not in earlier["encoding"]:
         dataset = pipeline.encode(raw, hints, earlier, same_rows=False)
     else:
-        dataset = pipeline.encode(raw, hints, json.loads(begun))
-    return Loaded(dataset, dataset.fingerprint(), warm_start, raw)
+        dataset = pipeline.encode(raw, hints, stored)
+    if "groups" in dataset.encoding or groups:
+        dataset = dataclasses.replace(dataset, encoding=dataset.encoding | {"groups": list(groups)})
+    files = [] if isinstance(source, Own) else sources.files_of(source, data_dir)
+    files += pipeline.named_pictures(raw.train.store, dataset.encoding)
+
+    @functools.cache
+    def related(count: int | None) -> related_rows.Related | None:
+        return related_rows.find(raw, splits.first_rows(dataset, count) if count else dataset)
+
+    return Loaded(dataset, dataset.fingerprint(), warm_start, raw, Access.of(files), related)
 
 
 def as_begun(given: Config, stored: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -186,7 +218,9 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
         Hints.of(given), as_given=as_given, pretrained=pretrained_name(given.model)
     )
     reading = begun and {name: value for name, value in begun.items() if name != "judge"}
-    dataset, contents, warm_start, raw = loader(*files, hints, json.dumps(reading))
+    dataset, contents, warm_start, raw, access, find_related = loader(
+        *files, hints, json.dumps(reading)
+    )
     whole = dataset
     if given.first_rows:
         dataset = splits.first_rows(dataset, *given.first_rows)
@@ -198,12 +232,22 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
         dataset = _unscaled(settings, dataset)
     notes = [*dataset.notes, *defaults.ignored(given, settings)]
 
-    clean, test = _split(settings, dataset, notes)
+    related = None
+    if given.group != ROW_BY_ROW and (dataset.test is None or settings.validation_fraction):
+        related = find_related(given.first_rows and given.first_rows[0])
+        notes += [related.note] if related else []
+    if given.group in (None, AUTOMATIC):
+        # If nothing was found, this is the run that --group=none gives, and is pooled with it.
+        is_grouped = related or dataset.encoding.get("groups")
+        settings = Resolved({**settings, "group": AUTOMATIC if is_grouped else ROW_BY_ROW})
+
+    clean, test = _split(settings, dataset, related, notes)
     clean, labels = corruption.corrupt(settings, dataset, clean, notes)
     train, corrupted, validation = clean.relabel(labels), labels != clean.labels, None
     if settings.validation_fraction:
         random = stream(settings.seed, "validation")
-        kept, held = splits.hold_out(labels, settings.validation_fraction, random)
+        groups = related.codes[train.rows] if related else None
+        kept, held = splits.hold_out(labels, settings.validation_fraction, random, groups)
         train, corrupted, validation = train.take(kept), corrupted[kept], train.take(held)
     # Scores need every process to agree on the examples. Training finds its damage as it goes.
     test, damaged = damage.readable(test)
@@ -217,6 +261,7 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
     extra = warm_start.checksum if warm_start else b""
     matrix = pathlib.Path(settings.transition or "").expanduser()
     extra += matrix.read_bytes() if matrix.is_file() else b""
+    extra += related.codes.tobytes() if related else b""  # They decide the splits.
     judged = None
     if settings.judge:
         stored = begun.get("judge") if begun else None
@@ -241,6 +286,8 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
         notes=tuple(notes),
         knows_truth=knows_truth,
         warm_start=warm_start,
+        access=access | Access.of(_other_files(given)),
+        related=related,
         judged=judged,
         damaged=tuple(damaged),
     )
@@ -249,7 +296,8 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
         job = task.assemble(task.scaling)
     else:
         job = task.assemble(Scaling.identity(train.example_shape[-1]))
-        notes += _warn_of_scaled_ids(settings, job)
+        if "scale" not in given and not begun:
+            _refuse_what_may_be_ids(settings, job)
     if warm_start:
         shapes = classifier.shapes(job.model, train.example_shape)
         notes += warm_start.check(shapes, on_pretrained=bool(hints.pretrained))
@@ -268,25 +316,36 @@ def _unscaled(settings: Resolved, dataset: Dataset) -> Dataset:
     return dataclasses.replace(dataset, encoding=typed)
 
 
-def _warn_of_scaled_ids(settings: Resolved, job: Job) -> list[str]:
+def _refuse_what_may_be_ids(settings: Resolved, job: Job) -> None:
     train = job.data.train
     is_picture = train.store.dtype == np.uint8 and len(train.example_shape) == 3
     if not settings.own_model or is_picture:
-        return []
+        return
     names = flatten(classifier.shapes(job.model, train.example_shape))
     sample = train.spread(256).features(slice(None))
     if any(name.endswith(".embedding") for name in names) and not (sample % 1).any():
-        return [
-            f"{WARNING}The inputs are whole numbers and the model has an embedding, but they are "
-            "standardised before it sees them. If they are ids, use --scale=none."
-        ]
-    return []
+        raise InputError(
+            "The inputs are whole numbers and the model has an embedding. If they are ids, which "
+            "standardising would destroy, add --scale=none. If not, add --scale=standard."
+        )
 
 
-def _split(settings: Resolved, dataset: Dataset, notes: list[str]) -> tuple[Split, Split]:
+def _other_files(given: Config) -> list[str]:
+    """The files, beside the data, that a run learns from."""
+    named = (given.noisy_labels, given.judge, given.init_from, given.transition)
+    files = [name for name in named if name and not isinstance(name, Own)]
+    files += [given.noise] if given.noise_is_matrix else []
+    # A workdir's config.json is as private as its data was.
+    return [*files, *([f"{given.init_from}/config.json"] if given.init_from in files else [])]
+
+
+def _split(
+    settings: Resolved, dataset: Dataset, related: related_rows.Related | None, notes: list[str]
+) -> tuple[Split, Split]:
     clean, test, seed = dataset.train, dataset.test, settings.seed
     if test is None:
-        kept, held = splits.hold_out(clean.labels, 0.2, stream(seed, "test"))
+        groups = related.codes[clean.rows] if related else None
+        kept, held = splits.hold_out(clean.labels, 0.2, stream(seed, "test"), groups)
         clean, test = clean.take(kept), clean.take(held)
         notes.append(
             f"The data has no test split, so a stratified fifth ({len(test):,} of "

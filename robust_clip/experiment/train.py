@@ -13,9 +13,10 @@ from robust_clip._src.settings import as_text
 from robust_clip.data.features import damage
 from robust_clip.experiment import example_tables, fine_tuning
 from robust_clip.experiment.config import DEFAULTS, Config
+from robust_clip.experiment.related_rows import ROW_BY_ROW
 from robust_clip.experiment.task import Task, as_begun, prepare
 from robust_clip.experiment.trained import Run
-from robust_clip.runs import checkpoints, ownership, storage, version2
+from robust_clip.runs import checkpoints, ownership, storage, version2, version3
 from robust_clip.runs.recorder import CHECKPOINT_SECONDS, Recorder
 from robust_clip.runs.run_directory import LOCATIONS, Record, RunDirectory
 from robust_clip.training import best_epoch, cluster, evaluation, loop
@@ -31,8 +32,11 @@ def run(given: Config, workdir: str | None, checkpoint_seconds: float, export_la
         RunDirectory(storage.as_folder(workdir)) if workdir and cluster.is_writer() else None
     )
     stored = (directory and directory.description()) or {}
-    # A stored run finishes under the rule and the encoding that it began with.
+    # A stored run finishes under the rule, the encoding and the split that it began with.
     rule, begun = cluster.share([stored.get("config", {}).get("tau_rule"), as_begun(given, stored)])
+    if cluster.share(version3.has_split_row_by_row(stored)) and "group" not in given:
+        given = given.replace(group=ROW_BY_ROW)
+        _log.info(version3.KEEPS_ITS_SPLIT)
     if given.clip == "cl" or given.method == "adaptive":
         given = given.replace(tau_rule=version2.rule_to_go_on_with(given.tau_rule, rule))
     ready = prepare(given, begun=begun)
@@ -66,7 +70,9 @@ def train(
         with StepBar(title, 0, job.plan.steps) as bar:
             return _finish(task, job, description, loop.train(job, bar), None)
 
-    directory = RunDirectory(storage.as_folder(workdir)) if cluster.is_writer() else None
+    directory = (
+        RunDirectory(storage.as_folder(workdir), task.access) if cluster.is_writer() else None
+    )
     with contextlib.ExitStack() as stack:
         if directory:
             stack.enter_context(storage.locked(directory.path))
@@ -173,7 +179,7 @@ def _finish(
     result["warnings"] = earlier + result["warnings"]
     if directory:
         if tables:
-            ownership.write(directory.path, tables)
+            ownership.write(directory.path, tables, directory.access)
         directory.finish(result)
     # The states of the optimiser and the method outweigh the model, and a sweep holds many runs.
     arrays = flatten(trained.state._replace(optimizer=(), method=())) | trained.selected

@@ -182,7 +182,7 @@ def _write(
             ]
             in_place = False
         else:
-            storage.write(target, content, mode)
+            storage.write(target, content, mode=mode)
             said = [f"Labels changed: {counts}"]
             if dropped:
                 said.append(
@@ -194,7 +194,7 @@ def _write(
     if not in_place:
         target = target.with_name(f"{target.stem}.corrections.csv")
         _refuse_existing(target)
-    storage.write(target, _corrections(changes, index.id_column), mode)
+    storage.write(target, _corrections(changes, index.id_column), mode=mode)
     said.append(f"Labels to change: {counts}")
     if dropped:
         said.append(f"Rows to drop, which have a blank label: {dropped:,}.")

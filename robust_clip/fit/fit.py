@@ -79,7 +79,7 @@ def fit(settings: Settings, workdir: str | os.PathLike[str]) -> Record:
         )
         _log.info("Judging the labels.")
         result, files = _outputs(inputs, model, review, description, directory)
-        ownership.write(directory.path, files)
+        ownership.write(directory.path, files, directory.access)
         directory.write_history(result["candidates"])
         result = directory.finish(result | {"fit_seconds": time.monotonic() - started})
         _remove_parts(directory)

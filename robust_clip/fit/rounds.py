@@ -116,7 +116,7 @@ def _is_new(file: str, review: Review, directory: RunDirectory) -> bool:
     path = pathlib.Path(file).expanduser()
     if not path.is_file():
         raise InputError(f"--decisions={file}: there is no such file.")
-    on_disk = not storage.is_remote(directory.path) and ownership.wrote(directory.path, TABLE)
+    on_disk = not storage.is_remote(directory.path) and TABLE in ownership.listed(directory.path)
     if on_disk and path.resolve() == (directory.path / TABLE).resolve():
         return False
     return _checksum(file) != review.last_file
@@ -152,12 +152,12 @@ def write_table(directory: RunDirectory, review: Review) -> list[str]:
         path.rename(kept)
         notes.append(f"Your edits to {TABLE} are taken in, and your copy is now {kept.name}.")
     if review.decisions or review.round:
-        ownership.write(directory.path, {TABLE: decision_files.as_csv(review.decisions)})
+        ownership.write(directory.path, {TABLE: decision_files.as_csv(review.decisions)}, directory.access)
     return notes
 
 
 def is_edited(directory: RunDirectory) -> bool:
     """A file of that name in a workdir where we have written none is not ours to read."""
-    return ownership.wrote(directory.path, TABLE) and bool(
+    return TABLE in ownership.listed(directory.path) and bool(
         ownership.changed(directory.path, [TABLE])
     )

@@ -20,6 +20,7 @@ from robust_clip.reports import (
 )
 from robust_clip.reports.summary import Entry, Group
 from robust_clip.runs import ownership, storage
+from robust_clip.runs.access import ANYONE, Access
 from robust_clip.runs.run_directory import Record, RunDirectory
 
 _log = logging.getLogger(__name__)
@@ -67,6 +68,7 @@ def write(
     skipped: list[str],
     names: Mapping[str, str] | None = None,
     last_epochs: int = 1,
+    access: Access = ANYONE,
 ) -> list[storage.Folder]:
     """Writes the four files of a report, or none of them.
 
@@ -76,6 +78,7 @@ def write(
       skipped: Why any combinations were not run.
       names: New names for rows and columns of the paper's table, by their present names.
       last_epochs: Each run's test metrics are their mean over this many final epochs.
+      access: Who may read the data of any runs that have no workdir.
     """
     names, last_epochs = names or {}, COUNT.read("last_epochs", as_text(last_epochs))
     entries = [dataclasses.replace(entry, last_epochs=last_epochs) for entry in entries]
@@ -118,7 +121,8 @@ def write(
             ]
         ),
     }
-    ownership.write(folder, files)
+    stored = (entry.directory.path / "config.json" for entry in entries if entry.directory)
+    ownership.write(folder, files, access | Access.of([folder / "config.json", *stored]))
     return [folder / name for name in files]
 
 

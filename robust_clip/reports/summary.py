@@ -18,7 +18,7 @@ from robust_clip.runs.run_directory import Record, RunDirectory
 # These make the problem. Every other setting is a part of the method that is tried on it.
 DATA_FLAGS = (
     *("dataset", "data", "positive", "negative", "imbalance", "first_rows"),
-    *("train_size", "test_size", "validation_fraction", "objective"),
+    *("train_size", "test_size", "validation_fraction", "group", "objective"),
 )
 NOISE_FLAGS = (
     *("label", "clean_label", "noise", "noise_rate", "noisy_labels", "labels"),
@@ -39,6 +39,7 @@ _DRAWN_BY = (
     "first_rows",
     "train_size",
     "imbalance",
+    "group",
     "init_from",
     "transition",
 )
@@ -265,7 +266,8 @@ def _versions(entries: Sequence[Entry]) -> dict[str, list[str]]:
 def _reading(entry: Entry) -> list[object]:
     """The settings under which one file becomes other features, and so has another hash."""
     model = entry.config["model"] if is_fine_tuned(entry) else None
-    return [model, *map(entry.config.get, ("encoder", "prefix", "max_length", "image_size"))]
+    flags = ("encoder", "prefix", "max_length", "image_size", "group")
+    return [model, *map(entry.config.get, flags)]
 
 
 def is_fine_tuned(entry: Entry) -> bool:

@@ -28,6 +28,7 @@ import numpy as np
 from robust_clip._src import blocks
 from robust_clip._src.errors import InputError
 from robust_clip.runs import storage
+from robust_clip.runs.access import ANYONE, Access
 from robust_clip.training.progress import Arrays
 
 _KEPT = 2
@@ -37,7 +38,13 @@ _LARGE = "large"
 _log = logging.getLogger(__name__)
 
 
-def save(folder: storage.Folder, step: int, arrays: Arrays, progress: dict[str, Any]) -> None:
+def save(
+    folder: storage.Folder,
+    step: int,
+    arrays: Arrays,
+    progress: dict[str, Any],
+    access: Access = ANYONE,
+) -> None:
     """Writes a checkpoint whole, and only then drops all but the newest two."""
     remote, target = storage.is_remote(folder), folder / str(step)
     with storage.writing(target):
@@ -60,6 +67,7 @@ def save(folder: storage.Folder, step: int, arrays: Arrays, progress: dict[str, 
             if remote:
                 _copy(staging / "step", target)
             else:
+                access.restrict(folder)
                 (staging / "step").rename(target)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

@@ -6,12 +6,13 @@ keeps a ledger of the checksums of what we wrote there.
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip.runs import storage
+from robust_clip.runs.access import Access
 
-_LEDGER = ".robust_clip_files.json"
+LEDGER = ".robust_clip_files.json"
 # Format version 1 kept no ledger, so its files are known by their contents.
 _VERSION_1 = {
     "report.html": rb"<!DOCTYPE html>.*<footer>Written by robust_clip [\d.]+</footer>.{,20}",
@@ -34,11 +35,6 @@ def changed(folder: storage.Folder, names: Iterable[str]) -> list[str]:
     return [name for name in names if not _may_replace(folder / name, ledger.get(name))]
 
 
-def wrote(folder: storage.Folder, name: str) -> bool:
-    """Whether we have written a file of this name here, whatever has become of it."""
-    return name in _ledger(folder)
-
-
 def refuse(folder: storage.Folder, theirs: list[str]) -> None:
     if theirs:
         raise InputError(
@@ -47,17 +43,41 @@ def refuse(folder: storage.Folder, theirs: list[str]) -> None:
         )
 
 
-def write(folder: storage.Folder, files: Mapping[str, str | bytes]) -> None:
-    """Writes all of these files, or none if one would replace the user's."""
-    check(folder, files)
-    ledger = _ledger(folder)
-    for name, content in files.items():
-        # The old contents stay listed, in case a kill comes between the two writes.
-        old = [(folder / name).read_bytes()] if (folder / name).exists() else []
-        ledger[name] = [_checksum(data) for data in (*old, content)]
-    storage.write_json(folder / _LEDGER, {"files": ledger})
-    for name, content in files.items():
-        storage.write(folder / name, content)
+def write(
+    folder: storage.Folder,
+    files: Mapping[str, str | bytes],
+    access: Access,
+    unlisted: Mapping[str, str | bytes] | None = None,
+    marker: str | None = None,
+    copied: Collection[str] = (),
+) -> None:
+    """Writes all of these files, or none if one would replace the user's.
+
+    Args:
+      folder: Receives them.
+      files: Their contents, by name.
+      access: Who may read what they derive from.
+      unlisted: Files that are written with them, and that the ledger does not list.
+      marker: As for `storage.write_together`.
+      copied: Those of `files` that the user has edited, and of which `unlisted` has a copy.
+    """
+    check(folder, [name for name in files if name not in copied])
+    ledger, new = _ledger(folder), {name: [_checksum(data)] for name, data in files.items()}
+    # The old contents stay listed meanwhile, in case a kill comes between two files.
+    old = {
+        name: ledger[name] if name in copied else [_checksum((folder / name).read_bytes())]
+        for name in files
+        if (folder / name).exists()
+    }
+    both = {name: old.get(name, []) + new[name] for name in files}
+    storage.write_json(folder / LEDGER, {"files": ledger | both}, access)
+    settled = {LEDGER: storage.versioned({"files": ledger | new})}
+    storage.write_together(folder, {**(unlisted or {}), **files, **settled}, access, marker)
+
+
+def listed(folder: storage.Folder) -> list[str]:
+    """The names of the files that we have written here, whatever has become of them."""
+    return list(_ledger(folder))
 
 
 def _may_replace(path: storage.Folder, checksums: list[str] | None) -> bool:
@@ -70,7 +90,7 @@ def _may_replace(path: storage.Folder, checksums: list[str] | None) -> bool:
 
 
 def _ledger(folder: storage.Folder) -> dict[str, list[str]]:
-    return (storage.read_json(folder / _LEDGER) or {}).get("files", {})
+    return (storage.read_json(folder / LEDGER) or {}).get("files", {})
 
 
 def _checksum(content: str | bytes) -> str:

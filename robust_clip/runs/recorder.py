@@ -98,8 +98,8 @@ class Recorder(Observer):
 def _write(directory: RunDirectory, arrays: Arrays, progress: dict[str, Any]) -> float:
     """Saves, and returns the seconds that it took."""
     started, folder = time.monotonic(), directory.path
-    checkpoints.save(folder / "checkpoints", progress["step"], arrays, progress)
-    storage.write(folder / EVENTS, tensorboard.events(progress["history"], time.time()))
+    checkpoints.save(folder / "checkpoints", progress["step"], arrays, progress, directory.access)
+    directory.write(EVENTS, tensorboard.events(progress["history"], time.time()))
     if storage.is_remote(folder):
         directory.write_history(progress["history"])
     return time.monotonic() - started

@@ -10,7 +10,8 @@ from typing import Any
 import robust_clip
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.settings import as_text
-from robust_clip.runs import checkpoints, ownership, storage, version1, version2
+from robust_clip.runs import checkpoints, ownership, storage, version1, version2, version3
+from robust_clip.runs.access import ANYONE, Access
 
 EVENTS = "events.out.tfevents.robust_clip"
 PARTS = ".robust_clip_parts"
@@ -39,11 +40,19 @@ Record = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class RunDirectory:
+    """A workdir. `data_access` says who may read the data of the command that is writing to it."""
+
     path: storage.Folder
+    data_access: Access = dataclasses.field(default=ANYONE, compare=False)
+
+    @property
+    def access(self) -> Access:
+        """Who may read what derives from this run. config.json remembers that of its data."""
+        return self.data_access | Access.of([self.path / "config.json"])
 
     def description(self) -> Record | None:
         stored = storage.read_json(self.path / "config.json")
-        return stored and version2.description(version1.description(stored))
+        return stored and version3.description(version2.description(version1.description(stored)))
 
     def result(self) -> Record | None:
         return storage.read_json(self.path / "result.json")
@@ -95,6 +104,16 @@ class RunDirectory:
                 "another --workdir."
             )
         self.check_code(description.get("code", {}))
+        self.restrict(description["command"])
+
+    def restrict(self, command: str) -> None:
+        """Makes what is here already as private as the data now is."""
+        if storage.is_remote(self.path):
+            return
+        ours = ("config.json", ".lock", ".plan.lock", ownership.LEDGER, *_WRITES[command])
+        for name in (*ours, *ownership.listed(self.path)):
+            if (self.path / name).exists():
+                self.data_access.restrict(self.path / name)
 
     def check_code(self, code: Record) -> None:
         """Warns if the user's own code is not what this run began with."""
@@ -106,12 +125,14 @@ class RunDirectory:
                     *(flag, self.path),
                 )
 
+    def write(self, name: str, content: str | bytes) -> None:
+        storage.write(self.path / name, content, self.access)
+
     def describe(self, description: Record) -> None:
-        version = {"robust_clip_version": robust_clip.__version__}
-        storage.write_json(self.path / "config.json", version | description)
+        self.write("config.json", as_config(description))
 
     def write_history(self, history: list[Record]) -> None:
-        storage.write(self.path / "metrics.jsonl", "".join(map(storage.to_json, history)))
+        self.write("metrics.jsonl", as_history(history))
 
     def append(self, history: list[Record]) -> None:
         """Adds the newest record to metrics.jsonl, which must be on a disk."""
@@ -120,7 +141,7 @@ class RunDirectory:
             file.write(storage.to_json(history[-1]))
 
     def fail(self, reason: str) -> None:
-        storage.write_json(self.path / "failure.json", {"reason": reason})
+        self.write("failure.json", storage.versioned({"reason": reason}))
 
     def clear_failure(self) -> None:
         if self.failure() is not None:  # Reading it refuses a file that is not ours.
@@ -128,8 +149,18 @@ class RunDirectory:
 
     def finish(self, result: Record) -> Record:
         self.result()  # Reading it refuses a file that is not ours.
-        storage.write_json(self.path / "result.json", result)
+        self.write("result.json", storage.versioned(result))
         return self.result() or {}
+
+
+def as_config(description: Record) -> str:
+    """The text of config.json."""
+    return storage.versioned({"robust_clip_version": robust_clip.__version__} | description)
+
+
+def as_history(history: list[Record]) -> str:
+    """The text of metrics.jsonl."""
+    return "".join(map(storage.to_json, history))
 
 
 def identity(description: Record) -> str:

@@ -11,14 +11,16 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import filelock
 
 from robust_clip._src.errors import InputError, RunError
+from robust_clip.runs import staging
+from robust_clip.runs.access import ANYONE, Access
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 LEASE_SECONDS = 60.0
 
 # A pathlib.Path, or for a URL a upath.UPath, which has the same methods.
@@ -78,28 +80,73 @@ def remove_folder(folder: Folder) -> None:
         shutil.rmtree(folder)
 
 
-def write(path: Folder, content: str | bytes, mode: int | None = None) -> None:
+def write(
+    path: Folder, content: str | bytes, access: Access = ANYONE, mode: int | None = None
+) -> None:
     """Replaces a file at once, so that a kill or a full disk leaves the old one whole.
 
-    On a disk, `mode` gives its permissions.
+    On a disk, it has the permissions `mode`, or the usual ones, within what `access` allows.
     """
-    data = content.encode() if isinstance(content, str) else content
-    with writing(path):
-        make_folder(path.parent)
-        if is_remote(path):
-            path.write_bytes(data)  # An object appears only when its upload is complete.
+    write_together(path.parent, {path.name: content}, access, mode=mode)
+
+
+def write_together(
+    folder: Folder,
+    files: Mapping[str, str | bytes],
+    access: Access = ANYONE,
+    marker: str | None = None,
+    mode: int | None = None,
+) -> None:
+    """Writes every file in full before any takes its name, so a failed write changes nothing.
+
+    `marker` is the file whose presence says that the others belong together. It is taken away while
+    they get their names, and comes last.
+    """
+    names = sorted(files, key=lambda name: name == marker)
+    # An object appears only when its upload is complete, so most need no other name first.
+    directly = is_remote(folder) and not (marker and (folder / marker).exists())
+    with writing(folder / names[0]), _staging(folder, directly) as staged:
+        for name in names:
+            content = files[name]
+            data = content.encode() if isinstance(content, str) else content
+            with writing(folder / name):
+                if is_remote(folder):
+                    (staged / name).write_bytes(data)
+                else:
+                    # Whoever made the old file private would not want the new one public.
+                    _write_to_disk(staged / name, data, access | Access.of([folder / name]), mode)
+        if directly:
             return
-        partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            with partial.open("wb") as file:
-                if mode is not None:
-                    partial.chmod(mode)
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        if marker:
+            (folder / marker).unlink(missing_ok=True)
+        for name in names:
+            if is_remote(folder):
+                folder.fs.copy(str(staged / name), str(folder / name))  # type: ignore[attr-defined]
+            else:
+                (staged / name).replace(folder / name)
+
+
+@contextlib.contextmanager
+def _staging(folder: Folder, directly: bool) -> Iterator[Folder]:
+    if directly:
+        yield folder
+    elif is_remote(folder):
+        yield folder / ".partial"  # Only the holder of the lease writes there.
+        remove_folder(folder / ".partial")
+    else:
+        make_folder(folder)
+        with staging.inside(folder) as staged:
+            yield staged
+
+
+def _write_to_disk(path: pathlib.Path, data: bytes, access: Access, mode: int | None) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    if mode is not None:
+        path.chmod(mode)
+    access.restrict(path)
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
@@ -119,8 +166,8 @@ def versioned(content: dict[str, Any]) -> str:
     return to_json({"format_version": FORMAT_VERSION, **content}, indent=2)
 
 
-def write_json(path: Folder, content: dict[str, Any]) -> None:
-    write(path, versioned(content))
+def write_json(path: Folder, content: dict[str, Any], access: Access = ANYONE) -> None:
+    write(path, versioned(content), access)
 
 
 class Stored(dict[str, Any]):
@@ -180,6 +227,8 @@ def locked(folder: Folder, name: str = ".lock", wait: float = 0) -> Iterator[Non
     except OSError as error:
         raise InputError(f"Cannot use {folder} as a workdir: {error.strerror or error}.") from error
     with lock:
+        if not is_remote(folder):
+            staging.remove_abandoned(folder)
         yield
 
 

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from robust_clip._src.errors import InputError
+from robust_clip.runs import staging, storage
 
 TRAIN = {"model": "linear", "epochs": 1}
 
@@ -65,6 +66,37 @@ def test_predictions_that_someone_has_added_to_are_kept(command, stored):
             dataset=stored / "data.csv",
             output=stored / "out.csv",
         )
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [lambda lines: lines[:-1], lambda lines: [lines[0], b"bee" + lines[1][3:], *lines[2:]]],
+    ids=["a line is deleted", "a class is changed"],
+)
+def test_predictions_are_replaced_only_as_they_were_written(command, stored, edit):
+    output = stored / "out.csv"
+    flags = {"dataset": stored / "data.csv", "output": output}
+    command("predict", workdir=stored / "run_auto", **flags)
+    first = output.read_bytes()
+    command("predict", workdir=stored / "fit", **flags)
+    assert output.read_bytes() != first
+    output.write_bytes(edited := b"".join(edit(output.read_bytes().splitlines(keepends=True))))
+    with pytest.raises(InputError, match="may have been edited"):
+        command("predict", workdir=stored / "fit", **flags)
+    assert output.read_bytes() == edited
+
+
+def test_what_a_killed_write_left_is_removed_but_not_one_under_way(python, tmp_path):
+    code = "import os, pathlib, sys; from robust_clip.runs import storage; "
+    code += "os.fsync = lambda _: os._exit(9); storage.write(pathlib.Path(sys.argv[1]), 'a')"
+    python.run("-c", code, tmp_path / "out.csv", code=9)
+    (tmp_path / f".{'0' * 32}.partial").write_text("of an earlier release")
+    (tmp_path / ".mine.partial").write_text("mine")
+    assert len(list(tmp_path.iterdir())) == 3
+    with staging.inside(tmp_path) as under_way:
+        storage.write(tmp_path / "out.csv", "b")
+        assert under_way.exists()
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".mine.partial", "out.csv"]
 
 
 def test_old_checkpoints_go_but_not_a_file_put_among_them(command, stored, monkeypatch):

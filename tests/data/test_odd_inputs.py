@@ -32,9 +32,9 @@ def test_a_word_counts_wherever_it_stands_in_a_text():
 
 
 def test_one_long_cell_takes_memory_in_step_with_its_length(tmp_path):
-    texts = ["goal " * 20_000, *(f"a short text, number {row}" for row in range(199))]
+    texts = ["goal " * 100_000, *(f"a short text, number {row}" for row in range(199))]
     pd.DataFrame({"text": texts, "label": [0, 1] * 100}).to_csv(tmp_path / "t.csv", index=False)
-    read = functools.partial(pipeline.load, str(tmp_path / "t.csv"), hints=Hints(encoder="none"))
+    read = functools.partial(sources.read, str(tmp_path / "t.csv"))
     read()  # Imports take memory too.
     tracemalloc.start()
     read()

@@ -14,6 +14,7 @@ from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.noise_files import read_labels, read_matrix
 from robust_clip.experiment import task
 from robust_clip.experiment.config import Config
+from robust_clip.runs.access import ANYONE
 
 CLASSES = ("bird", "cat", "dog")
 MATRIX = np.array([[0.8, 0.2, 0], [0.1, 0.6, 0.3], [0, 0, 1]])
@@ -91,9 +92,8 @@ def test_each_kind_of_noise_reaches_the_trainer(blobs, tmp_path):
 def test_mnist_and_cifar_get_their_usual_pairs(name, flipped):
     split = Split.whole(np.eye(10), np.arange(10))
     dataset = Dataset(split, split, tuple("0123456789"))
-    ready = task.prepare(
-        Config(dataset=name, noise="pair", noise_rate=1), lambda *_: (dataset, "", None, dataset)
-    )
+    loaded = task.Loaded(dataset, "", None, dataset, ANYONE, lambda _: None)
+    ready = task.prepare(Config(dataset=name, noise="pair", noise_rate=1), lambda *_: loaded)
     assert np.flatnonzero(ready.corrupted).tolist() == list(map(int, flipped))
 
 

@@ -69,11 +69,11 @@ def test_arrays_reach_the_model_untouched(x):
     assert_allclose(np.log(p[:, 1] / p[:, 0]), x.reshape(20, -1)[:, -1] / 100, atol=1e-5)
 
 
-def test_standardised_ids_are_refused_or_warned_of():
-    with pytest.raises(InputError, match="--scale=none"):
-        rc.train(tokens(), model=Tokens, **QUICK)
-    run = rc.train(tokens(), model=Tokens(4, cast=True), **QUICK)
-    assert "--scale=none" in run.result["warnings"][0]
+def test_ids_are_standardised_only_if_that_is_asked_for():
+    for model in (Tokens, Tokens(4, cast=True)):
+        with pytest.raises(InputError, match="--scale=none"):
+            rc.train(tokens(), model=model, **QUICK)
+    assert rc.train(tokens(), model=Tokens(4, cast=True), scale="standard", **QUICK).history
 
 
 @pytest.mark.parametrize(

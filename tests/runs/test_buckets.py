@@ -39,6 +39,24 @@ def test_a_run_writes_its_metrics_with_each_save_and_not_each_epoch(bucket, blob
     assert "run/.lock" not in bucket.objects
 
 
+def test_files_that_belong_together_are_replaced_only_once_all_are_uploaded(bucket, monkeypatch):
+    folder = storage.as_folder("gs://b/run")
+    storage.write_together(folder, {"done": "1", "model": "1"}, marker="done")
+    real = type(folder).write_bytes
+
+    def cut_off(path, data):
+        bucket.down = path.name == "done"
+        real(path, data)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="intact"):
+        patch.setattr(type(folder), "write_bytes", cut_off)
+        storage.write_together(folder, {"done": "2", "model": "2"}, marker="done")
+    assert bucket.objects["run/done"] == bucket.objects["run/model"] == b"1"
+    bucket.down = False
+    storage.write_together(folder, {"done": "2", "model": "2"}, marker="done")
+    assert bucket.objects == {"run/done": b"2", "run/model": b"2"}
+
+
 def test_a_mistyped_bucket_is_named_and_not_created(bucket, blobs):
     with pytest.raises(RunError, match="no such bucket"):
         rc.train(blobs(), model="linear", workdir="gs://typo/run")

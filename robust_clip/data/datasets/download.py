@@ -31,6 +31,15 @@ def cache_folder() -> pathlib.Path:
     return pathlib.Path(root) / "robust_clip"
 
 
+def private_cache(name: str) -> pathlib.Path:
+    """A folder in the cache that only its owner may enter, for what derives from their data."""
+    folder = cache_folder() / name
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    if folder.stat().st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder
+
+
 def is_url(location: object) -> bool:
     return "://" in str(location)
 

@@ -78,7 +78,7 @@ class Entries(NamedTuple):
 def read(lists: str, data_dir: str | None, label: str | None, hints: Hints) -> Dataset:
     """Reads TRAIN or TRAIN:TEST. Paths start from `data_dir`, or else from each list's folder."""
     notes: list[str] = []
-    splits = [_open(path, data_dir, label or "label", hints, notes) for path in _paths(lists)]
+    splits = [_open(path, data_dir, label or "label", hints, notes) for path in paths(lists)]
     count = len(splits[0].names)
 
     def place(rows: np.ndarray) -> str:
@@ -94,7 +94,7 @@ def read(lists: str, data_dir: str | None, label: str | None, hints: Hints) -> D
 
 def read_examples(lists: str, data_dir: str | None, hints: Hints, notes: list[str]) -> Listed:
     """The pictures of the last list. They need no labels."""
-    return _open(_paths(lists)[-1], data_dir, None, hints, notes).pictures()
+    return _open(paths(lists)[-1], data_dir, None, hints, notes).pictures()
 
 
 def assemble(
@@ -137,20 +137,21 @@ def open_text(
     return Entries(path, root, names, pc.utf8_trim(labels, '"')).keep(is_filled)
 
 
-def _paths(lists: str) -> list[pathlib.Path]:
+def paths(lists: str) -> list[pathlib.Path]:
+    """The one or two lists that TRAIN:TEST names."""
     is_one = pathlib.Path(lists).expanduser().is_file()
     names = [lists] if is_one else _LIST_NAME.findall(lists)
-    paths = [pathlib.Path(name).expanduser() for name in names or [lists]]
-    if len(paths) > 2:
+    found = [pathlib.Path(name).expanduser() for name in names or [lists]]
+    if len(found) > 2:
         raise InputError(
             f"--dataset=list:{lists} has over two lists, one to train and one to test."
         )
-    if missing := [path for path in paths if not path.is_file()]:
+    if missing := [path for path in found if not path.is_file()]:
         raise InputError(
             f"--dataset=list:{lists}: {missing[0]} is not a file. Name a list of paths and labels, "
             "and perhaps another to test on, as in list:train.txt:test.txt."
         )
-    return paths
+    return found
 
 
 def _open(

@@ -12,7 +12,7 @@ from PIL import Image
 
 from robust_clip._src.errors import InputError, RunError
 from robust_clip._src.progress_bar import ProgressBar
-from robust_clip.data.datasets.download import cache_folder
+from robust_clip.data.datasets.download import private_cache
 from robust_clip.data.datasets.pixels import Range, to_pixels, upright
 from robust_clip.data.features import descriptors, encoders
 from robust_clip.data.features.encoders import Encoder
@@ -97,9 +97,10 @@ def _cached(
 ) -> np.ndarray:
     """Each batch is saved as it is done, so a stopped command loses one at most."""
     name = hashlib.sha256(repr(sorted(encoder.items())).encode()).hexdigest()[:16]
-    path = cache_folder() / "embeddings" / f"{name}.sqlite"
+    path = private_cache("embeddings") / f"{name}.sqlite"
+    path.touch()
+    path.chmod(0o600)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.closing(sqlite3.connect(path, timeout=600)) as cache:
             cache.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)")
 

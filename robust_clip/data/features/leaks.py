@@ -58,16 +58,19 @@ def in_array(x: np.ndarray, labels: np.ndarray) -> dict[int, str]:
     return {index: leak for index, leak in found.items() if leak}
 
 
+def may_be_group(name: str) -> bool:
+    """Whether a column is named as one that says who or what each row is about."""
+    return bool(_SUBJECT.search(name.strip()) or ID_NAME.search(name.strip()))
+
+
 def is_group(name: str, codes: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether a column names who or what each row is about, with a few rows for each."""
+    """Whether a column that `may_be_group` has a few rows for each of its values."""
     sizes = np.bincount(codes[codes >= 0])
     if len(sizes) < _LEAST_GROUPS or sizes[sizes > 1].sum() < 0.2 * len(codes):
         return False
     if _SUBJECT.search(name.strip()):
         return bool(np.median(sizes) > 1 or ID_NAME.search(name) or agreement(codes, labels) > 0.5)
-    return bool(ID_NAME.search(name.strip()) or name.strip().lower() == "id") and (
-        bool(np.median(sizes) < 10) or agreement(codes, labels) > 0.5
-    )
+    return bool(np.median(sizes) < 10) or agreement(codes, labels) > 0.5
 
 
 def agreement(codes: np.ndarray, labels: np.ndarray) -> float:

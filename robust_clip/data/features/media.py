@@ -34,6 +34,7 @@ def find(
     if unused := [name for name in free if name not in names]:
         notes.append(f"These columns are not read with them: {listing(map(repr, unused))}.")
     ids = [name for name, why in declared.left_out.items() if why == LeftOut.DECLARED_ID]
+    ids = [name for name in ids if name not in declared.ignored]
     ids += [name for name in unused if column_kinds.ID_NAME.search(name.strip())]
     if kind == "picture":
         ids += names

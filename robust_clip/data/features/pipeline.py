@@ -4,6 +4,7 @@
 # ruff: noqa: PLC0415
 
 import dataclasses
+import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -167,6 +168,19 @@ def apply(
         records.check_integers(x, source)
     arrays.check_shape(x, shape, source)
     return _blanked(x, encoding.get("blanked", []))
+
+
+def named_pictures(examples: Any, encoding: Encoding) -> list[pathlib.Path]:
+    """The files that a table or a list names. Of a list, which may be millions, an even sample."""
+    if isinstance(examples, Listed):
+        rows = range(0, len(examples.files), 1 + len(examples.files) // 4096)
+        return [examples.files[row] for row in rows]
+    if not any(column["type"] == "picture" for column in encoding.get("columns", ())):
+        return []
+    from robust_clip.data.features import columns, tables
+
+    table = columns.find(dataclasses.replace(examples, notes=[]), encoding)
+    return [file for file in tables.pictures_of(table, encoding) if file]
 
 
 def _leaks(dataset: Dataset, x: np.ndarray, notes: list[str]) -> tuple[Dataset, list[int]]:

@@ -53,9 +53,11 @@ class Preprocessing:
         check_decoded_size("The data", len(split) * split.example_bytes)
         if len(split.example_shape) > 1 or not split.example_shape[0]:
             return split, self.scaling
-        blocks = (_to_ranks(block, self.ranks) for block in split.blocks())
-        x = np.concatenate([self.scaling.on_host(block) for block in blocks])
+        x = np.concatenate([self.standardised(block) for block in split.blocks()])
         return Split.whole(x, split.labels), Scaling.identity(x.shape[1])
+
+    def standardised(self, vectors: np.ndarray) -> np.ndarray:
+        return self.scaling.on_host(_to_ranks(vectors, self.ranks))
 
     def to_json(self) -> dict[str, Any]:
         return {"ranks": self.ranks, "scaling": self.scaling.to_json(), "pieces": self.pieces}

@@ -1,6 +1,7 @@
 """Sorts out the columns of a table that are no features: those declared, and those found."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,7 @@ class Roles:
     Attributes:
       left_out: By column, the reason.
       groups: The columns whose equal values tie rows together.
+      ignored: Those of --ignore, whose values are never shown.
       perfect: Features that predict the labels alone.
     """
 
@@ -26,6 +28,7 @@ class Roles:
     categorical: list[str]
     groups: list[str]
     weight: str | None
+    ignored: list[str]
     perfect: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -42,7 +45,8 @@ def declared(table: Table, hints: Hints) -> Roles:
         "id": LeftOut.DECLARED_ID,
     }
     left_out = {name: why for flag, why in reasons.items() for name in named[flag]}
-    return Roles(left_out, named["categorical"], named["group"], next(iter(named["weight"]), None))
+    weight = next(iter(named["weight"]), None)
+    return Roles(left_out, named["categorical"], named["group"], weight, named["ignore"])
 
 
 def find_all(table: Table, names: Names, flag: str) -> list[str]:
@@ -61,22 +65,49 @@ def find_all(table: Table, names: Names, flag: str) -> list[str]:
 def add_found(roles: Roles, table: Table, labels: np.ndarray) -> None:
     """Adds the columns that leak the label, or that are groups. `table` has only labelled rows."""
     for name in [name for name in table.columns if name not in roles.left_out]:
-        cells, category = table.columns[name], name in {*roles.categorical, *table.categories}
-        values, ordered = _values(table, name, category)
+        values, ordered = _values(table, name, _is_category(roles, table, name))
         leak = leaks.examine(values, labels, ordered)
-        alone = len(table.columns) - len(roles.left_out) == 1
-        if leak in (leaks.RECODING, leaks.ORDER) and not alone:
+        if leak in (leaks.RECODING, leaks.ORDER) and not _is_alone(roles, table, name):
             roles.left_out[name] = str(leak)
             table.notes.append(f"{WARNING}Column {name!r} is {leak}, so it is left out.")
-        elif not (category or alone) and leaks.is_group(name, codes_of(cells), labels):
-            roles.left_out[name] = "groups"
-            roles.groups.append(name)
-            table.notes.append(
-                f"Rows with the same {name!r} are taken as a group, and share a fold. To use it as "
-                "a feature, name it in --categorical."
-            )
-        elif leak:
+        elif not _add_if_group(roles, table, name, labels) and leak:
             roles.perfect.append(name)
+
+
+def add_groups(
+    roles: Roles, table: Table, labels: np.ndarray, among: Sequence[str] | None = None
+) -> None:
+    """Adds the columns that are groups. One that is ignored still ties its rows together."""
+    if among is None:
+        among = [n for n in table.columns if n not in roles.left_out or n in roles.ignored]
+    for name in among:
+        if name not in roles.groups:
+            _add_if_group(roles, table, name, labels)
+
+
+def _add_if_group(roles: Roles, table: Table, name: str, labels: np.ndarray) -> bool:
+    if _is_category(roles, table, name) or _is_alone(roles, table, name):
+        return False
+    if not leaks.may_be_group(name) or not leaks.is_group(
+        name, codes_of(table.columns[name]), labels
+    ):
+        return False
+    roles.left_out.setdefault(name, "groups")
+    roles.groups.append(name)
+    table.notes.append(
+        f"Rows with the same {name!r} are taken as a group, and share a fold. To use it as a "
+        "feature, name it in --categorical."
+    )
+    return True
+
+
+def _is_category(roles: Roles, table: Table, name: str) -> bool:
+    return name in roles.categorical or name in table.categories
+
+
+def _is_alone(roles: Roles, table: Table, name: str) -> bool:
+    """Whether it is the only column left to learn from."""
+    return name not in roles.left_out and len(table.columns) - len(roles.left_out) == 1
 
 
 def codes_of(cells: pd.Series) -> np.ndarray:

@@ -29,7 +29,10 @@ def encode(dataset: Dataset, hints: Hints, stored: Encoding | None, audit: bool)
     found = roles.declared(labelled, hints)
     if audit:
         roles.add_found(found, labelled, dataset.train.labels)
-    encoding = stored or _learn(labelled, found, hints, audit)
+        # A stored fit keeps the folds that it began with.
+        ignored = [n for n in found.ignored if not stored or n in stored.get("groups", ())]
+        roles.add_groups(found, labelled, dataset.train.labels, ignored)
+    encoding = stored or _learn(labelled, found, hints, audit) | {"groups": found.groups}
     if missing := [c["name"] for c in encoding["columns"] if c["name"] not in table.columns]:
         raise table.lacks(missing[0], "The stored run was begun with it.")
     x = columns.apply(labelled, encoding, new_rows=False)
@@ -41,13 +44,13 @@ def encode(dataset: Dataset, hints: Hints, stored: Encoding | None, audit: bool)
     if found.weight:
         weights = np.ones(len(table))
         weights[rows] = roles.weights(labelled, found.weight)
-    store = _with_media(x, table, encoding)
+    store, shown = _with_media(x, table, encoding), set(table.columns) - set(found.ignored)
     return dataclasses.replace(
         dataset,
         train=dataclasses.replace(dataset.train, store=store),
         notes=(*dataset.notes, *table.notes),
         encoding=dataset.encoding | encoding,
-        ids=(name, as_texts(table.columns[name]).tolist()) if name in table.columns else None,
+        ids=(name, as_texts(table.columns[name]).tolist()) if name in shown else None,
         groups=tuple(roles.codes_of(table.columns[name]) for name in found.groups),
         weights=weights,
         perfect=tuple(f"Column {name!r}" for name in found.perfect),

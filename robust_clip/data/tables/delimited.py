@@ -31,8 +31,11 @@ class Text:
     notes: list[str]
 
 
-def decode(source: str, data: bytes, encoding: str | None) -> Text:
-    """No statistical detector is asked first: on tables they take cp1252 for other code pages."""
+def decode(source: str, data: bytes, encoding: str | None, quotes: bool = True) -> Text:
+    """No statistical detector is asked first: on tables they take cp1252 for other code pages.
+
+    `quotes` says whether a warning may show some of the words.
+    """
     if encoding:
         try:
             content, codec = data.decode(encoding), encoding
@@ -51,10 +54,10 @@ def decode(source: str, data: bytes, encoding: str | None) -> Text:
         shown = list(dict.fromkeys(word[0] for word in itertools.islice(words, 1000)))
         # A sound word hides a garbled one, so the least likely are shown first.
         shown.sort(key=str.isalpha)
+        gives = f", which gives {', '.join(map(repr, shown[:4]))}" if quotes else ""
         notes.append(
-            f"{WARNING}{source} is not Unicode, so it is read as {codec}, which gives "
-            f"{', '.join(map(repr, shown[:4]))}. If any of that is garbled, name the file's "
-            "encoding, as in --encoding=cp1251, or save all of it as UTF-8."
+            f"{WARNING}{source} is not Unicode, so it is read as {codec}{gives}. If any of that is "
+            "garbled, name the file's encoding, as in --encoding=cp1251, or save it as UTF-8."
         )
     return Text(source, content.lstrip("\ufeff"), codec, notes)
 

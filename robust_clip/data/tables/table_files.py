@@ -28,7 +28,8 @@ def open_table(path: pathlib.Path, expected: Sequence[str], hints: Hints = NO_HI
         return _open_parquet(path, expected)
     if kind == "xlsx":
         return workbooks.open_workbook(path, expected, hints.header)
-    text = delimited.decode(str(path), packed.read(path), hints.encoding)
+    # Notes are stored, and a word that one quoted might be from an ignored column.
+    text = delimited.decode(str(path), packed.read(path), hints.encoding, quotes=not hints.ignore)
     if re.match(r'\s*\[?\s*\{\s*"', text.content):
         table = _open_json(text, expected)
     else:

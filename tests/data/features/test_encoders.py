@@ -13,7 +13,7 @@ from tests import tiny_models as tiny
 
 @pytest.fixture(autouse=True)
 def _own_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr(embedding, "cache_folder", lambda: tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
 def embed(folder, texts=tiny.TEXTS, **hints):

@@ -1,0 +1,165 @@
+"""--group: finds the rows that must stay on one side of the test and validation splits.
+
+A model that is tested on a copy of a training row, or on another visit of the same patient, is
+credited with what it only remembers. Rows are compared as the file has them, and not as a
+pretrained model sees them, so that every model of a sweep gets the same split.
+"""
+
+# Tables, text and SciPy's graphs need libraries that other runs need not wait for.
+# ruff: noqa: PLC0415
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib import recfunctions
+
+from robust_clip._src.errors import listing
+from robust_clip.data.dataset import Dataset, Rows, Split
+from robust_clip.data.datasets.images import Pictures
+from robust_clip.data.features.crops import Crop, CroppedRows
+from robust_clip.data.features.preprocessing import Preprocessing
+from robust_clip.data.hints import Hints
+
+if TYPE_CHECKING:
+    from robust_clip.data.tables.table import Table
+
+AUTOMATIC, ROW_BY_ROW = "auto", "none"
+# Copies show in a thumbnail, and in this many characters from each end of a text.
+_THUMBNAIL, _TEXT_END, _MOST_TERMS = Crop(12, 12), 500, 8_000
+# A row that is over this share of the data is a common case, which new data will hold too.
+_COMMON = 0.2
+# The features are standardised by a sample of about this many values.
+_SAMPLE_VALUES = 2**22
+
+
+@dataclasses.dataclass(frozen=True)
+class Related:
+    """A number for each row of the training store, the same for related rows; and why they are."""
+
+    codes: np.ndarray
+    note: str
+
+
+def group_columns(raw: Dataset, hints: Hints) -> tuple[str, ...]:
+    """The columns that --group names, and those that `fit` would take for groups too."""
+    if hints.group == ROW_BY_ROW:
+        return ()
+    named = () if hints.group == AUTOMATIC else hints.group
+    if raw.encoding.get("kind") != "table":
+        return (named,) if isinstance(named, str) else named  # Encoding will refuse any.
+    from robust_clip.data.features import roles
+    from robust_clip.data.tables.table import Table
+
+    table = dataclasses.replace(raw.train.store_as(Table), notes=[]).take(raw.train.rows)
+    found = roles.declared(table, dataclasses.replace(hints, group=named))
+    roles.add_groups(found, table, raw.train.labels)
+    return tuple(found.groups)
+
+
+def find(raw: Dataset, dataset: Dataset) -> Related | None:
+    """None if every training row of `dataset`, which is `raw` as features, stands alone."""
+    from robust_clip.data.features import grouping
+
+    rows, names = dataset.train.rows, dataset.encoding.get("groups", ())
+    declared, reasons = [], []
+    if names:
+        from robust_clip.data.features import roles
+        from robust_clip.data.tables.table import Table
+
+        columns = raw.train.store_as(Table).columns
+        declared = [roles.codes_of(columns[name])[rows] for name in names]
+        reasons.append(f"rows with the same {' or '.join(map(repr, names))}")
+    split, terms = _compared(raw.train.store, dataset)
+    if terms is None and grouping.repeat_by_chance(split):
+        of_row = grouping.joined(declared, len(split))
+    else:
+        found = grouping.find(split, terms, declared, _COMMON)
+        of_row = found.of_row
+        if found.repeats:
+            reasons.append(f"identical rows ({found.repeats:,} repeat another)")
+        if found.near_copies:
+            reasons.append(f"near-copies ({found.near_copies:,} rows)")
+    if (count := len(np.unique(of_row))) == len(rows):
+        return None
+    codes = np.full(raw.train.store.shape[0], -1)
+    codes[rows] = of_row
+    return Related(
+        codes,
+        f"Kept on one side of every split: {listing(reasons)}. That makes {count:,} groups of the "
+        f"{len(rows):,} rows. --group=none splits row by row.",
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Vectors:
+    """Examples of any shape as rows of numbers, a block at a time.
+
+    They are float64, so that processors which round differently still find the same copies.
+    """
+
+    store: Rows
+    preprocessing: Preprocessing | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.store.shape[0], self[np.arange(1)].shape[1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(np.float64)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        x = self.store[rows]
+        x = recfunctions.structured_to_unstructured(x) if x.dtype.names else x
+        x = x.reshape(len(x), math.prod(x.shape[1:])).astype(np.float64)
+        if self.preprocessing:
+            return self.preprocessing.standardised(x).astype(np.float64)
+        return np.nan_to_num(x)
+
+
+def _compared(examples: Any, dataset: Dataset) -> tuple[Split, Any]:
+    """The training rows as vectors whose distances mean something, and any terms of their texts."""
+    train, deep, terms = dataset.train, dataset.encoding.get("range"), None
+    if isinstance(examples, Pictures):
+        thumbnails = _Vectors(_thumbnails(examples.files, train.rows, deep))
+        return Split.whole(thumbnails, train.labels), None
+    if dataset.encoding.get("kind") == "table":
+        split, terms = _of_table(examples, dataset)
+    else:
+        split = dataclasses.replace(train, store=examples)
+    if len(split.example_shape) != 1 or split.store.dtype.names:
+        return dataclasses.replace(split, store=_Vectors(split.store)), None
+    sample = split.spread(max(256, _SAMPLE_VALUES // max(1, split.example_shape[0])))
+    vectors = _Vectors(split.store, Preprocessing.fit(sample))
+    return dataclasses.replace(split, store=vectors), terms
+
+
+def _of_table(table: "Table", dataset: Dataset) -> tuple[Split, Any]:
+    from robust_clip.data.features import columns, ngrams, tables
+
+    # A pretrained model's encoding names no plain columns, and so no decimal mark.
+    encoding: dict[str, Any] = {"decimal_mark": ".", **dataset.encoding}
+    train = dataset.train
+    if not any(column["type"] in ("text", "picture") for column in encoding["columns"]):
+        return train, None
+    table = columns.find(dataclasses.replace(table, notes=[]), encoding)
+    x, terms = columns.apply(table.take(train.rows), encoding, new_rows=False), None
+    if files := tables.pictures_of(table, encoding):
+        x = np.concatenate([x, _thumbnails(files, train.rows, encoding.get("range"))], 1)
+    if texts := tables.texts_of(table.take(train.rows), encoding):
+        ends = [f"{text[:_TEXT_END]} {text[_TEXT_END:][-_TEXT_END:]}" for text in texts]
+        learnt = ngrams.learn(ends, _MOST_TERMS)
+        terms = ngrams.apply(ends, learnt).astype(np.float64)
+    return Split.whole(x, train.labels), terms
+
+
+def _thumbnails(files: Sequence[Any], rows: np.ndarray, deep: Any) -> np.ndarray:
+    """A row that names no picture is black."""
+    x = np.zeros((len(rows), 3 * _THUMBNAIL.side**2), np.uint8)
+    has_one = np.array([files[row] is not None for row in rows])
+    pictures = CroppedRows(files, _THUMBNAIL, deep, drafts=True)[rows[has_one]]
+    x[has_one] = pictures.reshape(len(pictures), x.shape[1])
+    return x
