@@ -65,8 +65,6 @@ def ours(case: Problem, encoder: str, seed: int, path: storage.Folder) -> Row:
         "verdict": model.verdict_,
         "true_rate": 100 * case.wrong.mean(),
         "rate": 100 * model.noise_rate_,
-        "low": 100 * model.noise_rate_interval_[0],
-        "high": 100 * model.noise_rate_interval_[1],
         "labels_mended": int(case.wrong.sum() - np.sum(followed != case.truth)),
         "most_flagged": 100 * max(flagged[case.labels == c].mean() for c in set(case.labels)),
         "seconds": seconds,

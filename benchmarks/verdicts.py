@@ -1,4 +1,4 @@
-"""How often the auditor's intervals hold the true share of wrong labels, with and without a sample.
+"""How near the model's guess comes to the share of wrong labels, and how often a sample's holds it.
 
 The part `human` reads the probabilities that benchmarks/fit.py left in the same --workdir.
 """
@@ -25,18 +25,20 @@ def without_a_sample(problems: int) -> Iterator[Row]:
     rows = []
     for problem in map(generate, range(FIRST_SEED, FIRST_SEED + problems)):
         found = rc.audit.find_label_errors(problem.labels, problem.probabilities)
-        low, high = found.noise_rate_interval
-        held = low <= np.mean(problem.labels != problem.truth) <= high
-        rows.append((problem.noise, found.verdict, held, high - low))
-    table = pd.DataFrame(rows, columns=["noise", "verdict", "held", "width"])
+        wrong, guess = problem.labels != problem.truth, found.noise_rate
+        counts = found.flagged.sum(), (found.flagged & wrong).sum()
+        rows.append((problem.noise, found.verdict == "ok", wrong.mean(), guess, *counts))
+    table = pd.DataFrame(rows, columns=["noise", "ok", "rate", "guess", "flagged", "found"])
     for noise, part in (*table.groupby("noise"), ("all", table)):
-        row: Row = {"noise": noise, "problems": len(part)}
-        for verdict in ("ok", "doubtful"):
-            own = part[part.verdict == verdict]
-            shares = len(own) / len(part), own.held.mean(), own.width.mean()
-            names = verdict, f"{verdict}_held", f"{verdict}_width"
-            row |= {name: round(100 * share, 1) for name, share in zip(names, shares, strict=True)}
-        yield row
+        ok = part[part.ok]
+        shares = {
+            "ok": part.ok.mean(),
+            "true_rate": ok.rate.mean(),
+            "guess": ok.guess.mean(),
+            "flag_precision": ok.found.sum() / max(1, ok.flagged.sum()),
+        }
+        figures = {name: round(100 * share, 1) for name, share in shares.items()}
+        yield {"noise": noise, "problems": len(part), **figures}
 
 
 def with_a_sample(labels: np.ndarray, truth: np.ndarray, p: np.ndarray, draws: int) -> Row:

@@ -56,8 +56,9 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
       out_of_fold_probabilities_: For each training row, from models that did not see it.
       verdict_: "ok", "doubtful" or "cannot_judge", as from `rc.audit.find_label_errors`.
       warnings_: The reasons for that, and any doubts in reading the columns.
-      noise_rate_: The estimated share of wrong labels, or NaN.
-      noise_rate_interval_: The least and the most that it may be.
+      noise_rate_: The model's guess at the share of wrong labels, or NaN. It is too low where
+        mistakes are regular, and too high where classes overlap.
+      noise_rate_interval_: NaNs. Only a checked sample gives an interval: see `rc.audit.measure`.
       candidates_: Each candidate's name, out-of-fold score, log loss and share of the blend.
       notes_: How the columns of a table were read.
 

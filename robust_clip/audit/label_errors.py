@@ -11,10 +11,8 @@ from robust_clip._src.errors import InputError, listing
 from robust_clip.audit import blend, doubts, inputs, noise_rate
 from robust_clip.audit.blend import LEAST_ROWS
 from robust_clip.audit.posterior import Evidence
-from robust_clip.audit.proportions import Interval
 
 OK, DOUBTFUL, CANNOT_JUDGE = "ok", "doubtful", "cannot_judge"
-ADVICE = "To know the rate, measure it: check a random sample of the rows."
 # In nats. Chance gives a blend of many candidates about this much.
 _LEAST_GAIN = 8.0
 # With fewer examples than this, a model knows too little of a class to say what is not in it.
@@ -29,12 +27,12 @@ class LabelErrors:
       scores: The estimated chance that the label is wrong.
       suggested: The likeliest true class, given the probabilities and the label. For a flagged
         row it is never the label.
-      flagged: Whether the label is likely enough to be wrong to act on; or if the verdict is
-        "doubtful", to review.
-      noise_rate: The estimated share of wrong labels, or NaN.
-      noise_rate_interval: The least and the most that it may be, or NaNs.
-      verdict: "ok"; "doubtful", where the ranking may help but the rate and flags may not; or
-        "cannot_judge", with no rate and no flags.
+      flagged: Whether the label is more likely wrong than right, and so is worth a review.
+      noise_rate: The model's guess at the share of wrong labels, or NaN. It is too low where
+        mistakes are regular, since the model learns those, and too high where classes overlap.
+      noise_rate_interval: NaNs. Only a checked sample gives an interval: see `measure`.
+      verdict: "ok", where the ranking is worth reviewing; "doubtful", where something shows that
+        it may mislead; or "cannot_judge", with no guess and no flags.
       warnings: The reasons for that verdict, in sentences.
       judged: False where there is no label, or its class is too small to have been learnt.
       joint: The expected number of rows for each true class and then given class.
@@ -72,7 +70,7 @@ def find_label_errors(
       probabilities: [rows, classes], each row from a model that was not trained on it.
       classes: The label of each column, as in a scikit-learn model's `classes_`. If a DataFrame
         has these as headings, its columns may be in any order.
-      groups: Rows with the same value are not separate evidence, which widens the interval.
+      groups: Rows with the same value are not separate evidence.
       reviewed: Like `labels`: the true label where someone has checked it, and otherwise -1 or
         None. Those rows are never flagged, and count as corrected in the noise rate.
 
@@ -91,11 +89,9 @@ class Audit:
 
     Attributes:
       names: The label of each class. In the arrays, classes are numbers.
-      shares: The grounds for an interval, or None if there are none.
-      mended: The share of the judged labels that a review has corrected.
-      reasons: Why the result is in doubt, in sentences; or with no `shares`, why there is none.
+      can_judge: Whether the probabilities say anything of the labels.
+      reasons: Why the result is in doubt, in sentences; or why there is none.
       remarks: Warnings that do not bear on the verdict.
-      unbounded: Whether the probabilities are so suspect that they set no limit on the rate.
     """
 
     names: np.ndarray
@@ -105,35 +101,26 @@ class Audit:
     suggested: np.ndarray
     flagged: np.ndarray
     joint: np.ndarray
-    shares: noise_rate.Shares | None = None
-    mended: float = 0.0
+    can_judge: bool = False
     reasons: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
-    unbounded: bool = False
 
-    def doubting(self, reason: str, unbounded: bool = False) -> "Audit":
-        reasons = (*self.reasons, reason)
-        return dataclasses.replace(self, reasons=reasons, unbounded=self.unbounded or unbounded)
+    def doubting(self, reason: str) -> "Audit":
+        return dataclasses.replace(self, reasons=(*self.reasons, reason))
 
     def conclude(self) -> LabelErrors:
-        """The verdict and the interval, which are made here and nowhere else."""
-        reasons, rate, interval = list(self.reasons), math.nan, (math.nan, math.nan)
-        if self.shares is None:
-            verdict = CANNOT_JUDGE
-        else:
-            reasons += [] if self.shares.narrow else [_why_wide(self.shares)]
-            verdict = DOUBTFUL if reasons else OK
-            interval = self._remaining(self.shares.interval(in_doubt=verdict == DOUBTFUL))
-            rate = float(np.clip(self.scores[self.judged].mean(), *interval))
-        warnings = [*reasons, *([ADVICE] if reasons else []), *self.remarks]
-        suggested = self.names[self.suggested]
-        found = self.scores, suggested, self.flagged, rate, interval, verdict, warnings
-        return LabelErrors(*found, self.judged, self.joint)
-
-    def _remaining(self, as_given: Interval) -> Interval:
-        ends = np.array((0, 1) if self.unbounded else as_given) - self.mended
-        low, high = np.clip(ends, 0, 1 - self.reviewed[self.judged].mean()).tolist()
-        return low, high
+        """The verdict, which is made here and nowhere else."""
+        return LabelErrors(
+            scores=self.scores,
+            suggested=self.names[self.suggested],
+            flagged=self.flagged,
+            noise_rate=float(self.scores[self.judged].mean()) if self.can_judge else math.nan,
+            noise_rate_interval=(math.nan, math.nan),
+            verdict=(DOUBTFUL if self.reasons else OK) if self.can_judge else CANNOT_JUDGE,
+            warnings=[*self.reasons, *self.remarks],
+            judged=self.judged,
+            joint=self.joint,
+        )
 
 
 def audit(
@@ -164,7 +151,7 @@ def audit(
     if (small := ~learnt & (sizes > 0)).any():
         remark = (
             f"Classes with under {LEAST_ROWS} distinct examples, or that the model never gives, "
-            f"are not judged: {_quoted(names[small])}."
+            f"are not judged: {_quoted(names[small])}. That leaves {judged.sum():,} labels."
         )
         found = dataclasses.replace(found, remarks=(remark,))
     if np.count_nonzero(learnt) < 2:
@@ -189,14 +176,13 @@ def audit(
     found = dataclasses.replace(
         found,
         joint=estimate.posterior.joint,
-        shares=estimate.shares,
-        mended=float(np.mean((evidence.truth >= 0) & (evidence.truth != evidence.labels))),
-        reasons=tuple(_too_little(names[lost], sizes[learnt], judged, given)),
+        can_judge=True,
+        reasons=tuple(_too_little(names[lost], sizes[learnt])),
     )
     if crossed:
-        found = found.doubting(_crossing(names, crossed), unbounded=True)
+        found = found.doubting(_crossing(names, crossed))
     if doubts.seem_in_sample(evidence.labels, evidence.probabilities):
-        found = found.doubting(_IN_SAMPLE, unbounded=True)
+        found = found.doubting(_IN_SAMPLE)
     return found
 
 
@@ -213,16 +199,7 @@ def _floor(p: np.ndarray) -> float:
 
 
 def _refused(found: Audit, reason: str) -> Audit:
-    return found.doubting(f"{reason} So there is no estimate, and no label is flagged.")
-
-
-def _why_wide(shares: noise_rate.Shares) -> str:
-    if shares.mostly_slips:
-        return "There are too few clear rows to fix the noise rate closely."
-    return (
-        f"The model differs from {shares.disputed:.0%} of the labels, and the data cannot show how "
-        "much of that is wrong labels and how much is overlap between the classes."
-    )
+    return found.doubting(f"{reason} So no label is flagged.")
 
 
 def _crossing(names: np.ndarray, crossed: list[tuple[int, int]]) -> str:
@@ -234,9 +211,7 @@ def _crossing(names: np.ndarray, crossed: list[tuple[int, int]]) -> str:
     )
 
 
-def _too_little(
-    lost: np.ndarray, sizes: np.ndarray, judged: np.ndarray, given: np.ndarray
-) -> Iterator[str]:
+def _too_little(lost: np.ndarray, sizes: np.ndarray) -> Iterator[str]:
     if lost.size:
         yield (
             f"The model seldom recognises {_quoted(lost)}, so right labels of that kind can look "
@@ -244,8 +219,6 @@ def _too_little(
         )
     if np.median(sizes) < _FEW_ROWS:
         yield f"Most classes have under {_FEW_ROWS} examples, so a right label can look wrong."
-    if judged.sum() < 0.8 * np.count_nonzero(given >= 0):
-        yield f"Only {judged.sum():,} of the labels are judged, and the rate is of those."
 
 
 def _quoted(names: np.ndarray) -> str:

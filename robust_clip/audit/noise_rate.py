@@ -1,7 +1,7 @@
-"""What labels and probabilities alone can say of the share of wrong labels.
+"""What labels and probabilities alone suggest of how the labels go wrong.
 
 A *slip* is a wrong label that is as likely on one row as on any other, and a label is *disputed*
-if the model's best class is another. docs/verdicts.md explains the interval that these give.
+if the model's best class is another. docs/verdicts.md explains how these give the scores.
 """
 
 import dataclasses
@@ -11,13 +11,10 @@ from scipy import optimize, special, stats
 
 from robust_clip.audit import blend, posterior
 from robust_clip.audit.posterior import Evidence, Posterior
-from robust_clip.audit.proportions import DEVIATIONS, Interval, clopper_pearson
+from robust_clip.audit.proportions import DEVIATIONS
 
 # A row is clear unless it is in the quarter of its class that the model is least sure of.
 _CLEAR = 0.75
-# An interval is narrow up to the width that 200 checked rows would give, or that on each side of an
-# estimate. Beyond it, measuring is worth the work.
-_NARROW = 0.1
 # If two classes merge, a quarter of the rows have under half the median margin. With half as many,
 # there is a gap between the classes.
 _GAP = 0.125
@@ -27,41 +24,23 @@ _IMAGINED_ROWS = 5
 
 @dataclasses.dataclass(frozen=True)
 class Shares:
-    """The grounds for an interval: shares of the judged rows, with their labels as given.
+    """Shares of the judged rows, with their labels as given.
 
     Attributes:
       least_slips: The fewest slips that the likelihood allows.
       slips: The likeliest share of slips.
       clear: The share of the clear rows whose label is disputed.
       disputed: The same, of all the rows.
-      size: How many rows count as separate pieces of evidence.
     """
 
     least_slips: float
     slips: float
     clear: float
     disputed: float
-    size: float
 
     @property
     def mostly_slips(self) -> bool:
         return self.least_slips > 0 and self.slips >= self.disputed / 2
-
-    def interval(self, in_doubt: bool) -> Interval:
-        """The least and the most of the labels that may be wrong."""
-        unexplained = clopper_pearson(max(0, self.disputed - self.slips), self.size)[1]
-        if in_doubt:
-            # For each error of its own that shows, the model may share one with the labels.
-            return 0.0, min(self.slips + 2 * unexplained, 1)
-        if not self.mostly_slips:
-            return 0.0, min(self.slips + unexplained, 1)
-        low, high = clopper_pearson(self.clear, self.size * _CLEAR)
-        return min(low, self.least_slips), max(high, self.slips)
-
-    @property
-    def narrow(self) -> bool:
-        low, high = self.interval(in_doubt=False)
-        return high - low <= (2 * _NARROW if self.mostly_slips else _NARROW)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,13 +48,11 @@ class Estimate:
     """What the labels say of their own noise.
 
     Attributes:
-      shares: The grounds for an interval.
       posterior: Each row's chance of a wrong label, and its likeliest class.
       predicted: The model's own class for each row.
       gain: How many nats better the model explains all the labels than their frequencies do.
     """
 
-    shares: Shares
     posterior: Posterior
     predicted: np.ndarray
     gain: float
@@ -106,10 +83,9 @@ def estimate(evidence: Evidence, size: float) -> Estimate:
         slips=slips,
         clear=float(np.mean((believed != part.labels)[clear])),
         disputed=float(np.mean(believed != part.labels)),
-        size=part_size,
     )
     noise = _noise(part, mix, shares, believed[clear], part.labels[clear])
-    return Estimate(shares, posterior.infer(evidence, mix, noise), predicted, gain)
+    return Estimate(posterior.infer(evidence, mix, noise), predicted, gain)
 
 
 def _likeliest(

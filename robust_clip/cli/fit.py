@@ -10,6 +10,12 @@ from robust_clip.fit.fit import OWN, SHARED, fit
 from robust_clip.runs.run_directory import Record
 from robust_clip.training import signals
 
+_VERDICTS = {
+    "ok": "ok. The ranking is worth reviewing.",
+    "doubtful": "doubtful. The ranking may mislead, for the reasons below.",
+    "cannot_judge": "cannot judge. This data does not show which labels are wrong.",
+}
+
 
 def main(arguments: list[str]) -> None:
     flags = Flags("robust-clip fit --dataset=FILE --label=COLUMN --workdir=FOLDER", __doc__)
@@ -29,20 +35,31 @@ def main(arguments: list[str]) -> None:
         result = fit(settings, flags["workdir"])
     print(*result["notes"], f"Best single model: {result['best_candidate']}.", sep="\n")
     if "verdict" in result:
-        print(f"Verdict: {result['verdict'].replace('_', ' ')}.")
+        print(f"Verdict: {_VERDICTS[result['verdict']]}")
     if measured := result.get("measured"):
-        print(*_measured(measured), f"Rows flagged: {result['flagged']:,}.", sep="\n")
-    elif (rate := result["estimated_noise_rate"]) is not None:
-        ends, share = result.get("noise_rate_interval"), f"About {rate:.1%}"
-        if ends:
-            between = f"{ends[0]:.1%} to {ends[1]:.1%}"
-            share = f"{share} ({between})" if result["verdict"] == "ok" else f"From {between}"
-        print(f"{share} of the labels look wrong; rows flagged: {result['flagged']:,}.")
+        print(*_measured(measured), sep="\n")
+    else:
+        print(*_unmeasured(result), sep="\n")
+    print(f"Rows flagged for review: {result['flagged']:,}.")
     if "test_accuracy" in result:
         print(f"test_accuracy: {result['test_accuracy']:.4f}")
     for warning in result.get("warnings", ()):
         print(f"Warning: {warning}")
     print(f"See report.html and suspects.csv in {flags['workdir']}")
+
+
+def _unmeasured(result: Record) -> list[str]:
+    said = [
+        "The share of wrong labels is not measured yet. Check the random sample first: under "
+        "Measure in report.html, or in rows_to_check.csv."
+    ]
+    if (rate := result["estimated_noise_rate"]) is not None:
+        wrong = "still wrong" if result.get("decisions") else "wrong"
+        said.append(
+            f"The model's guess is that {rate:.1%} are {wrong}. That is too low if mistakes are "
+            "regular, and too high if the classes overlap."
+        )
+    return said
 
 
 def _measured(measured: Record) -> list[str]:

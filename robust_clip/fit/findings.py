@@ -8,8 +8,6 @@ import numpy as np
 from robust_clip._src.errors import listing
 from robust_clip.audit import Consensus, LabelErrors, combine_votes
 from robust_clip.audit.label_errors import CANNOT_JUDGE, Audit
-from robust_clip.audit.noise_rate import Shares
-from robust_clip.audit.proportions import clopper_pearson
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.features import grouping
 from robust_clip.data.labels import UNLABELLED
@@ -98,12 +96,13 @@ class Findings:
 
     def summary(self, prefix: str = "") -> Record:
         errors = self.errors
-        interval = None if errors.verdict == CANNOT_JUDGE else errors.noise_rate_interval
         return {
             f"{prefix}verdict": errors.verdict,
             f"{prefix}warnings": errors.warnings,
-            f"{prefix}estimated_noise_rate": None if interval is None else errors.noise_rate,
-            f"{prefix}noise_rate_interval": interval,
+            f"{prefix}estimated_noise_rate": None
+            if errors.verdict == CANNOT_JUDGE
+            else errors.noise_rate,
+            f"{prefix}noise_rate_interval": None,
             f"{prefix}flagged": int(errors.flagged.sum()),
         }
 
@@ -126,7 +125,7 @@ def of_training(inputs: Inputs, fitted: Fitted) -> Findings:
         consensus = combine_votes(
             votes.items, votes.annotators, votes.labels, probabilities, reviewed=reviewed
         )
-        evidence = _with_votes(evidence, consensus, labels, probabilities)
+        evidence = _with_votes(evidence, consensus, labels)
     evidence, strays = with_features(evidence, fitted)
     errors = evidence.conclude()
     if not votes:
@@ -235,32 +234,20 @@ def conflict_warning(found: list[list[Record]]) -> str:
     return f"Conflicts, where the same example has different labels: {count} ({sets})."
 
 
-def _with_votes(
-    found: Audit, agreed: Consensus, labels: np.ndarray, probabilities: np.ndarray
-) -> Audit:
-    """How likely each majority is to be wrong, if annotators err independently.
-
-    They seldom quite do, so this share is treated as one of slips, and the model's disputes say
-    how much more there may be.
-    """
+def _with_votes(found: Audit, agreed: Consensus, labels: np.ndarray) -> Audit:
+    """How likely each majority is to be wrong, if annotators err independently."""
     judged = labels >= 0
     wrong = np.where(judged, 1 - agreed.probabilities[np.arange(len(labels)), labels], 0)
     scores, joint = np.where(found.reviewed, 0, wrong), np.zeros_like(found.joint)
     np.add.at(joint.T, labels[judged], agreed.probabilities[judged])
-    rate, size = float(wrong[judged].mean()), int(judged.sum())
-    disputed = float(np.mean((probabilities.argmax(1) != labels)[judged]))
-    found = dataclasses.replace(
+    return dataclasses.replace(
         found,
         judged=judged,
         scores=scores,
         suggested=agreed.labels.copy(),
         flagged=(scores > 1 / 2) & (agreed.labels != labels),
         joint=joint,
-        shares=Shares(clopper_pearson(rate, size)[0], rate, rate, disputed, size),
-        mended=float(np.mean((wrong * found.reviewed)[judged])),
-        reasons=() if found.shares is None else found.reasons,
+        can_judge=True,
+        reasons=(*(found.reasons if found.can_judge else ()), *agreed.doubts),
         remarks=(*(w for w in agreed.warnings if w not in agreed.doubts), *found.remarks),
     )
-    for doubt in agreed.doubts:
-        found = found.doubting(doubt, unbounded=True)
-    return found

@@ -84,7 +84,6 @@ def judge(
         found = found.doubting(
             f"{listing(dataset.perfect, 4)} alone gives nearly every label. If it was made from "
             "the labels, it hides their errors: leave it out with --ignore.",
-            unbounded=True,
         )
     read = [note.removeprefix(WARNING) for note in dataset.notes if note.startswith(WARNING)]
     numbers = np.arange(len(dataset.classes))
@@ -103,7 +102,6 @@ def with_features(found: Audit, fitted: Fitted) -> tuple[Audit, np.ndarray]:
             "Neighbouring rows have like features and mostly the same label, as in a log, so they "
             "leak their labels to each other. The model may do far worse on later rows. Add a "
             "column that numbers long blocks of time, and name it with --group.",
-            unbounded=True,
         )
     far = caveats.unlike_any_class(points, train.labels, fitted.probabilities.argmax(1))
     strays = np.unique(train.rows[far])

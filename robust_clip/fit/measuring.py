@@ -1,4 +1,4 @@
-"""Puts what a checked sample measures in the place of what the model estimates."""
+"""Puts what a checked sample measures in the place of what the model guesses."""
 
 import dataclasses
 import math
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from robust_clip.audit import LabelErrors, Measurement, find_label_errors
-from robust_clip.audit.label_errors import CANNOT_JUDGE, DOUBTFUL
+from robust_clip.audit import Measurement, find_label_errors
+from robust_clip.audit.label_errors import CANNOT_JUDGE
 from robust_clip.data.labels import UNLABELLED
 from robust_clip.fit import decisions, sample
 from robust_clip.fit.calibration import calibrated
@@ -49,7 +49,7 @@ class Measuring:
     def summary(self, inputs: Inputs) -> Record:
         """Its part of result.json, which overrules the model's."""
         if not self.is_measured:
-            return {"interval_source": "model", "measured": None}
+            return {"interval_source": None, "measured": None}
         found = {
             name: None if isinstance(value, float) and math.isnan(value) else value
             for name, value in vars(self.measurement).items()
@@ -114,28 +114,18 @@ def remaining(measurement: Measurement, inputs: Inputs) -> tuple[float, float, f
 
 
 def informed(findings: Findings, measuring: Measuring, inputs: Inputs) -> Findings:
-    """The findings, once they have been held against the measurement."""
-    if not measuring.is_measured or findings.errors.verdict == CANNOT_JUDGE:
-        return findings
-    # With votes, the checks have done their work in rating the annotators.
-    errors = findings.errors if inputs.votes else _rescored(findings, measuring, inputs)
-    _, low, high = remaining(measuring.measurement, inputs)
-    least, most = errors.noise_rate_interval
-    if low > most or high < least:
-        warning = (
-            f"The model expects {least:.1%} to {most:.1%} of the labels to be wrong still, and the "
-            f"sample shows {low:.1%} to {high:.1%}. So check each flag before you follow it."
-        )
-        errors = dataclasses.replace(errors, verdict=DOUBTFUL, warnings=[warning, *errors.warnings])
-    return dataclasses.replace(findings, errors=errors)
+    """The findings, with scores that agree with the checks.
 
-
-def _rescored(findings: Findings, measuring: Measuring, inputs: Inputs) -> LabelErrors:
-    """A flag stays only if its label is still more likely wrong than right."""
+    A flag stays only if its label is still more likely wrong than right.
+    """
     errors = findings.errors
+    # With votes, the checks have done their work in rating the annotators.
+    if not measuring.is_measured or errors.verdict == CANNOT_JUDGE or inputs.votes:
+        return findings
     unaware = find_label_errors(inputs.given, findings.probabilities)
     checked = measuring.sample.drawn.rows[: measuring.measurement.size]
     checked = checked[unaware.judged[checked]]
     scores = calibrated(unaware.scores, checked, np.isin(checked, inputs.overruled))
     scores = np.where(errors.judged & (inputs.reviewed < 0), scores, errors.scores)
-    return dataclasses.replace(errors, scores=scores, flagged=errors.flagged & (scores > 1 / 2))
+    errors = dataclasses.replace(errors, scores=scores, flagged=errors.flagged & (scores > 1 / 2))
+    return dataclasses.replace(findings, errors=errors)

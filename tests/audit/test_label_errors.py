@@ -30,19 +30,12 @@ def test_scores_are_the_posterior_under_the_true_noise():
 
 
 @pytest.mark.slow
-def test_the_interval_holds_the_truth_and_following_ok_flags_mends_labels():
-    held = []
+def test_under_random_slips_the_guess_is_close_and_following_the_flags_mends_labels():
     for seed in range(20):
         labels, p, truth = problem((300, 2000)[seed % 2], 2 + seed % 3, seed % 5 / 12, seed, 12)
-        found = find_label_errors(labels, p)
-        held.append(
-            found.noise_rate_interval[0] <= np.mean(labels != truth) <= found.noise_rate_interval[1]
-        )
-        if found.verdict == "ok":
-            assert (np.where(found.flagged, found.suggested, labels) != truth).sum() <= (
-                labels != truth
-            ).sum() + 1
-    assert sum(held) >= 18
+        found, wrong = find_label_errors(labels, p), labels != truth
+        assert abs(found.noise_rate - wrong.mean()) < 1.5 / len(labels) ** 0.5
+        assert (np.where(found.flagged, found.suggested, labels) != truth).sum() <= wrong.sum() + 1
 
 
 @pytest.mark.parametrize("seed", [0, 691, 806])  # On the last two, one run of L-BFGS-B stalls.
@@ -69,8 +62,7 @@ def test_classes_that_overlap_are_not_taken_for_wrong_labels(share, gap):
     truth = (random.rand(4000) < share).astype(int)
     x = random.randn(4000) + gap * truth
     found = find_label_errors(truth, special.expit(gap * x - gap**2 / 2 + special.logit(share)))
-    assert not found.noise_rate_interval[0] > 0.005 and found.flagged[truth == 1].mean() < 0.05
-    assert gap > 1 or found.verdict != "ok"
+    assert found.flagged[truth == 1].mean() < 0.05
 
 
 @pytest.mark.parametrize("rate", [0.15, 0.3])
@@ -93,15 +85,13 @@ def test_exact_zeros_absent_classes_names_and_missing_labels():
     assert found.suggested[0] == "ant" and np.isfinite(found.scores).all() and not found.judged[-1]
 
 
-def test_reviewed_rows_are_never_flagged_and_narrow_the_interval():
-    labels, p, truth = problem(600, 2, 0.15, spread=2)
+def test_reviewed_rows_are_never_flagged_and_count_as_corrected():
+    labels, p, truth = problem(600, 2, 0.15, spread=4)
     before = find_label_errors(labels, p)
     reviewed = np.where(before.scores >= np.sort(before.scores)[-100], truth, -1)
     after = find_label_errors(labels, p, reviewed=reviewed)
-    low, high = after.noise_rate_interval
     assert not after.flagged[reviewed >= 0].any()
-    assert low <= np.mean((labels != truth) & (reviewed < 0)) <= high
-    assert high - low < 0.8 * np.diff(before.noise_rate_interval)[0]
+    assert after.noise_rate == pytest.approx(np.mean((labels != truth) & (reviewed < 0)), abs=0.04)
 
 
 def test_many_classes_give_the_noise_that_all_their_columns_would():
@@ -145,19 +135,13 @@ def test_it_loads_no_trainer():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_in_doubt_the_interval_is_not_cut_short_and_the_flags_remain():
-    labels, p, truth = problem(3000, 4, 0.1, spread=1.5)
+@pytest.mark.parametrize(("rate", "spread"), [(0.1, 1.5), (0.18, 5)], ids=["overlap", "slips"])
+def test_ok_says_that_the_ranking_is_useful_and_gives_no_interval(rate, spread):
+    labels, p, truth = problem(3000, 4, rate, spread=spread)
     found, wrong = find_label_errors(labels, p), labels != truth
-    assert found.verdict == "doubtful" and "measure it" in found.warnings[-1]
-    assert found.noise_rate_interval[1] > np.mean(p.argmax(1) != labels) > 0.4
+    assert found.verdict == "ok" and not found.warnings
+    assert np.isnan(found.noise_rate_interval).all() and found.noise_rate == found.scores.mean()
     assert wrong[found.flagged].mean() > 2 * wrong.mean()
-
-
-def test_a_small_table_with_random_slips_is_ok():
-    labels, p, truth = problem(600, 4, 0.18, spread=5)
-    found = find_label_errors(labels, p)
-    low, high = found.noise_rate_interval
-    assert found.verdict == "ok" and low < np.mean(labels != truth) < high < low + 0.15
 
 
 def test_probabilities_that_have_seen_the_labels_are_suspected():
@@ -171,13 +155,6 @@ def test_two_columns_in_the_wrong_order_are_named_and_not_flagged():
     found = find_label_errors(labels, p[:, [0, 3, 2, 1, 4]])
     assert found.verdict != "ok" and "3 for 1" in " ".join(found.warnings)
     assert not found.flagged[np.isin(labels, (1, 3))].any()
-
-
-@pytest.mark.parametrize(("classes", "spread"), [(4, 2), (4, 3), (10, 3)])
-def test_many_classes_that_overlap_may_have_no_wrong_label(classes, spread):
-    _, p, truth = problem(6000, classes, 0, spread=spread)
-    found = find_label_errors(truth, p)
-    assert found.verdict == "doubtful" and found.noise_rate_interval[0] < 0.005
 
 
 def test_a_frame_is_aligned_by_its_headings_and_any_type_of_number_will_do():
@@ -195,4 +172,4 @@ def test_a_row_whose_group_is_missing_stands_alone():
     labels, p, _ = problem(600, 3, 0.2)
     groups = [None, np.nan, pd.NA] * 199 + ["a", "b", "c"]
     found = find_label_errors(labels, p, groups=groups)
-    assert found.noise_rate_interval == find_label_errors(labels, p).noise_rate_interval
+    assert_array_equal(found.scores, find_label_errors(labels, p).scores)

@@ -36,7 +36,7 @@ def refit(command):
 def test_checks_add_up_over_rounds_and_a_sort_until_the_rate_is_exact(tickets, refit):
     table, truth = tickets
     wrong = table.label != truth
-    assert refit()[0]["interval_source"] == "model"
+    assert refit()[0]["interval_source"] is None
     first = check("a.csv", truth, 100)
     result, output = refit(decisions="a.csv")
     low, high = result["noise_rate_interval"]
@@ -59,7 +59,7 @@ def test_rows_that_were_reviewed_as_suspects_measure_nothing(tickets, refit):
     suspects = pd.read_csv("run/suspects.csv")
     suspects.assign(label=truth[suspects.row].to_numpy())[:250].to_csv("a.csv", index=False)
     result, _ = refit(decisions="a.csv")
-    assert result["interval_source"] == "model" and result["measured"] is None
+    assert result["interval_source"] is None and result["measured"] is None
 
     # Nor do they fill a gap in the sample, though second thoughts on a check do count.
     lines = check("b.csv", truth, 60)
@@ -75,13 +75,13 @@ def test_checks_that_cannot_be_counted_say_why(tickets, refit):
     table, truth = tickets
     check("few.csv", truth, 5)
     result, output = refit(decisions="few.csv")
-    assert result["interval_source"] == "model" and "Only 5 of the sample's rows" in output
+    assert result["interval_source"] is None and "Only 5 of the sample's rows" in output
     lines = check("a.csv", truth, 50)
     result, output = refit(decisions="a.csv", workdir="new")
-    assert result["interval_source"] == "model" and "sample of another workdir" in output
+    assert result["interval_source"] is None and "sample of another workdir" in output
     table.drop(lines.row[0]).to_csv("data.csv", index=False)
     result, output = refit(decisions="a.csv")
-    assert result["interval_source"] == "model" and "as measured on 50 rows" in output
+    assert result["interval_source"] is None and "as measured on 50 rows" in output
     assert len(to_check()) == 299 and to_check().list[0] != lines.list[0]
 
 

@@ -8,17 +8,16 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
-from scipy import sparse, special
+from scipy import sparse
 from sklearn.metrics import average_precision_score
 
 import robust_clip as rc
 from robust_clip._src.errors import InputError
-from robust_clip.audit.label_errors import audit
 from robust_clip.data import sources
 from robust_clip.data.dataset import Split
 from robust_clip.data.features import pipeline
 from robust_clip.data.hints import Hints
-from robust_clip.fit import findings, folds
+from robust_clip.fit import folds
 from robust_clip.fit.cross_validation import CrossValidation
 
 RANDOM = np.random.RandomState(0)
@@ -154,7 +153,8 @@ def test_the_estimator_takes_sparse_polars_and_arrow_and_weights():
     model = rc.RobustClassifier().fit(x, GIVEN)
     assert np.mean(model.flagged_ == WRONG) > 0.94
     assert model.verdict_ == "ok" and model.out_of_fold_probabilities_.shape == (N, 2)
-    assert model.noise_rate_interval_[0] < WRONG.mean() < model.noise_rate_interval_[1] < 0.2
+    assert abs(model.noise_rate_ - WRONG.mean()) < 0.03
+    assert np.isnan(model.noise_rate_interval_).all()
     assert np.mean(model.predict(x.toarray()) == TRUTH) > 0.99
     # Most of these labels are the wrong way round, but those count for little.
     turned = np.arange(N) % 4 > 0
@@ -196,7 +196,7 @@ def test_decisions_are_trusted_and_clean_changes_only_labels(fitted, again, comm
         (WRONG.sum() - 3) / N, abs=0.01
     )
 
-    command("clean", workdir=tmp_path / "fit", output=tmp_path / "clean.csv")
+    command("clean", "--flagged", workdir=tmp_path / "fit", output=tmp_path / "clean.csv")
     labels = followed(tmp_path / "fit")
     assert labels[[kept, dropped]].tolist() == [NAMES[GIVEN[kept]], ""]
     before, after = (
@@ -235,7 +235,8 @@ def test_clean_keeps_the_format(fitted, command, tmp_path, name):
         "t.csv.gz": (lambda p: frame.to_csv(p, index=False), pd.read_csv),
     }[name]
     write(tmp_path / name)
-    command("clean", workdir=fitted / "fit", dataset=tmp_path / name, output=tmp_path / f"c{name}")
+    flags = {"dataset": tmp_path / name, "output": tmp_path / f"c{name}"}
+    command("clean", "--flagged", workdir=fitted / "fit", **flags)
     pd.testing.assert_frame_equal(
         read(tmp_path / f"c{name}"), frame.assign(label=followed(fitted / "fit").tolist())
     )
@@ -291,20 +292,6 @@ def test_votes_as_columns_or_as_a_long_table_give_one_consensus(command, tmp_pat
         people = pd.read_csv(tmp_path / name / "annotators.csv").set_index("annotator").sort_index()
         assert people.votes.tolist() == [300, 399, 399]
         assert people.accuracy.tolist() == pytest.approx([0.9, 0.75, 0.5], abs=0.06)
-
-
-def test_the_interval_on_majorities_allows_for_annotators_who_err_together():
-    random = np.random.RandomState(0)
-    truth, hard = random.randint(2, size=5000), random.rand(5000) < 0.16
-    votes = truth[:, None] ^ (random.rand(5000, 5) < np.where(hard, 0.6, 0.12)[:, None])
-    belief = special.expit(2 * (2 * truth - 1 + 1.4 * random.randn(5000)) / 1.4**2)
-    belief = np.stack([1 - belief, belief], 1)
-    items, annotators = np.indices(votes.shape).reshape(2, -1)
-    agreed = rc.audit.combine_votes(items, annotators, votes.ravel(), belief)
-    majority = (votes.mean(1) > 0.5).astype(int)
-    found = findings._with_votes(audit(majority, belief), agreed, majority, belief).conclude()
-    low, high = found.noise_rate_interval
-    assert low < found.noise_rate < np.mean(majority != truth) < high
 
 
 @pytest.fixture
