@@ -11,27 +11,27 @@ from collections.abc import Sequence
 import numpy as np
 
 from robust_clip._src.errors import WARNING, InputError
-from robust_clip.audit.label_errors import OK
 from robust_clip.data import sources
 from robust_clip.data.hints import Hints
 from robust_clip.data.tables import relabel_workbook, relabelling, table_files
 from robust_clip.data.tables.edits import Copies, Unfaithful
 from robust_clip.data.tables.table import Table, as_texts
-from robust_clip.fit import decisions, inputs, rounds, suspects_file
-from robust_clip.fit.decisions import WITHDRAWN, Decision
+from robust_clip.fit import decision_files, decisions, inputs, rounds, suspects_file
+from robust_clip.fit.decisions import DROP, WITHDRAWN, Decision
 from robust_clip.fit.identity import RowIndex
 from robust_clip.fit.inputs import Labelled, Settings
 from robust_clip.fit.rounds import Review
 from robust_clip.fit.suspects_file import FittedRow
 from robust_clip.reports import exports
 from robust_clip.runs import storage
+from robust_clip.runs.access import Access
 from robust_clip.runs.run_directory import Record, RunDirectory
 
-_FLAGGED_ADVICE = "To go on without the flags, pass --noflagged; or fit the data as it now is."
+_FLAGGED_ADVICE = "To go on without the flags, leave out --flagged; or fit the data as it now is."
 
 
 def clean(
-    workdir: str, output: str, source: str | None, decided: str | None, use_flags: bool | None
+    workdir: str, output: str, source: str | None, decided: str | None, use_flags: bool
 ) -> list[str]:
     """Writes the table, and returns what was done in sentences.
 
@@ -40,7 +40,7 @@ def clean(
       output: The file to write, which must not exist.
       source: The data, if it is not where `fit` read it.
       decided: A file of decisions, to add to those of the workdir.
-      use_flags: Whether flagged rows that nobody has reviewed change. None follows the verdict.
+      use_flags: Whether flagged rows that nobody has reviewed take the suggested label.
     """
     directory, target = RunDirectory(storage.as_folder(workdir)), storage.as_folder(output)
     stored, result = directory.description(), directory.result()
@@ -57,27 +57,28 @@ def clean(
     fitted = suspects_file.read(directory, classes)
     _check_data(labelled, index, fitted, settings, stored)
 
-    review = Review.of(directory)
-    files = rounds.news(review, directory, decided, index.id_column, settings.get("encoding"))
-    files = [_as_fitted(file, fitted, classes) for file in files]
-    reviewed = decisions.place([review.decisions, *files], index, classes, rounds.ADVICE)
+    review, lines = Review.of(directory), [row.suggestion for row in fitted]
+    encoding = settings.get("encoding")
+    news = rounds.news(review, directory, decided, index.id_column, classes, encoding)
+    news = dataclasses.replace(news, files=[_as_fitted(file, lines) for file in news.files])
+    review, notes = rounds.advanced(review, news, index, classes, lines)
 
-    notes = rounds.notes_on_newer(decided) + decisions.notes_on_gone(reviewed)
-    spoken = {d.fingerprint or d.row for file in files for d in file if d.label != WITHDRAWN}
+    spoken = {d.fingerprint or d.row for file in news.files for d in file if d.label != WITHDRAWN}
+    spoken |= {d.fingerprint for d in review.decisions if d.fingerprint}
     flags = [row.suggestion for row in fitted if row.flagged]
     flags = [flag for flag in flags if (flag.fingerprint or flag.row) not in spoken]
-    verdict = result.get("verdict", OK)
-    if use_flags is None and verdict != OK and flags:
+    if flags and not use_flags:
         notes.append(
-            f"The verdict was {verdict}, so {len(flags):,} flagged labels stay. --flagged changes "
-            "them."
+            f"Flagged labels that nobody has decided, which stay: {len(flags):,}. Review them in "
+            "report.html, or take the model's word for them with --flagged."
         )
-    trusted = verdict == OK if use_flags is None else use_flags
+    reviewed = review.decisions
     changes = {
         "reviewed": [d for d in reviewed if d.row is not None and d.label != d.given_label],
-        "flagged": _place_flags(flags, reviewed, index, classes, notes) if trusted else [],
+        "flagged": _place_flags(flags, reviewed, index, classes, notes) if use_flags else [],
     }
-    return notes + _write(labelled, index, changes, settings, target)
+    readers = inputs.access(labelled, settings | {"decisions": decided}, {}) | directory.access
+    return notes + _write(labelled, index, changes, settings, target, readers)
 
 
 def _whereabouts(flag: str, stored: Record, directory: RunDirectory) -> str | None:
@@ -101,7 +102,7 @@ def _check_data(
 ) -> None:
     """Refuses data that has nothing to do with the fit."""
     if fitted[0].suggestion.fingerprint:
-        if not any(decisions.is_found(row.suggestion, index) for row in fitted):
+        if not any(decisions.row_of(row.suggestion, index) is not None for row in fitted):
             raise InputError(
                 f"{settings['dataset']} has none of the rows that were fitted. If its columns "
                 "have changed, or how it writes its dates or numbers, fit it again."
@@ -117,16 +118,13 @@ def _check_data(
         )
 
 
-def _as_fitted(
-    file: list[Decision], fitted: list[FittedRow], classes: Sequence[str]
-) -> list[Decision]:
+def _as_fitted(file: list[Decision], fitted: list[Decision]) -> list[Decision]:
     """A bare row number means the row that had that number in the fit."""
-    if any(map(decisions.is_by_position, file)):
-        decisions.check_positions(file, [row.suggestion.given_label for row in fitted], classes)
+    decisions.check_positions(file, [row.given_label for row in fitted])
     known = []
     for line in file:
         if decisions.is_by_position(line):
-            row = fitted[decisions.at_row(line, len(fitted))].suggestion
+            row = fitted[decisions.at_row(line, len(fitted))]
             line = dataclasses.replace(row, label=line.label, list=line.list, source=line.source)
         known.append(line)
     return known
@@ -134,21 +132,24 @@ def _as_fitted(
 
 def _place_flags(
     flags: list[Decision],
-    reviewed: list[Decision],
+    reviewed: Sequence[Decision],
     index: RowIndex,
     classes: Sequence[str],
     notes: list[str],
 ) -> list[Decision]:
     """The suggestions for rows that nobody has decided, or relabelled since the fit."""
-    placed = decisions.place([flags], index, classes, _FLAGGED_ADVICE)
+    rows = [decisions.row_of(flag, index) for flag in flags]
+    current = [
+        flag
+        for flag, row in zip(flags, rows, strict=True)
+        if row is None or index.labels[row] == flag.given_label
+    ]
+    if relabelled := len(flags) - len(current):
+        notes.append(f"Flagged rows that keep a label given since the fit: {relabelled:,}.")
+    placed = decisions.place([current], index, classes, _FLAGGED_ADVICE)
     notes += decisions.notes_on_gone(placed, "Flags")
     decided = {decision.row for decision in reviewed}
-    placed = [flag for flag in placed if flag.row is not None and flag.row not in decided]
-    fitted_label = {flag.source: flag.given_label for flag in flags}
-    current = [flag for flag in placed if flag.given_label == fitted_label[flag.source]]
-    if relabelled := len(placed) - len(current):
-        notes.append(f"Flagged rows that keep a label given since the fit: {relabelled:,}.")
-    return current
+    return [flag for flag in placed if flag.row is not None and flag.row not in decided]
 
 
 def _write(
@@ -157,9 +158,10 @@ def _write(
     changes: dict[str, list[Decision]],
     settings: Settings,
     target: storage.Folder,
+    access: Access,
 ) -> list[str]:
     path = pathlib.Path(settings["dataset"]).expanduser()
-    # What only its owner could read stays so. A folder's right to be entered is no file's.
+    # The copy has the table's permissions. A folder's right to be entered is no file's.
     mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
     mode = mode & 0o666 if mode and path.is_dir() else mode
     dropped = sum(not decision.label for decision in changes["reviewed"])
@@ -182,7 +184,7 @@ def _write(
             ]
             in_place = False
         else:
-            storage.write(target, content, mode=mode)
+            storage.write(target, content, access, mode)
             said = [f"Labels changed: {counts}"]
             if dropped:
                 said.append(
@@ -194,10 +196,10 @@ def _write(
     if not in_place:
         target = target.with_name(f"{target.stem}.corrections.csv")
         _refuse_existing(target)
-    storage.write(target, _corrections(changes, index.id_column), mode=mode)
+    storage.write(target, _corrections(changes, index), access, mode)
     said.append(f"Labels to change: {counts}")
     if dropped:
-        said.append(f"Rows to drop, which have a blank label: {dropped:,}.")
+        said.append(f"Rows to drop, which have the label {DROP}: {dropped:,}.")
     return [*said, f"The corrections are in {target}"]
 
 
@@ -224,12 +226,12 @@ def _rewritten(
     return relabelling.rewrite(path, table, column, copies, hints, suffix)
 
 
-def _corrections(changes: dict[str, list[Decision]], id_column: str | None) -> str:
+def _corrections(changes: dict[str, list[Decision]], index: RowIndex) -> str:
     heading = ["row", "item", "given_label", "label", "reason", "fingerprint"]
-    if id_column and id_column not in heading:
-        heading[1] = id_column
+    if index.id_column and index.shows_ids and index.id_column not in heading:
+        heading[1] = index.id_column
     lines = [
-        [d.row, d.item, d.given_label, d.label, reason, d.fingerprint]
+        [d.row, d.item, d.given_label, decision_files.written(d.label), reason, d.fingerprint]
         for reason, group in changes.items()
         for d in group
     ]

@@ -23,7 +23,7 @@ from robust_clip.fit import candidate_training, candidates, ensemble, learners
 from robust_clip.fit.candidates import Candidate
 from robust_clip.fit.folds import FOLDS, divide
 from robust_clip.fit.learners import Learner
-from robust_clip.runs import storage
+from robust_clip.runs.run_directory import RunDirectory
 from robust_clip.training import devices, evaluation
 from robust_clip.training.objectives import OBJECTIVES
 from robust_clip.training.progress import Arrays
@@ -69,7 +69,7 @@ class CrossValidation:
         self.split, self.scaling = self.preprocessing.apply(dense)
         self.folds = divide(self.split, self.sparse, groups, seed)
 
-    def run(self, parts: storage.Folder | None = None) -> list[Trial]:
+    def run(self, parts: RunDirectory | None = None) -> list[Trial]:
         """Every round of candidates. Those finished are kept in `parts`, and reused from there."""
         if not self.split.example_shape[0]:
             return self.try_learners([], parts)
@@ -88,7 +88,7 @@ class CrossValidation:
         return [*loose, *tight, *self.try_all(more, parts, "fit, last networks"), *learnt]
 
     def try_all(
-        self, tried: Sequence[Candidate], parts: storage.Folder | None = None, title: str = "fit"
+        self, tried: Sequence[Candidate], parts: RunDirectory | None = None, title: str = "fit"
     ) -> list[Trial]:
         case = self.objective.balanced, self.budget.pictures, bool(self.preprocessing.pieces)
         tried = [candidate.suited_to(*case) for candidate in tried]
@@ -125,7 +125,7 @@ class CrossValidation:
                 trials.append(self._trial(candidate, members, parts if own else None))
         return trials
 
-    def try_learners(self, earlier: list[Trial], parts: storage.Folder | None) -> list[Trial]:
+    def try_learners(self, earlier: list[Trial], parts: RunDirectory | None) -> list[Trial]:
         """Each finds its regularisation on the first fold, and uses it on the others."""
         tried = learners.suited_to(self.split, self.sparse, self.num_classes)
         saved, trials = [_saved_members(parts, learner) for learner in tried], list[Trial]()
@@ -260,9 +260,9 @@ class CrossValidation:
             model, member, *inputs, None if self.sparse is None else self.sparse[rows]
         )
 
-    def _trial(self, candidate: Any, members: list[Arrays], parts: storage.Folder | None) -> Trial:
+    def _trial(self, candidate: Any, members: list[Arrays], parts: RunDirectory | None) -> Trial:
         if parts:
-            storage.write(parts / f"{candidate.key}.npz", ensemble.pack(members))
+            parts.write(f"{candidate.key}.npz", ensemble.pack(members))
         fold = self.folds.of_row
         found = [
             self._outputs(member, np.flatnonzero(fold == f)) for f, member in enumerate(members)
@@ -281,8 +281,8 @@ def _threads(count: int) -> Iterator[concurrent.futures.ThreadPoolExecutor]:
         pool.shutdown(cancel_futures=True)
 
 
-def _saved_members(parts: storage.Folder | None, candidate: Candidate | Learner) -> list[Arrays]:
-    path = parts and parts / f"{candidate.key}.npz"
+def _saved_members(parts: RunDirectory | None, candidate: Candidate | Learner) -> list[Arrays]:
+    path = parts and parts.path / f"{candidate.key}.npz"
     try:
         return ensemble.unpack(path) if path and path.exists() else []
     except InputError:

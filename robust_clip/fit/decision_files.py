@@ -1,7 +1,7 @@
 """How a file holds a reviewer's decisions."""
 
 import pathlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -9,28 +9,55 @@ from robust_clip._src.errors import InputError
 from robust_clip.data.hints import Hints
 from robust_clip.data.names import fold
 from robust_clip.data.tables import table_files
-from robust_clip.data.tables.table import as_texts
-from robust_clip.fit.decisions import COLUMNS, SUSPECTS, Decision
+from robust_clip.data.tables.table import Table, as_texts
+from robust_clip.fit import decisions
+from robust_clip.fit.decisions import COLUMNS, DROP, DROPPED, SUSPECTS, Decision
 from robust_clip.fit.fingerprints import Fingerprint
 from robust_clip.reports import exports
+from robust_clip.runs import version3
 
-# The label of a line that nobody has decided yet, since a blank one would drop its row.
+# Stands where a label is to be written. Like a blank, it decides nothing.
 FILL_IN = "<fill in>"
 
 
-def as_csv(decisions: Iterable[Decision]) -> str:
-    return exports.as_csv([COLUMNS, *(decision.to_json().values() for decision in decisions)])
+def as_csv(lines: Iterable[Decision]) -> str:
+    rows = (line.to_json() | {"label": written(line.label)} for line in lines)
+    return exports.as_csv([COLUMNS, *(row.values() for row in rows)])
 
 
-def read(file: str, id_column: str | None, encoding: str | None) -> list[Decision]:
-    """The lines of a file, not yet placed. `id_column` is that of the data."""
+def written(label: str) -> str:
+    """A decision's label as a file has it."""
+    return DROP if label == DROPPED else label
+
+
+def read(
+    file: str, id_column: str | None, classes: Sequence[str], encoding: str | None
+) -> tuple[list[Decision], list[str]]:
+    """The lines that decide something, not yet placed; and notes. `id_column` is the data's."""
     path = pathlib.Path(file).expanduser()
     # The page writes UTF-8 with a mark, whatever the encoding of the data.
     encoding = None if path.read_bytes().startswith(b"\xef\xbb\xbf") else encoding
     if _is_only_a_header(path, encoding):
-        return []
+        return [], []
     table = table_files.open_table(path, ["row", "label"], Hints(encoding, header=True))
+    lines = [line for line in _lines(table, file, id_column) if fold(line.label) != FILL_IN]
+    notes, blanks = [], sum(not line.label for line in lines)
+    if blanks and tuple(table.columns) in version3.HEADERS_WHERE_A_BLANK_DROPS:
+        notes.append(
+            f"{file} has the header that an earlier release's page wrote, under which a blank "
+            f"label drops its row. Rows dropped so: {blanks:,}."
+        )
+    elif blanks:
+        lines = [line for line in lines if line.label]
+        notes.append(
+            f"Lines of {file} with a blank label, which decide nothing: {blanks:,}. To drop a row, "
+            f"give it the label {DROP}."
+        )
+    _refuse_copied_lines(lines)
+    return [decisions.spelt(line, classes) for line in lines], notes
 
+
+def _lines(table: Table, file: str, id_column: str | None) -> list[Decision]:
     def column(name: str | None) -> list[str]:
         header = name and table.find(name)
         return as_texts(table.columns[header]).tolist() if header else [""] * len(table)
@@ -48,19 +75,42 @@ def read(file: str, id_column: str | None, encoding: str | None) -> list[Decisio
     elif not any(prints) and not (id_column and any(items)):
         raise table.lacks("row", needs)
     found = []
-    lines = zip(column("label"), column("given_label"), column("list"), strict=True)
-    for entry, (label, given, list_name) in enumerate(lines):
-        if label.strip().lower() == FILL_IN:
-            continue
+    cells = zip(*map(column, ("label", "given_label", "list", "stamp")), strict=True)
+    for entry, (label, given, list_name, stamp) in enumerate(cells):
         line = f"line {table.lines[entry]}" if table.lines is not None else f"entry {entry + 1}"
         source, fingerprint = f"{file}, {line}", prints[entry].strip()
         if fingerprint and not Fingerprint.parse(fingerprint):
             raise InputError(f"{source}: {fingerprint!r} is not a fingerprint from suspects.csv.")
-        row = int(numbers[entry]) if numbers[entry] % 1 == 0 else None
-        item = items[entry] if fingerprint or id_column else ""
-        list_name = list_name.strip() or SUSPECTS
-        found.append(Decision(row, label.strip(), given, item, fingerprint, list_name, source))
+        decision = Decision(
+            row=int(numbers[entry]) if numbers[entry] % 1 == 0 else None,
+            label=label.strip(),
+            given_label=given,
+            item=items[entry] if fingerprint or id_column else "",
+            fingerprint=fingerprint,
+            list=list_name.strip() or SUSPECTS,
+            stamp=stamp.strip(),
+            source=source,
+        )
+        found.append(decision)
     return found
+
+
+def _refuse_copied_lines(lines: Sequence[Decision]) -> None:
+    """A line that was copied and given another `row` or id would still mean the first row."""
+    first_with: dict[str, Decision] = {}
+    for line in lines:
+        if decisions.is_by_position(line):
+            continue
+        first = first_with.setdefault(line.fingerprint or line.item, line)
+        other_row = None not in (first.row, line.row) and first.row != line.row
+        if other_row or (first.item and line.item and first.item != line.item):
+            name = "fingerprint" if line.fingerprint else "id"
+            raise InputError(
+                f"{line.source} names {f'row {line.row}' if other_row else repr(line.item)}, but "
+                f"has the {name} of {f'row {first.row}' if other_row else repr(first.item)} "
+                f"({first.source}), and the {name} is what finds a row. Copy that row's own line "
+                "from suspects.csv."
+            )
 
 
 def _is_only_a_header(path: pathlib.Path, encoding: str | None) -> bool:

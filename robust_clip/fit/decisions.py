@@ -10,12 +10,15 @@ from robust_clip.data.noise_files import class_of
 from robust_clip.fit.fingerprints import Fingerprint
 from robust_clip.fit.identity import RowIndex, Unplaced
 
-# The label that takes a decision back. The brackets keep it apart from any likely class.
-WITHDRAWN = "<withdrawn>"
+# The labels by which a file takes a decision back, and drops a row. The brackets keep them apart
+# from any likely class.
+WITHDRAWN, DROP = "<withdrawn>", "<drop>"
+# The label of a dropped row, once its file has been read: it has none.
+DROPPED = ""
 # The list of rows, on the page, from which a decision comes unless its line names another; and
 # how the name of a random sample's list begins.
 SUSPECTS, SAMPLE = "suspects", "sample"
-COLUMNS = ("row", "label", "given_label", "item", "fingerprint", "list")
+COLUMNS = ("row", "given_label", "label", "item", "fingerprint", "list", "stamp")
 _MOST_NAMED = 10
 
 
@@ -27,20 +30,22 @@ class Decision:
 
     Attributes:
       row: Where the row stood, from 0. Once placed, where it stands, or None if it is gone.
-      label: Its right class, "" to drop it, or WITHDRAWN.
+      label: Its right class, DROPPED, or WITHDRAWN.
       given_label: The label that it had when it was reviewed, if that is known.
       item: What a person knows it by: its id, its file, or the start of its cells.
       fingerprint: What the row is, as `RowIndex` writes it.
       list: The list of rows in which the reviewer met it, which says why it was looked at.
+      stamp: When or where it was made, which tells a copy of it from a new decision that is alike.
       source: The file and line, for messages.
     """
 
     row: int | None
     label: str
     given_label: str = ""
-    item: str = ""
+    item: str = dataclasses.field(default="", compare=False)
     fingerprint: str = ""
     list: str = SUSPECTS
+    stamp: str = ""
     source: str = dataclasses.field(default="an earlier round", compare=False)
 
     def to_json(self) -> dict[str, int | str | None]:
@@ -48,6 +53,14 @@ class Decision:
 
     def __str__(self) -> str:
         return self.item or ("a row" if self.row is None else f"row {self.row}")
+
+
+def spelt(line: Decision, classes: Sequence[str]) -> Decision:
+    """A line of a file, with its labels as the classes spell them."""
+    label = _spelling(line.label, classes)
+    if fold(label) == DROP and label not in classes:
+        label = DROPPED
+    return dataclasses.replace(line, label=label, given_label=_spelling(line.given_label, classes))
 
 
 def is_check(decision: Decision) -> bool:
@@ -68,9 +81,7 @@ def at_row(decision: Decision, count: int) -> int:
     return decision.row
 
 
-def check_positions(
-    decisions: Sequence[Decision], labels: Sequence[str], classes: Sequence[str]
-) -> None:
+def check_positions(decisions: Sequence[Decision], labels: Sequence[str]) -> None:
     """Refuses lines that have only a row number, if their given_label shows that rows have moved.
 
     Either every such row has the label that it was reviewed under, or, after `clean`, every one
@@ -78,12 +89,12 @@ def check_positions(
     """
     lines = [(d, labels[at_row(d, len(labels))]) for d in decisions if is_by_position(d)]
     lines = [(d, now) for d, now in lines if d.given_label.strip()]
-    moved = [d for d, now in lines if now != _spelling(d.given_label, classes)]
-    if moved and any(now != _spelling(d.label, classes) for d, now in lines):
+    moved = [d for d, now in lines if now != d.given_label]
+    if moved and any(now != d.label for d, now in lines):
         raise InputError(
             f"{moved[0].source}: row {moved[0].row} of the data is not labelled "
             f"{moved[0].given_label!r}, as it was when reviewed. These decisions are for another "
-            "file, or its rows have moved."
+            "file, or its rows have moved, or a spreadsheet has rewritten its labels."
         )
 
 
@@ -102,18 +113,16 @@ def place(
     doubts: dict[int | str, str] = {}
     for file in files:
         seen: dict[int | str, str] = {}
-        for written in file:
-            decision = dataclasses.replace(
-                written,
-                label=_spelling(written.label, classes),
-                given_label=_spelling(written.given_label, classes),
-            )
+        for decision in file:
             key: int | str = decision.fingerprint or decision.item
             try:
                 row = _find(decision, index)
             except Unplaced as why:
                 row, doubts[key] = None, str(why)
             if row is not None:
+                doubts.pop(row, None)
+                if doubt := _doubt_of_labels(decision, row, index):
+                    doubts[row] = doubt
                 key, decision = row, _placed(decision, row, index, classes)
             if seen.setdefault(key, decision.label) != decision.label:
                 raise InputError(f"{decision.source}: {decision} has two different decisions.")
@@ -132,17 +141,17 @@ def place(
     ]
 
 
-def is_found(decision: Decision, index: RowIndex) -> bool:
-    """Whether its row is in this data, for certain."""
+def row_of(decision: Decision, index: RowIndex) -> int | None:
+    """Where its row stands in this data, if that is certain."""
     try:
-        return _find(decision, index) is not None
+        return _find(decision, index)
     except Unplaced:
-        return False
+        return None
 
 
 def by_row(decisions: Iterable[Decision], classes: Sequence[str]) -> dict[int, int]:
     """For each placed decision, its row's class or UNLABELLED."""
-    index = {name: place for place, name in enumerate(classes)} | {"": UNLABELLED}
+    index = {name: place for place, name in enumerate(classes)} | {DROPPED: UNLABELLED}
     return {d.row: index[d.label] for d in decisions if d.row is not None}
 
 
@@ -153,7 +162,7 @@ def notes_on_gone(decisions: Iterable[Decision], what: str = "Decisions") -> lis
     # To delete a row that one has dropped is the expected next step.
     warning = WARNING if any(decision.label for decision in gone) else ""
     return [
-        f"{warning}{what} on rows that have been deleted, or edited past knowing, are not "
+        f"{warning}{what} on rows that are no longer in the data are not "
         f"applied: {len(gone):,} ({listing(gone, 5)})."
     ]
 
@@ -166,11 +175,34 @@ def _find(decision: Decision, index: RowIndex) -> int | None:
     return at_row(decision, len(index))
 
 
+def _doubt_of_labels(decision: Decision, row: int, index: RowIndex) -> str | None:
+    """Why its labels may not be what its reviewer meant. A spreadsheet turns 1.10 into 1.1."""
+    given, now = decision.given_label, index.labels[row]
+    if index.voted or now in ("", decision.label):
+        return None
+    if given and given != now:
+        cause = "a spreadsheet has rewritten" if _are_one_number(given, now) else "check"
+        return f"its given_label is {given!r}, but the row is labelled {now!r}; {cause} the labels"
+    if not given and _are_one_number(decision.label, now):
+        return (
+            f"a spreadsheet may have turned its label {now!r} into {decision.label!r}; if not, add "
+            "the column given_label"
+        )
+    return None
+
+
+def _are_one_number(first: str, second: str) -> bool:
+    try:
+        return float(first) == float(second)
+    except ValueError:
+        return False
+
+
 def _placed(decision: Decision, row: int, index: RowIndex, classes: Sequence[str]) -> Decision:
-    if decision.label not in (*classes, "", WITHDRAWN):
+    if decision.label not in (*classes, DROPPED, WITHDRAWN):
         raise InputError(
             f"{decision.source}: {decision.label!r} is none of the classes {listing(classes)}."
-            f"{suggestion(decision.label, [*classes, WITHDRAWN])}"
+            f"{suggestion(decision.label, [*classes, WITHDRAWN, DROP])}"
         )
     return dataclasses.replace(
         decision,

@@ -6,6 +6,7 @@ rank, their counts and its label. Numbers count by their value, to about 12 digi
 """
 
 import dataclasses
+import functools
 import hashlib
 import math
 import re
@@ -93,6 +94,7 @@ def of_columns(names: Iterable[str]) -> str:
     return _digest("\x1f".join(sorted(map(fold, names))).encode(), 4)
 
 
+@functools.lru_cache(4096)
 def of_label(name: str) -> str:
     return _digest(name.encode(), 4)
 

@@ -1,5 +1,6 @@
 """The `fit` command's work: from a data set to the files of its workdir."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -11,14 +12,23 @@ import numpy as np
 from robust_clip._src.errors import InputError, listing, log_notes
 from robust_clip.data import sources
 from robust_clip.fit import decisions, findings, fitted, measuring, rounds, sample, suspects_file
+from robust_clip.fit.decisions import Decision
 from robust_clip.fit.ensemble import Ensemble
 from robust_clip.fit.fitted import Fitted
-from robust_clip.fit.inputs import Encoded, Inputs, Settings, encode, read_labelled
+from robust_clip.fit.inputs import Encoded, Inputs, Settings, access, encode, read_labelled
 from robust_clip.fit.review import has_media, page
 from robust_clip.fit.rounds import Review
 from robust_clip.reports import exports
 from robust_clip.runs import ownership, storage
-from robust_clip.runs.run_directory import FIT_FILES, PARTS, Record, RunDirectory
+from robust_clip.runs.access import Access
+from robust_clip.runs.run_directory import (
+    FIT_FILES,
+    PARTS,
+    Record,
+    RunDirectory,
+    as_config,
+    as_history,
+)
 
 # Those that `train` has too, and those that only `fit` has.
 _COLUMNS = ("label", "no_label", "encoding", "header", "id", "ignore", "categorical", "encoder")
@@ -33,61 +43,129 @@ _log = logging.getLogger(__name__)
 def fit(settings: Settings, workdir: str | os.PathLike[str]) -> Record:
     """Fits, or goes on from the candidates that are finished, and returns result.json."""
     started, directory = time.monotonic(), RunDirectory(storage.as_folder(workdir))
-    stored, before = directory.existing("fit"), Review.of(directory)
-    encoded, rows_moved = _read(settings, directory, stored, before)
-    classes = encoded.dataset.classes
-    review, notes = rounds.advanced(
-        dataclasses.replace(before, rows_moved=before.rows_moved or rows_moved),
-        directory,
-        settings["decisions"],
-        encoded.index,
-        classes,
-        settings["encoding"],
-    )
+    with contextlib.ExitStack() as stack:
+        # The review is read under the lock, or two commands could each build on the same round.
+        if stored := directory.existing("fit"):
+            stack.enter_context(storage.locked(directory.path))
+            stored = directory.existing("fit")
+        this = _next_round(settings, directory, stored)
+        if not stored:  # Only now, so that a refused command leaves no folder behind.
+            stack.enter_context(storage.locked(directory.path))
+        directory = RunDirectory(directory.path, this.access)
+        if this.is_new:
+            directory.restrict("fit")
+        else:
+            directory.claim(this.description, {})
+            if (result := directory.result()) and _is_whole(directory, result):
+                if stored and "review" in stored and not (directory.path / rounds.TABLE).exists():
+                    ownership.write(directory.path, rounds.table(this.review), directory.access)
+                _log.info("%s is already finished.", workdir)
+                return result
+        return _carry_out(this, directory, stored, started)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Round:
+    """One fit of a workdir, before any training.
+
+    Attributes:
+      description: What config.json is to hold.
+      is_new: Whether it replaces an earlier round, which serves until this one is complete.
+      fitted: A line for each row of that earlier round.
+      edited: The user's version of the workdir's table, as `rounds.edited_copy` gave it.
+    """
+
+    inputs: Inputs
+    review: Review
+    description: Record
+    access: Access
+    is_new: bool
+    fitted: list[Decision]
+    edited: dict[str, bytes]
+
+
+def _next_round(settings: Settings, directory: RunDirectory, stored: Record | None) -> _Round:
+    before, edited = Review.of(directory), rounds.edited_copy(directory)
+    fitted_rows = _fitted_rows(directory, stored)
+    encoded, rows_moved = _read(settings, directory, stored, before, fitted_rows)
+    index, classes = encoded.index, encoded.dataset.classes
+    review = dataclasses.replace(before, rows_moved=before.rows_moved or rows_moved)
+    file, encoding = settings["decisions"], settings["encoding"]
+    news = rounds.news(review, directory, file, index.id_column, classes, encoding)
+    review, notes = rounds.advanced(review, news, index, classes, fitted_rows)
     inputs = encoded.reviewed(decisions.by_row(review.decisions, classes))
     log_notes([*inputs.dataset.notes, *notes])
-    is_new_round = stored is not None and (
+    is_new = stored is not None and (
         stored["data"]["fingerprint"] != inputs.fingerprint()
         or ("review" in stored and review != before)
-        or rounds.is_edited(directory)
+        or bool(edited)
     )
-    if is_new_round:
+    if is_new:
         review = dataclasses.replace(review, round=review.round + 1)
     description = _description(settings, inputs) | {"review": review.to_json()}
+    readers = access(encoded.labelled, settings, inputs.dataset.encoding)
+    return _Round(inputs, review, description, readers, is_new, fitted_rows, edited)
+
+
+def _carry_out(
+    this: _Round, directory: RunDirectory, stored: Record | None, started: float
+) -> Record:
+    inputs, settings = this.inputs, this.description["config"]
     names = [*FIT_FILES, sample.STORED, sample.TABLE]
     names += ["annotators.csv"] if inputs.votes else []
     names += ["test_suspects.csv"] if inputs.dataset.test else []
-    with storage.locked(directory.path):
-        if is_new_round:
-            _start_again(directory, description, names)
-        directory.claim(description, {})
-        if (result := directory.result()) and _is_whole(directory, result):
-            if stored and "review" in stored and not (directory.path / rounds.TABLE).exists():
-                rounds.write_table(directory, review)
-            _log.info("%s is already finished.", workdir)
-            return result
-        if stored and stored["format_version"] == 1 and not result:
-            _log.info("An earlier release began this fit, so its candidates are trained again.")
-        ownership.check(directory.path, names)
-        log_notes(rounds.write_table(directory, review))
-        model = fitted.fit(
-            inputs.dataset,
-            settings["objective"],
-            settings["seed"],
-            settings["epochs"],
-            directory.path / PARTS,
-        )
-        _log.info("Judging the labels.")
-        result, files = _outputs(inputs, model, review, description, directory)
-        ownership.write(directory.path, files, directory.access)
-        directory.write_history(result["candidates"])
-        result = directory.finish(result | {"fit_seconds": time.monotonic() - started})
-        _remove_parts(directory)
-        return result
+    names += [] if this.edited else rounds.table(this.review)
+    ownership.check(directory.path, names)
+    if stored and stored["format_version"] == 1 and not directory.result():
+        _log.info("An earlier release began this fit, so its candidates are trained again.")
+    parts = directory.path / PARTS
+    if this.is_new or not stored or stored["format_version"] > 3:
+        parts /= inputs.fingerprint()[
+            :16
+        ]  # Another round's candidates must not be taken for these.
+    model = fitted.fit(
+        inputs.dataset,
+        settings["objective"],
+        settings["seed"],
+        settings["epochs"],
+        RunDirectory(parts, directory.access),
+    )
+    _log.info("Judging the labels.")
+    result, files = _outputs(this, model, directory)
+    if rounds.edited_copy(directory) != this.edited:
+        raise InputError(f"{rounds.TABLE} was edited meanwhile. Run the command again to read it.")
+    records: dict[str, str | bytes] = {
+        **this.edited,
+        "config.json": as_config(this.description),
+        "metrics.jsonl": as_history(result["candidates"]),
+        "result.json": storage.versioned(result | {"fit_seconds": time.monotonic() - started}),
+    }
+    files |= rounds.table(this.review)
+    copied = [rounds.TABLE] if this.edited else []
+    ownership.write(directory.path, files, directory.access, records, "result.json", copied)
+    for name in this.edited:
+        _log.info("Your edits to %s are taken in, and your copy is now %s.", rounds.TABLE, name)
+    if (directory.path / PARTS).exists():
+        storage.remove_folder(directory.path / PARTS)
+    return directory.result() or {}
+
+
+def _fitted_rows(directory: RunDirectory, stored: Record | None) -> list[Decision]:
+    """A suspects.csv that is lost or damaged is dealt with where it is to be replaced."""
+    if not stored:
+        return []
+    try:
+        return [row.suggestion for row in suspects_file.read(directory, stored["data"]["classes"])]
+    except InputError:
+        return []
 
 
 def _read(
-    settings: Settings, directory: RunDirectory, stored: Record | None, review: Review
+    settings: Settings,
+    directory: RunDirectory,
+    stored: Record | None,
+    review: Review,
+    fitted_rows: list[Decision],
 ) -> tuple[Encoded, bool]:
     """The data, and whether its rows have moved since the workdir's last fit.
 
@@ -104,13 +182,13 @@ def _read(
     if same_data and not changed - {*_FILES, "label"}:
         return encoded, False
     reviewing = settings["decisions"] or rounds.is_edited(directory)
-    if reviewing and not changed - set(_FILES) and (directory.path / "suspects.csv").exists():
-        rows = [row.suggestion for row in suspects_file.read(directory, data["classes"])]
-        found = sum(decisions.is_found(row, encoded.index) for row in rows if row.fingerprint)
-        if 2 * found > len(rows):
+    if reviewing and not changed - set(_FILES):
+        known_rows = [row for row in fitted_rows if row.fingerprint]
+        found = sum(decisions.row_of(row, encoded.index) is not None for row in known_rows)
+        if 2 * found > len(fitted_rows):
             encoded = encode(labelled, settings, None)
-            prints = [row.fingerprint for row in rows]
-            return encoded, encoded.index.fingerprints[: len(rows)] != prints
+            prints = [row.fingerprint for row in fitted_rows]
+            return encoded, encoded.index.fingerprints[: len(prints)] != prints
     try:
         known = data["fingerprint"] if same_data else encoded.fingerprint
         as_before = dict(settings) | {"decisions": stored["config"].get("decisions")}
@@ -137,12 +215,13 @@ def _description(settings: Settings, inputs: Inputs) -> Record:
 
 
 def _outputs(
-    inputs: Inputs, model: Fitted, review: Review, description: Record, directory: RunDirectory
+    this: _Round, model: Fitted, directory: RunDirectory
 ) -> tuple[Record, dict[str, str | bytes]]:
     """result.json, and the contents of the other files by name."""
+    inputs, review, description = this.inputs, this.review, this.description
     dataset, found = inputs.dataset, findings.of_training(inputs, model)
     earlier, seed = sample.NamedSample.of(directory), description["config"]["seed"]
-    checking = measuring.advanced(earlier, review.decisions, inputs, found, seed)
+    checking = measuring.advanced(earlier, review.decisions, this.fitted, inputs, found, seed)
     found = measuring.informed(found, checking, inputs)
     files: dict[str, str | bytes] = {**model.model.files(), "suspects.csv": found.suspects_csv()}
     files |= checking.sample.files(inputs.index)
@@ -158,11 +237,11 @@ def _outputs(
     result |= {
         "warnings": warnings,
         "conflicts": conflicts,
-        "id_column": dataset.ids and dataset.ids[0],
+        "id_column": inputs.index.id_column,
         "columns": inputs.index.columns,
         "top_suspects": list(itertools.islice(found.to_review(), shown)),
         "decisions": [d.to_json() for d in review.decisions if d.row is not None],
-        "notes": _notes(inputs, model, checking.is_measured),
+        "notes": _notes(inputs, model),
     }
     if annotators := found.annotators():
         files["annotators.csv"] = exports.as_csv([annotators[0], *(a.values() for a in annotators)])
@@ -170,7 +249,7 @@ def _outputs(
     return result | {"files": sorted(files)}, files
 
 
-def _notes(inputs: Inputs, model: Fitted, is_measured: bool) -> list[str]:
+def _notes(inputs: Inputs, model: Fitted) -> list[str]:
     folds, notes = model.validation.folds, []
     if repeats := len(folds.identical) - len(np.unique(folds.identical)):
         notes.append(f"Rows that repeat the features of another, and share its fold: {repeats:,}.")
@@ -184,8 +263,6 @@ def _notes(inputs: Inputs, model: Fitted, is_measured: bool) -> list[str]:
         notes.append("A row's given label is the majority of its votes, and the rate is of those.")
     if inputs.decisions:
         notes.append(f"Reviewed rows, which are trusted: {len(inputs.decisions):,}.")
-        if not is_measured:
-            notes[-1] += " The rate is of the wrong labels that remain after those decisions."
     return notes
 
 
@@ -204,17 +281,3 @@ def _is_whole(directory: RunDirectory, result: Record) -> bool:
             "since. Move it away, and run this command again to have it written anew."
         )
     return True
-
-
-def _start_again(directory: RunDirectory, description: Record, names: list[str]) -> None:
-    table = [] if rounds.is_edited(directory) else [rounds.TABLE]
-    ownership.check(directory.path, names + table)
-    if directory.result():
-        (directory.path / "result.json").unlink()
-    _remove_parts(directory)
-    directory.describe(description)
-
-
-def _remove_parts(directory: RunDirectory) -> None:
-    if (parts := directory.path / PARTS).exists():
-        storage.remove_folder(parts)

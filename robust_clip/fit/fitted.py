@@ -14,7 +14,7 @@ from robust_clip.data.features.scaling import Scaling
 from robust_clip.fit import caveats
 from robust_clip.fit.cross_validation import CrossValidation
 from robust_clip.fit.ensemble import Ensemble
-from robust_clip.runs import storage
+from robust_clip.runs.run_directory import RunDirectory
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ def fit(
     objective: str,
     seed: int,
     epochs: int | None,
-    parts: storage.Folder | None = None,
+    parts: RunDirectory | None = None,
 ) -> Fitted:
     train = dataset.train
     groups = [codes[train.rows] for codes in dataset.groups]

@@ -2,10 +2,11 @@
 
 import collections
 import functools
+import hashlib
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from robust_clip.fit.fingerprints import Examples, Fingerprint
 
 # pandas and R write these afresh with each save, so they say nothing of a row.
 _INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
+# How a spreadsheet saves a number of 12 digits or more.
+_ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+", re.I)
 _ITEM_LENGTH, _ITEM_COLUMNS = 80, 4
 # A hash of column names has 65,536 values, so among many more guesses one would fit by chance.
 _MOST_GUESSES = 1000
@@ -36,6 +39,7 @@ class RowIndex:
       declared: Whether the user said so with --id. A guessed id may be only a row number.
       voted: Whether the labels are majorities, which change as votes come in.
       earlier_columns: The columns that the table had when it was fitted, if they are known.
+      hidden: The columns whose values must not be shown. Fingerprints still cover them.
     """
 
     def __init__(
@@ -47,17 +51,22 @@ class RowIndex:
         declared: bool = False,
         voted: bool = False,
         earlier_columns: Sequence[str] = (),
+        hidden: Collection[str] = (),
     ) -> None:
         self.examples, self.labels = examples, labels
         self.columns = list(examples.columns) if isinstance(examples, Table) else []
         self.id_column = id_column if id_column in self.columns else None
         if isinstance(examples, Pictures):
             self.id_column = examples.ids[0]
-        self._declared, self._voted, self._earlier_columns = declared, voted, earlier_columns
+        self.voted, self.hidden = voted, hidden
+        self._declared, self._earlier_columns = declared, earlier_columns
         # Each of these reads the whole data, and is asked once for every line of a file.
         self._ids = functools.cache(self._read_ids)
         self._rows_by_id = functools.cache(self._group_by_id)
+        self._rows_by_number = functools.cache(self._group_by_number)
+        self._contents = functools.cache(self._hash_contents)
         self._rows_by_contents = functools.cache(self._group_by_contents)
+        self._twins_by_label = functools.cache(self._group_by_label)
         self._columns_of = functools.cache(self._find_columns)
         self._id_column_of = functools.cache(self._find_id_column)
         self._is_reused = functools.cache(self._may_be_reused)
@@ -75,25 +84,32 @@ class RowIndex:
             for id_hash, rows in self._rows_by_id(self.id_column).items():
                 if len(rows) == 1:
                     id_hashes[rows[0]] = column_hash, id_hash
-        label_hashes = {label: fingerprints.of_label(label) for label in set(self.labels)}
         found = [""] * len(self)
         for contents, twins in self._rows_by_contents(columns).items():
-            by_label = collections.defaultdict(list)
-            for row in twins:
-                by_label[label_hashes[self.labels[row]]].append(row)
-            for label, alike in by_label.items():
+            for label, alike in self._group_by_label(columns, contents).items():
                 for rank, row in enumerate(alike):
                     among = rank, len(alike), len(twins)
                     found[row] = str(Fingerprint(layout, contents, *id_hashes[row], *among, label))
         return found
 
     @functools.cached_property
+    def population(self) -> str:
+        """A hash of all the rows and their labels, in any order."""
+        lines = sorted(map(" ".join, zip(self.fingerprints, self.labels, strict=True)))
+        return hashlib.sha256("\n".join(lines).encode(errors="backslashreplace")).hexdigest()
+
+    @property
+    def shows_ids(self) -> bool:
+        return self.id_column is not None and self.id_column not in self.hidden
+
+    @functools.cached_property
     def items(self) -> list[str]:
         """For each row, what a person knows it by: its id, its file, or the start of its cells."""
-        if self.id_column:
+        if self.id_column and self.shows_ids:
             return self._ids(self.id_column)
         if isinstance(self.examples, Table):
-            return _previews(self.examples, self._content_columns(None))
+            shown = [name for name in self._content_columns(None) if name not in self.hidden]
+            return _previews(self.examples, shown)
         assert not isinstance(self.examples, Pictures)
         if len(self.examples.shape) != 2:
             return [""] * len(self)
@@ -108,6 +124,10 @@ class RowIndex:
         # Our own files put an apostrophe before what looks like a formula.
         spellings = (fingerprints.of_id(tidy(t)) for t in (text, text.removeprefix("'")))
         rows = next((by_id[spelling] for spelling in spellings if spelling in by_id), [])
+        if not rows and _ROUNDED.fullmatch(text):
+            raise Unplaced(f"a spreadsheet has rounded its {self.id_column} past knowing")
+        if not rows and tidy(text).isdecimal():  # A spreadsheet drops the zeros that pad an id.
+            rows = self._rows_by_number(self.id_column).get(_unpadded(text), [])
         if len(rows) > 1:
             raise Unplaced(f"{len(rows)} rows have that {self.id_column}")
         return rows[0] if rows else None
@@ -126,12 +146,12 @@ class RowIndex:
         """
         id_column = self._id_column_of(wanted.id_column)
         columns = self._columns_of(wanted.columns, id_column)
-        twins = [] if columns is None else self._rows_by_contents(columns).get(wanted.contents, [])
+        twins = self._twins(wanted, columns)
         if id_column:
             named = self._rows_by_id(id_column).get(wanted.id, [])
             if len(named) > 1:
                 raise Unplaced(f"{len(named)} rows now have its {id_column}")
-            unchanged = bool(named) and named[0] in twins
+            unchanged = bool(named) and self._is_twin(named[0], wanted, columns)
             if not self._is_reused(id_column):
                 if named and twins and not unchanged and not self._declared:
                     raise Unplaced(f"one row has its {id_column}, and another has its contents")
@@ -142,24 +162,56 @@ class RowIndex:
                 raise Unplaced(f"its {id_column} now belongs to other contents")
         if columns is None:
             raise Unplaced("the columns are not those that it had")
-        return self._among_twins(wanted, twins, given, new, row)
+        return self._among_twins(wanted, columns, given, new, row)
+
+    def rows_beyond(self, earlier: Sequence[Fingerprint]) -> set[int]:
+        """The rows that are none of these, which are all that the data once had."""
+        id_column = self._lasting_id(max(earlier, key=lambda one: bool(one.id_column)))
+        rows = set(range(len(self)))
+        for one in earlier if id_column else ():
+            rows -= set(self._rows_by_id(id_column).get(one.id, ()))
+        counts = collections.Counter(one.contents for one in earlier if not (id_column and one.id))
+        columns = self._columns_of(earlier[0].columns, self._id_column_of(earlier[0].id_column))
+        for contents, twins in (
+            self._rows_by_contents(columns).items() if columns is not None else ()
+        ):
+            rows -= set([row for row in twins if row in rows][: counts[contents]])
+        return rows
+
+    def may_have_become(self, wanted: Fingerprint, rows: set[int]) -> bool:
+        """Whether a row that is gone may be one of these: edited, or with its id rewritten."""
+        if not (id_column := self._lasting_id(wanted)):
+            return bool(rows)
+        return not rows.isdisjoint(self._twins(wanted, self._columns_of(wanted.columns, id_column)))
+
+    def _lasting_id(self, wanted: Fingerprint) -> str | None:
+        """The column of its id, if it has one that no other row can have taken."""
+        column = self._id_column_of(wanted.id_column)
+        return column if column and not self._is_reused(column) else None
+
+    def _twins(self, wanted: Fingerprint, columns: tuple[str, ...] | None) -> list[int]:
+        return [] if columns is None else self._rows_by_contents(columns).get(wanted.contents, [])
+
+    def _is_twin(
+        self, row: int | None, wanted: Fingerprint, columns: tuple[str, ...] | None
+    ) -> bool:
+        if columns is None or row is None or not 0 <= row < len(self):
+            return False
+        return self._contents(columns)[row] == wanted.contents
 
     def _among_twins(
-        self, wanted: Fingerprint, twins: list[int], given: str, new: str, row: int | None
+        self, wanted: Fingerprint, columns: tuple[str, ...], given: str, new: str, row: int | None
     ) -> int | None:
         """Twins with one label are interchangeable, but only while all of them are there."""
+        twins = self._twins(wanted, columns)
         if len(twins) == wanted.twins == 1:
-            now = self.labels[twins[0]]
-            if given and now not in (given, new, "") and not self._voted:
-                raise Unplaced(f"it was labelled {given!r}, and a row like it is labelled {now!r}")
             return twins[0]
-        if wanted.twins == 1:
-            alike = [twin for twin in twins if self.labels[twin] == given]
-        else:
-            alike = [twin for twin in twins if self._has_label(twin, wanted)]
+        label = fingerprints.of_label(given) if wanted.twins == 1 else wanted.label
+        alike = self._twins_by_label(columns, wanted.contents).get(label, [])
         if len(alike) == wanted.alike:
             return alike[wanted.rank]
-        if len(twins) == wanted.twins and row in twins and self.labels[row] == new:
+        is_in_place = len(twins) == wanted.twins and self._is_twin(row, wanted, columns)
+        if is_in_place and row is not None and self.labels[row] == new:
             return row  # This is the table that `clean` wrote.
         if not alike and len(twins) < wanted.twins:
             return None
@@ -214,8 +266,25 @@ class RowIndex:
         ids = map(tidy, self._ids(column))
         return _grouped([fingerprints.of_id(text) if text else "" for text in ids])
 
+    def _group_by_number(self, column: str) -> dict[str, list[int]]:
+        return _grouped([_unpadded(text) for text in self._ids(column)])
+
+    def _hash_contents(self, columns: tuple[str, ...]) -> list[str]:
+        return fingerprints.of_contents(self.examples, columns)
+
     def _group_by_contents(self, columns: tuple[str, ...]) -> dict[str, list[int]]:
-        return _grouped(fingerprints.of_contents(self.examples, columns))
+        return _grouped(self._contents(columns))
+
+    def _group_by_label(self, columns: tuple[str, ...], contents: str) -> dict[str, list[int]]:
+        """The rows with these contents, by the hash of their label."""
+        rows: dict[str, list[int]] = {}
+        for row in self._rows_by_contents(columns).get(contents, ()):
+            rows.setdefault(fingerprints.of_label(self.labels[row]), []).append(row)
+        return rows
+
+
+def _unpadded(text: str) -> str:
+    return re.sub(r"^0+(?=\d)", "", tidy(text))
 
 
 def _grouped(hashes: list[str]) -> dict[str, list[int]]:

@@ -1,5 +1,6 @@
 """What `fit` learns from: a data set whose labels have taken in any votes and decisions."""
 
+import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -9,13 +10,16 @@ import numpy as np
 
 from robust_clip._src.errors import InputError
 from robust_clip.audit import Consensus, combine_votes
+from robust_clip.data import sources
 from robust_clip.data import votes as vote_files
 from robust_clip.data.dataset import Dataset, Split
-from robust_clip.data.features import pipeline
+from robust_clip.data.features import pipeline, roles
 from robust_clip.data.hints import Hints
 from robust_clip.data.labels import UNLABELLED
+from robust_clip.data.tables.table import Table
 from robust_clip.data.votes import Votes
 from robust_clip.fit.identity import RowIndex
+from robust_clip.runs.access import Access
 from robust_clip.runs.run_directory import Record
 
 # The values of `fit`'s flags, by name.
@@ -48,7 +52,19 @@ class Labelled:
             declared=bool(settings.get("id")),
             voted=self.votes is not None,
             earlier_columns=earlier_columns,
+            hidden=self._ignored(settings),
         )
+
+    def _ignored(self, settings: Settings) -> list[str]:
+        """The columns of --ignore that the table has. `clean` may be given one that lacks some."""
+        table, names = self.source.train.store, settings.get("ignore")
+        if not names or not isinstance(table, Table):
+            return []
+        table, found = dataclasses.replace(table, notes=[]), []
+        for name in [names] if names in table.columns else names.split(":"):
+            with contextlib.suppress(InputError):
+                found += roles.find_all(table, name, "ignore")
+        return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,6 +158,13 @@ def read_labelled(settings: Settings) -> Labelled:
     return Labelled(source, votes, given)
 
 
+def access(labelled: Labelled, settings: Settings, encoding: Record) -> Access:
+    """Who may read all the files that these settings name."""
+    files = sources.files_of(settings["dataset"], settings.get("data_dir"))
+    files += pipeline.named_pictures(labelled.source.train.store, encoding)
+    return Access.of([*files, *filter(None, map(settings.get, ("votes", "decisions")))])
+
+
 def encode(labelled: Labelled, settings: Settings, stored: Record | None) -> Encoded:
     """`stored` describes how this data was encoded before, if that must be kept."""
     source, votes = labelled.source, labelled.votes
@@ -157,7 +180,7 @@ def encode(labelled: Labelled, settings: Settings, stored: Record | None) -> Enc
         arrays.append(dataset.weights)
     if votes:
         arrays += [votes.items, votes.annotators, votes.labels]
-    index = labelled.index(settings, dataset.ids[0] if dataset.ids else None)
+    index = labelled.index(settings, dataset.encoding.get("id"))
     return Encoded(labelled, dataset, index, _extended(dataset.fingerprint(), arrays))
 
 

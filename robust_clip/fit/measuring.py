@@ -68,12 +68,13 @@ class Measuring:
 def advanced(
     earlier: NamedSample | None,
     decided: Sequence[Decision],
+    fitted: Sequence[Decision],
     inputs: Inputs,
     findings: Findings,
     seed: int,
 ) -> Measuring:
     """Goes on with the workdir's earlier sample, or draws one if that is not of this data."""
-    kept = earlier and earlier.within(inputs.index)
+    kept = earlier and earlier.within(inputs.index, fitted, decided)
     current = kept or sample.draw(inputs, findings, seed)
     measurement = current.measure(decided)
     warnings = list(measurement.warnings)
@@ -124,7 +125,7 @@ def informed(findings: Findings, measuring: Measuring, inputs: Inputs) -> Findin
         return findings
     unaware = find_label_errors(inputs.given, findings.probabilities)
     checked = measuring.sample.drawn.rows[: measuring.measurement.size]
-    checked = checked[unaware.judged[checked]]
+    checked = checked[(checked != sample.DELETED) & unaware.judged[checked]]
     scores = calibrated(unaware.scores, checked, np.isin(checked, inputs.overruled))
     scores = np.where(errors.judged & (inputs.reviewed < 0), scores, errors.scores)
     errors = dataclasses.replace(errors, scores=scores, flagged=errors.flagged & (scores > 1 / 2))

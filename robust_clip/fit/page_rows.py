@@ -30,7 +30,8 @@ def cells(inputs: Inputs, rows: Sequence[int]) -> tuple[list[str], list[list[str
         values = [[f"{value:.4g}" for value in row] for row in x.tolist()]
         return headings, values, examples.shape[1] - len(headings)
     kinds = {column["name"]: column["type"] for column in encoding["columns"]}
-    names = [name for name in examples.columns if name != inputs.index.id_column]
+    unseen = (inputs.index.id_column, *inputs.index.hidden)
+    names = [name for name in examples.columns if name not in unseen]
     names.sort(key=lambda name: kinds.get(name) != "text")
     columns = [examples.columns[name].iloc[list(rows)].tolist() for name in names[:most]]
     values = [[cell_text(column[place]) for column in columns] for place in range(len(rows))]

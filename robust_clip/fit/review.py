@@ -1,13 +1,12 @@
 """The page of a `fit`, on which each suspect can be seen beside similar rows and decided."""
 
 import hashlib
-import itertools
 
 import numpy as np
 from scipy import sparse
 
 from robust_clip.data.tables.table import Table
-from robust_clip.fit import decisions, next_commands, page_rows, rounds
+from robust_clip.fit import decisions, next_commands, page_rows, rounds, sample
 from robust_clip.fit.findings import Findings
 from robust_clip.fit.fitted import Fitted
 from robust_clip.fit.inputs import Inputs
@@ -44,10 +43,11 @@ def page(
     lists = [one for one in lists if one["entries"]]
     state = description["review"]
     review = _rows(inputs, [entry for one in lists for entry in one["entries"]]) | {
-        "key": description["data"]["before_review"],
+        "keys": [state["key"], description["data"]["before_review"]],
         "round": hashlib.sha256(storage.to_json([str(workdir), state]).encode()).hexdigest()[:12],
         "classes": inputs.dataset.classes,
         "withdrawn": decisions.WITHDRAWN,
+        "drop": decisions.DROP,
         "fields": decisions.COLUMNS,
         "earlier": state["decisions"],
         "lists": lists,
@@ -66,15 +66,24 @@ def page(
         clean_command=next_commands.clean(description, workdir, inputs),
         rewrites_table=next_commands.rewrites_table(inputs),
         decisions_table=rounds.TABLE,
+        most_suspects=MOST_SUSPECTS,
         annotators=findings.annotators(),
         ask_again=findings.consensus.ask_again[:20].tolist() if findings.consensus else [],
     )
 
 
 def _suspects(inputs: Inputs, fitted: Fitted, findings: Findings) -> Record:
-    """The likeliest errors: half as many again as were flagged, to show where they thin out."""
-    count = int(np.clip(1.5 * findings.errors.flagged.sum(), 50, MOST_SUSPECTS))
-    ranked = list(itertools.islice(findings.to_review(), count))
+    """The flagged rows, and half as many again, to show where the errors thin out."""
+    flagged = min(int(findings.errors.flagged.sum()), MOST_SUSPECTS)
+    count = int(np.clip(1.5 * flagged, 50, MOST_SUSPECTS))
+    # A row of a class that is never flagged can outrank a flagged one, and must not crowd it out.
+    room, ranked = {True: flagged, False: count - flagged}, []
+    for suspect in findings.to_review():
+        if room[suspect["flagged"]]:
+            room[suspect["flagged"]] -= 1
+            ranked.append(suspect)
+        if len(ranked) == count:
+            break
     similar = _similar(fitted, inputs.dataset.train.rows, [suspect["row"] for suspect in ranked])
     entries = [
         {
@@ -91,8 +100,9 @@ def _suspects(inputs: Inputs, fitted: Fitted, findings: Findings) -> Record:
 
 def _sample(measuring: Measuring) -> Record:
     """The random sample in its order, with nothing that could lead the reviewer."""
-    checked = measuring.measurement.size
-    rows = measuring.sample.drawn.rows[: checked + _MOST_CHECKS].tolist()
+    checked, drawn = measuring.measurement.size, measuring.sample.drawn.rows
+    rows = [row for row in drawn[: checked + _MOST_CHECKS].tolist() if row != sample.DELETED]
+    checked = int(np.sum(drawn[:checked] != sample.DELETED))
     return {
         "name": measuring.sample.name,
         "title": "Measure",
@@ -129,7 +139,7 @@ def _rows(inputs: Inputs, entries: list[Record]) -> Record:
         tally = inputs.votes.tally((len(index), len(classes)))
         for row in listed:
             rows[row]["votes"] = [[classes[c], int(tally[row, c])] for c in tally[row].nonzero()[0]]
-    return {"rows": rows, "columns": columns, "left_out": left_out, "named": bool(index.id_column)}
+    return {"rows": rows, "columns": columns, "left_out": left_out, "named": index.shows_ids}
 
 
 def _similar(fitted: Fitted, rows: np.ndarray, suspects: list[int]) -> list[list[int]]:

@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 
 from robust_clip._src.errors import WARNING, InputError
-from robust_clip.fit import decision_files, decisions
+from robust_clip.fit import decision_files, decisions, vanished
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.identity import RowIndex
 from robust_clip.runs import ownership, storage
@@ -32,49 +32,82 @@ class Review:
     Attributes:
       decisions: All that stand, at their rows in the data as it was last fitted.
       round: How often the workdir has been fitted again. By it the page knows old memories.
-      last_file: A checksum of the newest file of --decisions.
+      applied: What has been taken in, and so is no news when it comes again: the checksum of each
+        file of --decisions, and the stamp and label of each line.
       rows_moved: Whether the data has changed between rounds, so that a row number is ambiguous.
+      key: The name under which a browser keeps its unsaved decisions, whatever becomes of the data.
     """
 
     decisions: tuple[Decision, ...] = ()
     round: int = 0
-    last_file: str | None = None
+    applied: frozenset[str] = frozenset()
     rows_moved: bool = False
+    key: str = ""
 
     @staticmethod
     def of(directory: RunDirectory) -> "Review":
         if stored := (directory.description() or {}).get("review"):
-            entries = tuple(Decision(**entry) for entry in stored["decisions"])
-            return Review(entries, stored["round"], stored["last_file"], stored["rows_moved"])
+            return Review(
+                tuple(Decision(**entry) for entry in stored["decisions"]),
+                stored["round"],
+                frozenset(stored["applied"]),
+                stored["rows_moved"],
+                stored["key"],
+            )
         # Before format version 3 they were in the result, and had only row numbers.
         return Review(tuple(Decision(**e) for e in (directory.result() or {}).get("decisions", ())))
 
     def to_json(self) -> Record:
-        return vars(self) | {"decisions": [decision.to_json() for decision in self.decisions]}
+        lines = [decision.to_json() for decision in self.decisions]
+        return vars(self) | {"decisions": lines, "applied": sorted(self.applied)}
+
+
+@dataclasses.dataclass(frozen=True)
+class News:
+    """What a workdir has not yet taken in.
+
+    Attributes:
+      files: The lines of its table if that was edited, and then those of --decisions.
+      applied: What `Review.applied` gains with them.
+    """
+
+    files: list[list[Decision]]
+    applied: frozenset[str]
+    notes: list[str]
 
 
 def advanced(
     review: Review,
-    directory: RunDirectory,
-    file: str | None,
+    news: News,
     index: RowIndex,
     classes: Sequence[str],
-    encoding: str | None,
+    fitted: Sequence[Decision],
 ) -> tuple[Review, list[str]]:
-    """The review once it has taken in any news, with each decision at its row; and notes."""
-    files = news(review, directory, file, index.id_column, encoding)
-    for lines in files:
-        decisions.check_positions(lines, index.labels, classes)
-    placed = decisions.place([review.decisions, *files], index, classes, ADVICE)
-    notes = notes_on_newer(file) + decisions.notes_on_gone(placed)
-    numbered = sum(map(decisions.is_by_position, itertools.chain(*files)))
-    if numbered and not directory.description():
+    """The review once it has taken in the news, with each decision at its row; and notes.
+
+    `fitted` has a line for each row of the workdir's last fit, if it has had one.
+    """
+    lines = list(itertools.chain(*news.files))
+    for file in news.files:
+        decisions.check_positions(file, index.labels)
+    placed = decisions.place([review.decisions, *news.files], index, classes, ADVICE)
+    vanished.check(review.decisions, lines, placed, index, fitted)
+    notes = news.notes + decisions.notes_on_gone(placed)
+    if fitted and not review.rows_moved:
+        notes += _notes_on_rows(lines, fitted)
+    if not fitted and (numbered := sum(map(decisions.is_by_position, lines))):
         notes.append(
             f"{WARNING}Decisions that name a row only by number: {numbered:,}. They are right only "
             "if no row has been sorted, added or removed since they were made."
         )
-    last_file = _checksum(file) if file and _is_new(file, review, directory) else review.last_file
-    return dataclasses.replace(review, decisions=tuple(placed), last_file=last_file), notes
+    if index.hidden and not index.shows_ids:
+        # No row is left to make such an item anew, and the old one may show a hidden column.
+        placed = [
+            dataclasses.replace(d, item="") if d.row is None and d.fingerprint else d
+            for d in placed
+        ]
+    applied, key = review.applied | news.applied, review.key or index.population
+    return dataclasses.replace(review, decisions=tuple(placed), applied=applied, key=key), notes
 
 
 def news(
@@ -82,25 +115,37 @@ def news(
     directory: RunDirectory,
     file: str | None,
     id_column: str | None,
+    classes: Sequence[str],
     encoding: str | None,
-) -> list[list[Decision]]:
-    """The lines of the workdir's table if it was edited, and then those of --decisions.
-
-    What the workdir has already taken in is no news, and so cannot undo an edit to its table.
-    """
-    files = []
+) -> News:
+    """What was taken in before is no news, and so cannot undo a later decision."""
+    files, applied, notes = [], set(), notes_on_newer(file)
     if is_edited(directory):
         if storage.is_remote(directory.path):
             raise InputError(
                 f"{directory.path / TABLE} has been edited. Move it to a disk, and give it as "
                 "--decisions."
             )
-        files.append(decision_files.read(str(directory.path / TABLE), id_column, None))
-    if file and _is_new(file, review, directory):
-        lines = decision_files.read(file, id_column, encoding)
-        known = {(d.fingerprint, d.label, d.list) for d in review.decisions if d.fingerprint}
-        changed = {d.fingerprint for d in lines if (d.fingerprint, d.label, d.list) not in known}
-        files.append([line for line in lines if line.fingerprint in changed])
+        lines, said = decision_files.read(str(directory.path / TABLE), id_column, classes, None)
+        files.append(lines)
+        notes += said
+    if file and not _is_the_table(file, directory):
+        checksum = hashlib.sha256(pathlib.Path(file).expanduser().read_bytes()).hexdigest()
+        if checksum in review.applied:
+            notes.append(
+                f"{file} was applied before, so it changes nothing. To go back to one of its "
+                f"decisions, make it again, or edit {TABLE}."
+            )
+        else:
+            lines, said = decision_files.read(file, id_column, classes, encoding)
+            lines = [
+                dataclasses.replace(line, stamp=line.stamp or f"f{checksum[:8]}-{number}")
+                for number, line in enumerate(lines)
+            ]
+            files.append(_unheard(lines, review))
+            applied |= {checksum, *map(_mark, lines)}
+            notes += said
+    applied |= {_mark(line) for lines in files for line in lines if line.stamp}
     numbered = next(filter(decisions.is_by_position, itertools.chain(*files)), None)
     if numbered and review.rows_moved:
         raise InputError(
@@ -108,29 +153,47 @@ def news(
             "first fit in this workdir, so it could mean another. Add the column fingerprint, from "
             "the suspects.csv that the numbers came from."
         )
-    return files
+    return News(files, frozenset(applied), notes)
 
 
-def _is_new(file: str, review: Review, directory: RunDirectory) -> bool:
-    """Whether it is neither the last round's file, nor the table, whose edits are read anyway."""
+def _unheard(lines: list[Decision], review: Review) -> list[Decision]:
+    """Without the lines that were applied before, or that only repeat what stands."""
+    lines = [line for line in lines if _mark(line) not in review.applied]
+    known = {(d.fingerprint, d.label, d.list) for d in review.decisions if d.fingerprint}
+    changed = {d.fingerprint for d in lines if (d.fingerprint, d.label, d.list) not in known}
+    return [line for line in lines if line.fingerprint in changed]
+
+
+def _mark(line: Decision) -> str:
+    """What tells one act of deciding from another."""
+    return f"{line.stamp} {line.fingerprint} {line.label}"
+
+
+def _notes_on_rows(lines: Sequence[Decision], fitted: Sequence[Decision]) -> list[str]:
+    """Someone who changes a line's `row` may expect it to mean that row."""
+    row_of = {line.fingerprint: line.row for line in fitted if line.fingerprint}
+    differ = [d for d in lines if d.row is not None and row_of.get(d.fingerprint, d.row) != d.row]
+    if not differ:
+        return []
+    return [
+        f"{WARNING}Lines whose `row` and fingerprint name different rows of the fit: "
+        f"{len(differ):,} (the first is {differ[0].source}). The fingerprint counts."
+    ]
+
+
+def _is_the_table(file: str, directory: RunDirectory) -> bool:
+    """Its edits are read anyway."""
     path = pathlib.Path(file).expanduser()
     if not path.is_file():
         raise InputError(f"--decisions={file}: there is no such file.")
     on_disk = not storage.is_remote(directory.path) and TABLE in ownership.listed(directory.path)
-    if on_disk and path.resolve() == (directory.path / TABLE).resolve():
-        return False
-    return _checksum(file) != review.last_file
-
-
-def _checksum(file: str) -> str:
-    return hashlib.sha256(pathlib.Path(file).expanduser().read_bytes()).hexdigest()
+    return on_disk and path.resolve() == (directory.path / TABLE).resolve()
 
 
 def notes_on_newer(file: str | None) -> list[str]:
     """A browser saves a second decisions.csv as "decisions (1).csv", and leaves the first."""
-    if not file:
+    if not file or not (path := pathlib.Path(file).expanduser()).is_file():
         return []
-    path = pathlib.Path(file).expanduser()
     stem = re.sub(r" ?\(\d+\)$", "", path.stem)
     copies = [
         other
@@ -143,21 +206,22 @@ def notes_on_newer(file: str | None) -> list[str]:
     return [f"{WARNING}{newest.name!r}, beside {file}, was saved later and is not read."]
 
 
-def write_table(directory: RunDirectory, review: Review) -> list[str]:
-    """Writes the workdir's table, and returns any notes. An edited one is kept beside it."""
-    path, notes = directory.path / TABLE, []
-    if is_edited(directory):
-        names = (path.with_suffix(f".edited{number}.csv") for number in itertools.count(1))
-        kept = next(name for name in names if not name.exists())
-        path.rename(kept)
-        notes.append(f"Your edits to {TABLE} are taken in, and your copy is now {kept.name}.")
-    if review.decisions or review.round:
-        ownership.write(directory.path, {TABLE: decision_files.as_csv(review.decisions)}, directory.access)
-    return notes
+def table(review: Review) -> dict[str, str]:
+    """The workdir's table by its name, once there has been a review."""
+    has_begun = review.decisions or review.round
+    return {TABLE: decision_files.as_csv(review.decisions)} if has_begun else {}
+
+
+def edited_copy(directory: RunDirectory) -> dict[str, bytes]:
+    """If the table has been edited, the user's version under a name that is free."""
+    if not is_edited(directory):
+        return {}
+    path = directory.path / TABLE
+    names = (path.with_suffix(f".edited{number}.csv") for number in itertools.count(1))
+    return {next(name for name in names if not name.exists()).name: path.read_bytes()}
 
 
 def is_edited(directory: RunDirectory) -> bool:
     """A file of that name in a workdir where we have written none is not ours to read."""
-    return TABLE in ownership.listed(directory.path) and bool(
-        ownership.changed(directory.path, [TABLE])
-    )
+    is_ours = TABLE in ownership.listed(directory.path)
+    return is_ours and bool(ownership.changed(directory.path, [TABLE]))

@@ -1,7 +1,8 @@
 """The random sample that a workdir offers for checking, and what the checks on it measure.
 
-One sample serves every round, for as long as the data has the same rows and labels. A decision is
-a check on it only if its `list` is the sample's name, which a suspect's never is.
+One sample serves every round, for as long as the data has the same rows and labels, apart from
+decided rows that are deleted. A decision is a check on it only if its `list` is the sample's
+name, which a suspect's never is.
 """
 
 import dataclasses
@@ -23,6 +24,7 @@ from robust_clip.runs.run_directory import RunDirectory
 STORED, TABLE = ".robust_clip_sample.json", "rows_to_check.csv"
 # Enough for an interval five points wide, whatever the rate.
 _SIZE = 2000
+DELETED = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +35,9 @@ class NamedSample:
       name: The `list` of the decisions that are checks on it.
       population: A hash of all the rows and labels that it was drawn from, in any order.
       classes: The names of the classes, which `drawn` knows by number.
-      fingerprints: Those of `drawn.rows`.
+      fingerprints: Those of `drawn.rows`, in which a row that has been deleted is DELETED.
+      deleted: For each of all the rows that have been deleted, its fingerprint, the label that it
+        had, and the label that it was decided to have.
     """
 
     name: str
@@ -41,6 +45,7 @@ class NamedSample:
     classes: Sequence[str]
     fingerprints: Sequence[str]
     drawn: Sample
+    deleted: Sequence[Sequence[str]] = ()
 
     @staticmethod
     def of(directory: RunDirectory) -> "NamedSample | None":
@@ -48,9 +53,8 @@ class NamedSample:
             return None
         names = [field.name for field in dataclasses.fields(Sample)]
         drawn = Sample(**{name: np.array(stored["drawn"][name]) for name in names})
-        return NamedSample(
-            stored["name"], stored["population"], stored["classes"], stored["fingerprints"], drawn
-        )
+        known = {name: stored[name] for name in ("name", "population", "classes", "fingerprints")}
+        return NamedSample(**known, drawn=drawn, deleted=stored.get("deleted", ()))
 
     def files(self, index: RowIndex) -> dict[str, str]:
         """Its stored form, and a file of decisions in which only the labels are missing."""
@@ -60,28 +64,69 @@ class NamedSample:
                 row, decision_files.FILL_IN, index.labels[row], index.items[row], known, self.name
             )
             for row, known in zip(self.drawn.rows.tolist(), self.fingerprints, strict=True)
+            if row != DELETED
         )
         return {
             STORED: storage.versioned(vars(self) | {"drawn": arrays}),
             TABLE: decision_files.as_csv(lines),
         }
 
-    def within(self, index: RowIndex) -> "NamedSample | None":
-        """The sample with its rows where they now stand; or None if this is other data."""
-        if _population(index) != self.population:
-            return None
+    def within(
+        self, index: RowIndex, fitted: Sequence[Decision], decided: Sequence[Decision]
+    ) -> "NamedSample | None":
+        """The sample with its rows where they now stand; or None if this is other data.
+
+        `fitted` has a line for each row of the last fit, and `decided` are the decisions now.
+        """
         row_of = {fingerprint: row for row, fingerprint in enumerate(index.fingerprints)}
-        rows = np.array([row_of[fingerprint] for fingerprint in self.fingerprints])
-        return dataclasses.replace(self, drawn=dataclasses.replace(self.drawn, rows=rows))
+        deleted = []
+        if index.population != self.population:
+            gone = {d.fingerprint: d.label for d in decided if d.row is None}
+            row_of = {}
+            for line in fitted:
+                row = decisions.row_of(line, index) if line.fingerprint else None
+                if row is not None and index.labels[row] == line.given_label:
+                    row_of[line.fingerprint] = row
+                elif row is None and line.fingerprint in gone:
+                    deleted.append([line.fingerprint, line.given_label, gone[line.fingerprint]])
+                else:
+                    return None
+            if sorted(row_of.values()) != list(range(len(index))):
+                return None
+        rows = [
+            DELETED if row == DELETED else row_of.get(fingerprint, DELETED)
+            for row, fingerprint in zip(self.drawn.rows, self.fingerprints, strict=True)
+        ]
+        return dataclasses.replace(
+            self,
+            population=index.population,
+            fingerprints=[
+                old if row == DELETED else index.fingerprints[row]
+                for row, old in zip(rows, self.fingerprints, strict=True)
+            ],
+            drawn=dataclasses.replace(self.drawn, rows=np.array(rows)),
+            deleted=[*self.deleted, *deleted],
+        )
 
     def measure(self, decided: Sequence[Decision]) -> Measurement:
-        """A dropped row counts as one that fits no class, so its label is wrong."""
+        """A dropped row counts as one that fits no class, so its label is wrong.
+
+        The share of wrong labels is of the rows that remain. To forget the deleted ones would bias
+        it, since they were chosen for being wrong. So their known labels are taken off the total.
+        """
         checks = {d.fingerprint: d.label for d in decided if d.list == self.name}
+        checks |= {fingerprint: label for fingerprint, _, label in self.deleted}
         labels = [checks.get(fingerprint) for fingerprint in self.fingerprints]
         numbers: dict[str | None, int] = {name: k for k, name in enumerate(self.classes)}
         checked = [numbers.get(label, UNLABELLED) for label in labels]
         no_class = [label is not None and label not in numbers for label in labels]
-        return measure(self.drawn, checked, no_class=no_class)
+        found = measure(self.drawn, checked, no_class=no_class)
+        if not (were_wrong := [given != label for _, given, label in self.deleted if given]):
+            return found
+        count = self.drawn.stratum_sizes.sum()
+        wrong = count * np.array([found.noise_rate, *found.noise_rate_interval]) - sum(were_wrong)
+        rate, low, high = np.clip(wrong / (count - len(were_wrong)), 0, 1).tolist()
+        return dataclasses.replace(found, noise_rate=rate, noise_rate_interval=(low, high))
 
 
 def draw(inputs: Inputs, findings: Findings, seed: int) -> NamedSample:
@@ -96,11 +141,7 @@ def draw(inputs: Inputs, findings: Findings, seed: int) -> NamedSample:
     )
     fingerprints = [inputs.index.fingerprints[row] for row in drawn.rows]
     name = f"{decisions.SAMPLE}-{_hash(fingerprints)[:8]}"
-    return NamedSample(name, _population(inputs.index), inputs.dataset.classes, fingerprints, drawn)
-
-
-def _population(index: RowIndex) -> str:
-    return _hash(sorted(map(" ".join, zip(index.fingerprints, index.labels, strict=True))))
+    return NamedSample(name, inputs.index.population, inputs.dataset.classes, fingerprints, drawn)
 
 
 def _hash(texts: Sequence[str]) -> str:

@@ -35,6 +35,7 @@ def corrected(table):
 @pytest.fixture
 def clean(tickets, command):
     def run(dataset, output, *arguments, **flags):
+        arguments = arguments or ["--flagged"]
         return command("clean", *arguments, workdir="run", dataset=dataset, output=output, **flags)
 
     return run
@@ -54,7 +55,7 @@ def edit_member(path, name, edit):
 
 def test_changes_follow_their_rows_in_a_table_that_was_sorted_again(tickets, corrected, clean):
     table, truth = tickets
-    pathlib.Path("d.csv").write_text("row,label\n0,\n")  # The number is that of the fit.
+    pathlib.Path("d.csv").write_text("row,label\n0,<drop>\n")  # The number is that of the fit.
     moved = table.sort_values(["label", "f0"])
     assert moved.label.tolist() == table.label.tolist()
     moved.to_csv("sorted.csv", index=False)
@@ -67,7 +68,7 @@ def test_changes_follow_their_rows_in_a_table_that_was_sorted_again(tickets, cor
 def test_a_deleted_row_is_reported_and_an_ambiguous_one_is_refused(table, corrected, clean):
     row = int(np.argmax(table.label != corrected))
     table.drop(row).to_csv("less.csv", index=False)
-    assert "Flags on rows that have been deleted" in clean("less.csv", "out.csv")
+    assert "Flags on rows that are no longer in the data" in clean("less.csv", "out.csv")
     assert pd.read_csv("out.csv").label.tolist() == corrected[:row] + corrected[row + 1 :]
     pd.concat([table, table.loc[[row]]]).to_csv("more.csv", index=False)
     with pytest.raises(InputError, match=f"f0: {table.f0[row]};.*there were 1 and are now 2"):
@@ -98,7 +99,7 @@ def test_json_gains_a_label_where_it_had_none_and_a_dropped_one_is_null(table, c
     lines = [json.dumps(row) for row in rows]
     unlabelled = lines[0].replace(', "label": "billing"', "")
     pathlib.Path("t.jsonl").write_text("\n".join([unlabelled, *lines[1:]]))
-    pathlib.Path("d.csv").write_text("row,label\n0,billing\n1,\n")
+    pathlib.Path("d.csv").write_text("row,label\n0,billing\n1,<drop>\n")
     clean("t.jsonl", "out.jsonl", "--noflagged", decisions="d.csv")
     lines[1] = lines[1].replace('"billing"', "null")
     assert pathlib.Path("out.jsonl").read_text() == "\n".join(lines)
@@ -156,7 +157,7 @@ def test_merged_and_missing_labels_in_a_workbook_get_cells_of_their_own(table, c
     workbook.active.merge_cells("A5:A6")
     workbook.active["A7"] = None
     workbook.save("t.xlsx")
-    pathlib.Path("d.csv").write_text("row,label\n0,delivery\n5,delivery\n6,\n")
+    pathlib.Path("d.csv").write_text("row,label\n0,delivery\n5,delivery\n6,<drop>\n")
     clean("t.xlsx", "out.xlsx", "--noflagged", decisions="d.csv")
     sheet = openpyxl.load_workbook("out.xlsx").active
     labels = [cell.value for cell in sheet["A"][1:8]]
@@ -198,7 +199,7 @@ def test_a_zip_keeps_its_members_and_a_private_file_stays_private(table, correct
 
 def test_the_data_is_found_from_inside_the_workdir(corrected, command, monkeypatch):
     monkeypatch.chdir("run")
-    command("clean", workdir=".", output="out.csv")
+    command("clean", "--flagged", workdir=".", output="out.csv")
     assert pd.read_csv("out.csv").label.tolist() == corrected
 
 
@@ -218,3 +219,12 @@ def test_votes_get_a_table_of_corrections_to_their_majority(tickets, command):
     command("clean", "--noflagged", workdir="voted", decisions="d.csv", output="fixes.csv")
     fixes = pd.read_csv("fixes.csv")[["row", "given_label", "label"]]
     assert fixes.to_numpy().tolist() == [[1, truth[1], other[1]]]
+
+
+def test_only_decided_rows_change_unless_the_flags_are_asked_for(table, corrected, command):
+    flagged = np.flatnonzero(table.label != corrected)
+    assert json.loads(pathlib.Path("run/result.json").read_text())["verdict"] == "ok"
+    pathlib.Path("d.csv").write_text(f"row,label\n{flagged[0]},{corrected[flagged[0]]}\n")
+    said = command("clean", workdir="run", decisions="d.csv", output="out.csv")
+    assert np.flatnonzero(pd.read_csv("out.csv").label != table.label).tolist() == [flagged[0]]
+    assert f"which stay: {len(flagged) - 1}." in said and "--flagged" in said

@@ -9,7 +9,7 @@ import pytest
 
 from robust_clip._src.errors import InputError
 from robust_clip.data.tables import frames, table_files
-from robust_clip.fit import decisions
+from robust_clip.fit import decisions, fingerprints
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.identity import RowIndex
 
@@ -136,3 +136,12 @@ def test_arrays_are_followed_by_their_values():
     decision = flip(RowIndex(x, ["no"] * 5), 1)
     assert placed(decision, RowIndex(x[::-1].astype(float), ["no"] * 5)) == 3
     assert placed(dataclasses.replace(decision, row=0), RowIndex(x[2:], ["no"] * 3)) is None
+
+
+def test_deciding_every_twin_takes_one_look_at_each(monkeypatch):
+    frame = pd.DataFrame({"a": [1] * 500, "label": ["no", "yes"] * 250})
+    before, looks, real = index_of(frame), [], fingerprints.of_label
+    lines = [flip(before, row) for row in range(500)]
+    monkeypatch.setattr(fingerprints, "of_label", lambda name: looks.append(name) or real(name))
+    assert [d.row for d in decisions.place([lines], index_of(frame), CLASSES, "")] == [*range(500)]
+    assert len(looks) < 5 * 500

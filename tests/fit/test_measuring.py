@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 
 import numpy as np
 import pandas as pd
@@ -66,7 +67,7 @@ def test_rows_that_were_reviewed_as_suspects_measure_nothing(tickets, refit):
     gap = 30 + int(np.argmax(lines.row[30:].isin(suspects.row[:250])))
     lines.drop(gap).to_csv("b.csv", index=False)
     refit(decisions="b.csv")
-    pathlib.Path("c.csv").write_text(f"row,label\n{lines.row[0]},\n")
+    pathlib.Path("c.csv").write_text(f"row,label\n{lines.row[0]},<drop>\n")
     result, output = refit(decisions="c.csv")
     assert result["measured"]["size"] == gap and f"Row {lines.row[gap]} was skipped" in output
 
@@ -79,13 +80,13 @@ def test_checks_that_cannot_be_counted_say_why(tickets, refit):
     lines = check("a.csv", truth, 50)
     result, output = refit(decisions="a.csv", workdir="new")
     assert result["interval_source"] is None and "sample of another workdir" in output
-    table.drop(lines.row[0]).to_csv("data.csv", index=False)
+    table.drop(to_check().row[60]).to_csv("data.csv", index=False)
     result, output = refit(decisions="a.csv")
     assert result["interval_source"] is None and "as measured on 50 rows" in output
     assert len(to_check()) == 299 and to_check().list[0] != lines.list[0]
 
 
-def test_a_sample_that_contradicts_the_model_withdraws_its_flags_and_its_ok(tickets, refit):
+def test_a_sample_that_contradicts_the_model_withdraws_its_flags(tickets, refit):
     """The labels were right after all, however odd they look to the model."""
     table, _ = tickets
     before, _ = refit()
@@ -94,6 +95,43 @@ def test_a_sample_that_contradicts_the_model_withdraws_its_flags_and_its_ok(tick
     assert before["verdict"] == "ok" and before["flagged"] > 15
     assert result["estimated_noise_rate"] == 0 and result["flagged"] == 0
     assert pd.read_csv("run/suspects.csv").score.max() < 0.5
+
+
+def test_there_is_no_interval_until_a_sample_is_checked(tmp_path, monkeypatch, quick_fits, refit):
+    """Labels near the boundary are wrong in a regular way, which the model learns."""
+    monkeypatch.chdir(tmp_path)
+    random = np.random.default_rng(0)
+    x = random.normal(size=(600, 2))
+    truth = pd.Series(np.where(x[:, 0] > 0, "yes", "no"))
+    given = np.where((x[:, 0] > -0.4) ^ (random.random(600) < 0.04), "yes", "no")
+    pd.DataFrame(x).add_prefix("x").assign(label=given).to_csv("data.csv", index=False)
+    result, output = refit()
+    page = pathlib.Path("run/report.html").read_text()
+    assert result["noise_rate_interval"] is None and result["estimated_noise_rate"] < 0.1
+    for text in (output, page):
+        assert "model's guess" in text and not re.search(r"% to \d", text)
+    assert page.index("First check the random sample") < page.index("Verdict")
+    check("a.csv", truth, 150)
+    result, output = refit(decisions="a.csv")
+    low, high = result["noise_rate_interval"]
+    assert 0.1 < low < np.mean(given != truth) < high and "not measured" not in output
+
+
+def test_a_measurement_stands_when_decided_rows_are_deleted(tickets, refit):
+    table, truth = tickets
+    wrong = table.index[table.label != truth]
+    lines = check("a.csv", truth, 40)
+    refit(decisions="a.csv")
+    # Some are among the checks, and the others were yet to be checked.
+    deleted = [*wrong[wrong.isin(lines.row)][:3], *wrong[~wrong.isin(lines.row)][:3]]
+    suspects = pd.read_csv("run/suspects.csv")
+    suspects[suspects.row.isin(deleted)].assign(label="<drop>").to_csv("b.csv", index=False)
+    table, truth = table.drop(deleted), truth.drop(deleted)
+    table.to_csv("data.csv", index=False)
+    assert refit(decisions="b.csv")[0]["measured"]["size"] >= 40
+    check("c.csv", truth, 294)
+    measured = refit(decisions="c.csv")[0]["measured"]
+    assert measured["noise_rate_interval"] == pytest.approx([(len(wrong) - 6) / 294] * 2)
 
 
 def test_calibration_recovers_the_true_chances_and_keeps_the_order():

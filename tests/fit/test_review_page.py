@@ -14,6 +14,7 @@ from PIL import Image
 
 import robust_clip as rc
 from robust_clip.cli.main import dispatch
+from robust_clip.fit import measuring
 
 pytestmark = pytest.mark.slow
 MARKUP = "</script><img src=x onerror=alert(1)>"
@@ -203,7 +204,7 @@ def test_the_next_command_is_at_the_top_and_works_from_anywhere(tickets, report,
     report.name_file(path)
     monkeypatch.chdir(home / "run")
     report.run("clean")
-    assert (pd.read_csv(home / "data_clean.csv").label != tickets[1]).sum() <= 3
+    assert (home / "data_clean.csv").read_bytes() == (home / "data.csv").read_bytes()
 
 
 def test_the_sample_is_shown_blind_and_its_checks_measure_the_rate(tickets, report):
@@ -280,3 +281,155 @@ def test_a_photograph_can_be_enlarged(report, quick_fits, command, tmp_path, mon
     report.save()
     report.run("clean")
     assert pd.read_csv("photos_corrections.csv").file.str.endswith(".png").tolist() == [True]
+
+
+def test_a_saved_file_writes_a_drop_and_a_blank_in_it_decides_nothing(tickets, report):
+    rows = rc.load("run").suspects.row[:2].tolist()
+    report.open().press("d", "d")
+    path = report.save()
+    assert pd.read_csv(path).label.tolist() == ["<drop>"] * 2
+    pd.read_csv(path).assign(label=["<drop>", ""]).to_csv(path, index=False)
+    report.run("fit")
+    assert standing() == {rows[0]: ""}
+
+
+def test_an_old_file_or_an_old_page_never_undoes_a_later_decision(tickets, report, command):
+    first, second = rc.load("run").suspects.row[:2].tolist()
+    given = tickets[0].label
+    report.open().press("k")
+    report.save()
+    report.run("fit")
+    pathlib.Path("c.csv").write_text(f"row,label\n{first},<drop>\n")
+    command("fit", dataset="data.csv", workdir="run", decisions="c.csv")
+    report.press("k")  # The page has not been reloaded, and still holds its first decision.
+    report.save()
+    report.run("fit")
+    report.open().run("fit")
+    assert standing() == {first: "", second: given[second]}
+    report.click("Earlier rounds")
+    report.press("k")  # The same decision, made anew, does count.
+    report.save()
+    report.run("fit")
+    assert standing() == {first: given[first], second: given[second]}
+
+
+@pytest.mark.parametrize("workdir", ["kept", "deleted"])
+def test_unsaved_decisions_outlast_a_sort_and_a_refit(tickets, report, command, workdir):
+    table, rows = tickets[0], rc.load("run").suspects.row[:3].tolist()
+    report.open().press(*"ddk")
+    moved = table.sort_values("f0")
+    moved.to_csv("data.csv", index=False)
+    pathlib.Path("none.csv").write_text("row,label\n")
+    if workdir == "deleted":
+        shutil.rmtree("run")
+    command("fit", dataset="data.csv", workdir="run", decisions="none.csv")
+    assert report.open().text("decided-table").count("not saved yet") == 3
+    assert moved.index[pd.read_csv(report.save()).row].tolist() == rows
+    report.run("fit")
+    decided = {moved.index[row]: label for row, label in standing().items()}
+    assert decided == dict(zip(rows, ["", "", table.label[rows[2]]], strict=True))
+
+
+def test_a_drop_that_version_3_left_in_the_browser_still_counts(
+    report, root, quick_fits, command, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(shutil.copytree(root / "tests/fixtures/v3", tmp_path / "v3"))
+    shutil.move("fit_reviewed", "run")
+    memory = json.loads(pathlib.Path("page_memory.json").read_text())
+    report.open().page.evaluate("memory => Object.assign(localStorage, memory)", memory)
+    unsaved = json.loads(*memory.values())["steps"][-1]["line"]
+    flags = {"dataset": "tickets.csv", "ignore": "account", "epochs": 20}
+    command("fit", workdir="run", decisions="page_saved.csv", **flags)
+    assert unsaved["row"] not in standing()
+    report.open().save()
+    report.run("fit")
+    assert standing()[unsaved["row"]] == "" and list(standing().values()).count("") == 3
+
+
+def test_a_measurement_is_given_whatever_the_verdict(tickets, report, command):
+    table, truth = tickets
+    table.assign(hint=(table.label == "billing") + table.f7 / 100).to_csv("data.csv", index=False)
+    shutil.rmtree("run")
+    command("fit", dataset="data.csv", workdir="run")
+    page = report.page
+    page.goto(pathlib.Path("run/report.html").absolute().as_uri())
+    assert result()["verdict"] == "doubtful" and report.is_on_screen("#advice")
+    report.click("Start checking")
+    for _ in range(30):
+        page.keyboard.type(f"c{truth[report.row]}\n")
+    page.reload()
+    assert report.text("progress") == "Random row 31 of 300; 30 decided"
+    report.save()
+    report.run("fit")
+    assert f"{result()['estimated_noise_rate']:.1%}" in report.open().text("measured")
+    assert result()["verdict"] == "doubtful" and not page.locator("#advice").count()
+    assert "measure" not in page.inner_text(".verdict")
+
+
+def test_a_press_that_slides_off_a_button_leaves_space_to_scroll(tickets, report):
+    page = report.open().page
+    page.hover("#drop")
+    page.mouse.down()
+    page.mouse.move(600, 500)
+    page.mouse.up()
+    before = page.evaluate("scrollY")
+    report.press("Space")
+    page.wait_for_function(f"() => scrollY > {before}")
+    assert "0 decided" in report.text("progress")
+
+
+def test_a_measurement_outlasts_the_deletion_of_a_dropped_photograph(
+    report, quick_fits, command, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    for number in range(40):
+        pixels = np.random.default_rng(number).integers(60, size=(8, 8)) + 150 * (number % 2)
+        path = pathlib.Path("photos", "ab"[number % 2], f"{number}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(path)
+    command("fit", dataset="photos", workdir="run", encoder="none")
+    report.open().click("Measure")
+    report.press("d", *"k" * 29)
+    report.save()
+    report.run("fit")
+    pathlib.Path("photos", pd.read_csv("run/rows_to_check.csv").item[0]).unlink()
+    report.open().run("fit")
+    assert "measured on 30 random rows" in report.open().text("measured")
+    assert report.text("progress").endswith("of 39; 29 decided")
+
+
+def test_every_flagged_row_is_listed_even_below_many_that_are_not(
+    tickets, report, command, monkeypatch
+):
+    real = measuring.informed
+
+    def outranked(*arguments):
+        found = real(*arguments)
+        found.errors.scores[np.flatnonzero(~found.errors.flagged)[:80]] = 1
+        return found
+
+    monkeypatch.setattr(measuring, "informed", outranked)
+    shutil.rmtree("run")
+    command("fit", dataset="data.csv", workdir="run")
+    suspects, seen = rc.load("run").suspects, set()
+    report.open()
+    while report.text("row-name"):
+        seen.add(report.row)
+        report.press("ArrowRight")
+    assert suspects.flagged.sum() > 15 and set(suspects.row[suspects.flagged]) <= seen
+
+
+def test_thirty_long_class_names_are_on_the_screen_with_the_row(
+    report, quick_fits, command, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    truth = np.arange(300) % 30
+    names = np.array([f"card_payment_was_charged_twice_abroad_{k}" for k in range(30)])
+    x = 4 * np.eye(30)[truth] + np.random.default_rng(0).normal(0, 0.3, (300, 30))
+    pd.DataFrame(x).add_prefix("f").assign(label=names[truth]).to_csv("t.csv", index=False)
+    command("fit", dataset="t.csv", workdir="run")
+    page = report.open().page
+    assert page.locator("#classes").evaluate("box => box.scrollHeight <= box.clientHeight")
+    assert all(map(report.is_on_screen, ("#classes", "#compare tr:nth-child(3)")))
+    report.click(names[-1])
+    assert "1 decided" in report.text("progress")

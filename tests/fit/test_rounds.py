@@ -3,6 +3,7 @@
 import json
 import os
 import pathlib
+import resource
 import shutil
 
 import numpy as np
@@ -10,8 +11,9 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from robust_clip._src.errors import InputError, Stopped
-from robust_clip.fit import fitted
+import robust_clip as rc
+from robust_clip._src.errors import InputError, RunError, Stopped
+from robust_clip.fit import fitted, rounds
 
 
 def decide(name, labels, workdir="run"):
@@ -40,15 +42,15 @@ def test_decisions_add_up_and_the_later_wins_and_one_can_be_withdrawn(tickets, c
     assert "already finished" in refit(command, decisions="b.csv")
     assert "already finished" in refit(command)
 
-    decide("c.csv", {0: "<withdrawn>", 1: "", 200: "<Withdrawn>"})
+    decide("c.csv", {0: "<withdrawn>", 1: "<drop>", 200: "<Withdrawn>"})
     refit(command, decisions="c.csv")
     expected = {row: label for row, label in (first | second | {1: ""}).items() if row}
     assert standing() == expected
     notes = pd.read_csv("run/suspects.csv", keep_default_na=False).set_index("row").note
     assert notes[[0, 1, 2, 9]].tolist() == ["", "dropped", "corrected", "confirmed"]
     table = pd.read_csv("run/all_decisions.csv", keep_default_na=False)
-    assert dict(zip(table.row, table.label, strict=True)) == expected
-    command("clean", "--noflagged", workdir="run", output="clean.csv")
+    assert dict(zip(table.row, table.label, strict=True)) == expected | {1: "<drop>"}
+    command("clean", workdir="run", output="clean.csv")
     labels = pd.read_csv("clean.csv", keep_default_na=False).label
     assert labels.tolist() == [expected.get(row, old) for row, old in tickets[0].label.items()]
 
@@ -84,19 +86,22 @@ def test_a_stopped_round_forgets_no_earlier_one(tickets, command, monkeypatch):
 
 
 @pytest.mark.parametrize("workdir", ["run", "new"])
-def test_decisions_follow_their_rows_when_rows_are_sorted_added_and_removed(
-    tickets, command, workdir
+@pytest.mark.parametrize("change", ["added", "removed"])
+def test_decisions_follow_their_rows_when_rows_are_sorted_and_added_or_removed(
+    tickets, command, workdir, change
 ):
     table, truth = tickets
     wrong = truth[truth != table.label][:10].to_dict()
     decide("a.csv", wrong)
     deleted = next(iter(wrong))
     added = table[:20].assign(f0=table.f0 + 0.5).set_axis(range(300, 320))
-    moved = pd.concat([table.drop(deleted), added]).sort_values(["label", "f0"])
+    moved = pd.concat([table, added]) if change == "added" else table.drop(deleted)
+    moved = moved.sort_values(["label", "f0"])
     moved.to_csv("data.csv", index=False)
     output = refit(command, decisions="a.csv", workdir=workdir)
-    assert f"are not applied: 1 (f0: {table.f0[deleted]};" in output
-    del wrong[deleted]
+    if change == "removed":
+        assert f"are not applied: 1 (f0: {table.f0[deleted]};" in output
+        del wrong[deleted]
     assert {moved.index[row]: label for row, label in standing(workdir).items()} == wrong
     assert "already finished" in refit(command, decisions="a.csv", workdir=workdir)
 
@@ -134,7 +139,9 @@ def test_other_data_or_other_settings_never_replace_a_fit(tickets, command):
 
 def test_a_file_may_name_rows_by_their_ids_and_a_newer_download_is_pointed_out(tickets, command):
     tickets[0].assign(ticket=[f"=T{row}" for row in range(300)]).to_csv("data.csv", index=False)
-    pathlib.Path("decisions.csv").write_text("ticket,label\n'=T7,delivery\n=T8,\nT999,billing\n")
+    pathlib.Path("decisions.csv").write_text(
+        "ticket,label\n'=T7,delivery\n=T8,<Drop>\nT999,billing\n"
+    )
     pathlib.Path("decisions (1).csv").write_text("row,label\n")
     os.utime("decisions.csv", (0, 0))
     output = refit(command, decisions="decisions.csv", workdir="new")
@@ -154,17 +161,17 @@ def test_decisions_name_the_photograph_and_clean_lists_them(
         Image.fromarray(pixels.astype(np.uint8)).save(path)
     flags = {"dataset": "photos", "encoder": "none"}
     refit(command, **flags)
-    decide("a.csv", {1: "", 5: "light"})
+    decide("a.csv", {1: "<drop>", 5: "light"})
     pathlib.Path("photos/dark/13.png").unlink()
     assert "not applied: 1 (dark/13.png)" in refit(command, **flags, decisions="a.csv")
     notes = pd.read_csv("run/suspects.csv").dropna(subset="note")
     assert notes[["file", "note"]].to_numpy().tolist() == [["dark/17.png", "corrected"]]
 
-    command("clean", "--noflagged", workdir="run", output="fixes.csv")
+    command("clean", workdir="run", output="fixes.csv")
     fixes = pd.read_csv("fixes.csv")[["file", "given_label", "label", "reason"]]
     assert fixes.to_numpy().tolist() == [["dark/17.png", "dark", "light", "reviewed"]]
     shutil.move("photos/dark/17.png", "photos/light/moved.png")
-    assert "0 as reviewed" in command("clean", "--noflagged", workdir="run", output="none.csv")
+    assert "0 as reviewed" in command("clean", workdir="run", output="none.csv")
     # Another photograph takes the name of the one that was dropped.
     shutil.move("photos/dark/14.png", "photos/dark/13.png")
     with pytest.raises(
@@ -183,7 +190,7 @@ def test_a_released_workdir_keeps_its_decisions_but_only_for_its_own_data(
     monkeypatch.chdir(tmp_path)
     table = pd.read_csv("data.csv")
     assert "already finished" in refit(command, decisions="decisions.csv", epochs=1)
-    command("clean", "--noflagged", workdir="run", output="clean.csv")
+    command("clean", workdir="run", output="clean.csv")
     assert pd.read_csv("clean.csv").label.fillna("")[:3].tolist() == ["b", "", "a"]
     table.sort_values(["label", "x"]).to_csv("sorted.csv", index=False)
     with pytest.raises(InputError, match="knew rows only by number"):
@@ -191,3 +198,113 @@ def test_a_released_workdir_keeps_its_decisions_but_only_for_its_own_data(
     pathlib.Path("more.csv").write_text("row,label\n5,b\n")
     refit(command, decisions="more.csv", epochs=1)
     assert standing() == {0: "b", 1: "", 5: "b"}
+
+
+@pytest.mark.parametrize(("name", "workdir"), [("fit", "run"), ("fit", "new"), ("clean", "run")])
+def test_decided_rows_that_were_edited_are_not_taken_for_deleted(tickets, command, name, workdir):
+    table, _ = tickets
+    decided = dict.fromkeys([3, 7], "delivery")
+    decide("a.csv", decided)
+    table.loc[list(decided), "f7"] += 0.001
+    table.to_csv("edited.csv", index=False)
+    before, flags = pathlib.Path("run/config.json").read_bytes(), {"dataset": "edited.csv"}
+    more = {"output": "out.csv"} if name == "clean" else {}
+    with pytest.raises(InputError, match=r"may have been edited: 2 .*take the column fingerprint"):
+        command(name, workdir=workdir, decisions="a.csv", **flags, **more)
+    assert pathlib.Path("run/config.json").read_bytes() == before and not os.path.exists("new")
+    if workdir == "new":  # The way on that the message gives.
+        pd.read_csv("a.csv").drop(columns="fingerprint").to_csv("b.csv", index=False)
+        refit(command, workdir="new", decisions="b.csv", **flags)
+        assert standing("new") == decided
+
+
+def test_a_row_that_was_deleted_in_an_earlier_round_lets_others_be_added(tickets, command):
+    table, _ = tickets
+    decide("a.csv", {0: "<drop>"})
+    table[1:].to_csv("data.csv", index=False)
+    refit(command, decisions="a.csv")
+    pd.concat([table[1:], table[:5].assign(f0=9.5)]).to_csv("data.csv", index=False)
+    assert "Read 304 rows" in refit(command, decisions="a.csv")
+
+
+def test_a_file_that_was_applied_before_changes_nothing(tickets, command):
+    decide("b.csv", {0: "delivery", 1: "delivery"})
+    decide("c.csv", {0: "billing"})
+    refit(command, decisions="b.csv")
+    shutil.copy("run/all_decisions.csv", "stale.csv")  # Other bytes, but the same decisions.
+    refit(command, decisions="c.csv")
+    output = refit(command, decisions="b.csv")
+    assert "b.csv was applied before" in output and "already finished" in output
+    for file in ("b.csv", "stale.csv"):
+        assert "1 as reviewed" in command(
+            "clean", workdir="run", decisions=file, output=f"{file}.out"
+        )
+    assert standing() == {0: "billing", 1: "delivery"}
+
+
+def test_two_commands_at_once_lose_no_round(tickets, command, monkeypatch):
+    decide("a.csv", {0: "delivery"})
+    decide("b.csv", {1: "delivery"})
+    real = rounds.advanced
+
+    def meanwhile(*arguments):
+        monkeypatch.setattr(rounds, "advanced", real)
+        with pytest.raises(InputError, match="Another command"):
+            refit(command, decisions="b.csv")
+        return real(*arguments)
+
+    monkeypatch.setattr(rounds, "advanced", meanwhile)
+    refit(command, decisions="a.csv")
+    assert standing() == {0: "delivery"}
+
+
+def test_after_a_failed_write_the_old_results_still_serve(tickets, command):
+    decide("a.csv", {0: "delivery"})
+    refit(command, decisions="a.csv")
+    table = pathlib.Path("run/all_decisions.csv")
+    table.write_text(table.read_text().replace("delivery", "<drop>"))
+    names = ("config.json", "result.json", "model.npz", "suspects.csv", "all_decisions.csv")
+    before = [pathlib.Path("run", name).read_bytes() for name in names]
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
+    try:
+        with pytest.raises(RunError, match=r"report\.html: File too large.*intact"):
+            refit(command)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [pathlib.Path("run", name).read_bytes() for name in names] == before
+    assert len(rc.load("run").predict("data.csv")) == 300
+    refit(command)
+    assert standing() == {0: ""} and not list(pathlib.Path("run").glob(".*part*"))
+
+
+def test_an_edit_to_the_table_during_a_fit_is_not_written_over(tickets, command, monkeypatch):
+    decide("a.csv", {0: "delivery"})
+    decide("b.csv", {1: "delivery"})
+    refit(command, decisions="a.csv")
+    table, real = pathlib.Path("run/all_decisions.csv"), fitted.fit
+
+    def meanwhile(*arguments):
+        table.write_text(table.read_text().replace("delivery", "<drop>"))
+        return real(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="edited meanwhile"):
+        patch.setattr(fitted, "fit", meanwhile)
+        refit(command, decisions="b.csv")
+    refit(command, decisions="b.csv")
+    assert standing() == {0: "", 1: "delivery"}
+
+
+def test_a_workdir_of_version_3_keeps_its_drops_and_its_checks(
+    root, tmp_path, monkeypatch, quick_fits, command
+):
+    monkeypatch.chdir(shutil.copytree(root / "tests/fixtures/v3", tmp_path / "v3"))
+    flags = {"dataset": "tickets.csv", "workdir": "fit_reviewed", "ignore": "account", "epochs": 20}
+    assert "already finished" in refit(command, decisions="page_applied.csv", **flags)
+    command("clean", workdir="fit_reviewed", decisions="page_saved.csv", output="out.csv")
+    assert pathlib.Path("out.csv").read_bytes() == pathlib.Path("tickets_clean.csv").read_bytes()
+    assert "Measured on 24 random rows" in refit(command, decisions="page_saved.csv", **flags)
+    saved = pd.read_csv("page_saved.csv", keep_default_na=False)
+    assert standing("fit_reviewed") == dict(zip(saved.row, saved.label, strict=True))
+    assert (saved.label == "").sum() == 2
+    assert not any(b"ACCT" in file.read_bytes() for file in pathlib.Path("fit_reviewed").iterdir())

@@ -187,7 +187,7 @@ def again(fitted, command, tmp_path):
 def test_decisions_are_trusted_and_clean_changes_only_labels(fitted, again, command, tmp_path):
     kept, corrected, dropped = np.flatnonzero(WRONG)[:3]
     decisions = f"row,label\n{kept},{NAMES[GIVEN[kept]]}\n"
-    decisions += f"{corrected},{NAMES[TRUTH[corrected]]}\n{dropped},\n"
+    decisions += f"{corrected},{NAMES[TRUTH[corrected]]}\n{dropped},<drop>\n"
     (tmp_path / "d.csv").write_text(decisions)
     again(decisions=tmp_path / "d.csv")
     rows = suspects_of(tmp_path / "fit").set_index("row").loc[[kept, corrected, dropped]]

@@ -6,11 +6,12 @@
 //            `needs`: for some widths of the interval, how many of its rows must be checked.
 //   rows     By row: its given label, item, fingerprint, cells, picture and any votes.
 //   earlier  The decisions that the workdir holds, as lines of a file of decisions.
-//   key      Names the data, and `round` this fit of it.
+//   keys     Name the review in the browser's storage: the first as it is named now, and the second
+//            as format version 3 named it. `round` names this fit.
 // Its text only ever goes into textContent, so markup in it stays text.
 const data = JSON.parse(document.getElementById("review-data").textContent);
 const { classes, rows, lists } = data;
-const DROP = "";
+const DROPPED = ""; // As the workdir and the browser keep it. A file has `data.drop`.
 const WITHDRAWN = data.withdrawn;
 const SHOWN_COLUMNS = 40;
 const SHOWN_CHARACTERS = 600;
@@ -25,15 +26,24 @@ const earlier = new Map(data.earlier.map((line) => [keyOf(line), line]));
 // `steps` are the decisions made here, oldest first. Each has its `line`, the `round` of its page,
 // the label that the workdir had for that row `before`, and whether it has been `saved`.
 // `undone` are steps that were saved and then undone, so that the next file must take them back.
+// `list` is the name of the list that was open.
 let memory = { steps: [], undone: [], path: "~/Downloads/decisions.csv" };
-const storageKey = `robust_clip decisions ${data.key}`;
+const [storageKey, olderKey] = data.keys.map((key) => `robust_clip decisions ${key}`);
+const rowOf = new Map(Object.entries(rows).map(([row, { fingerprint }]) => [fingerprint, Number(row)]));
 
 function load() {
   try {
-    memory = JSON.parse(localStorage.getItem(storageKey)) ?? memory;
+    memory = JSON.parse(localStorage.getItem(storageKey) ?? localStorage.getItem(olderKey)) ?? memory;
   } catch {
     byId("unsaved").hidden = false;
   }
+}
+
+// The data may have been sorted since a step of another round, so its row is found again.
+function placed(step) {
+  if (step.round === data.round) return step.line;
+  const row = rowOf.get(step.line.fingerprint) ?? null;
+  return Object.assign(step.line, { row, item: rows[row]?.item ?? step.line.item });
 }
 
 function store() {
@@ -55,10 +65,12 @@ const steps = () => memory.steps.filter(counts);
 
 // The latest line for each row, withdrawals included.
 function lines() {
-  return new Map([...earlier, ...steps().map(({ line }) => [keyOf(line), line])]);
+  return new Map([...earlier, ...steps().map(placed).map((line) => [keyOf(line), line])]);
 }
 
-function record(line) {
+// The stamp lets a workdir tell a decision that it has applied before from a new one that is alike.
+function record(decided) {
+  const line = { ...decided, stamp: `p${Date.now().toString(36)}-${memory.steps.length}` };
   memory.steps.push({ line, round: data.round, before: earlier.get(keyOf(line))?.label });
   store();
 }
@@ -88,6 +100,10 @@ function firstOpen(from, known = lines()) {
 }
 
 function go(toList, toPlace) {
+  if (toList !== list) {
+    memory.list = toList.name;
+    store();
+  }
   list = toList;
   place = Math.min(Math.max(toPlace, 0), list.entries.length);
   byId("other").value = "";
@@ -172,9 +188,13 @@ function cell(value) {
 function save() {
   const all = lines();
   for (const { line, round } of memory.undone) {
-    if (round === data.round && !all.has(keyOf(line))) all.set(keyOf(line), { ...line, label: WITHDRAWN });
+    if (round !== data.round) continue;
+    // To go back is a new decision, even to one that the workdir has applied before.
+    const restored = all.get(keyOf(line)) ?? { ...line, label: WITHDRAWN };
+    all.set(keyOf(line), { ...restored, stamp: `${restored.stamp ?? ""}-${line.stamp ?? "undone"}` });
   }
-  const body = [...all.values()].map((line) => data.fields.map((field) => cell(line[field])));
+  const written = [...all.values()].map((line) => (line.label === DROPPED ? { ...line, label: data.drop } : line));
+  const body = written.map((line) => data.fields.map((field) => cell(line[field])));
   const text = [data.fields, ...body].map((fields) => `${fields.join(",")}\r\n`).join("");
   // A page is not told what the browser calls a download, so each gets a name that is free.
   const now = new Date();
@@ -216,7 +236,7 @@ function nameOf(row) {
 function outcome(line) {
   if (line === undefined) return "";
   if (line.label === WITHDRAWN) return "withdrawn";
-  if (line.label === DROP) return "dropped";
+  if (line.label === DROPPED) return "dropped";
   return line.label === line.given_label ? "kept" : `corrected to ${line.label}`;
 }
 
@@ -342,7 +362,7 @@ function showDecisions(known) {
         show();
       }));
     }
-    const texts = [line.row ?? "gone", line.item, line.given_label, outcome(line), when];
+    const texts = [line.row ?? (made.has(line) ? "" : "gone"), line.item, line.given_label, outcome(line), when];
     table.insertRow().append(...texts.map((text) => element("td", text)), actions);
   }
   byId("decided-table").replaceChildren(table);
@@ -377,7 +397,7 @@ function show() {
 const actions = {
   keep: () => decide(rows[entry().row].given),
   accept: () => decide(entry().suggested),
-  drop: () => decide(DROP),
+  drop: () => decide(DROPPED),
   withdraw: () => decide(WITHDRAWN),
   previous: () => go(list, place - 1),
   next: () => go(list, place + 1),
@@ -408,10 +428,21 @@ byId("other").addEventListener("input", () => {
   showClasses();
 });
 
+byId("start-measuring")?.addEventListener("click", () => {
+  go(sample, firstOpen(sample));
+  byId("review").scrollIntoView();
+});
+
+// A button that the pointer gave the focus would be pressed by Space or Enter, for the next row.
+document.addEventListener("mousedown", (event) => {
+  if (!event.target.closest("button")) return;
+  event.preventDefault();
+  document.activeElement.blur();
+});
+
 document.addEventListener("click", (event) => {
   const target = event.target.closest("button, dialog");
   if (!target || !event.detail) return; // A key that presses a button makes a click of no count.
-  // A clicked button would keep the focus, and Space or Enter would press it for the next row.
   target.blur();
   // The second half of a double click would land on a row that has only just appeared.
   if (event.detail > 1 && !onlyMoves(target.id)) event.stopPropagation();
@@ -445,5 +476,6 @@ window.addEventListener("storage", () => {
 });
 
 load();
-if (list) place = firstOpen(list);
+list = lists.find((one) => one.name === memory.list) ?? list;
+if (list) place = list.name === "earlier" ? 0 : firstOpen(list);
 show();
