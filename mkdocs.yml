@@ -74,3 +74,4 @@ nav:
       - data.md
       - noise.md
       - formats.md
+      - CHANGELOG.md

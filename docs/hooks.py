@@ -1,4 +1,4 @@
-"""What MkDocs needs beyond the pages: the generated reference, and the result files."""
+"""What MkDocs needs beyond the pages: the generated reference, the results and the changelog."""
 
 import contextlib
 import importlib
@@ -32,12 +32,15 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     for folder in RESULTS:
         for path in (ROOT / folder).iterdir():
             files.append(File.generated(config, f"{folder}/{path.name}", abs_src_path=str(path)))
+    changes = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8").replace("](docs/", "](")
+    files.append(File.generated(config, "CHANGELOG.md", content=changes))
     return files
 
 
 def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
-    for folder in RESULTS:  # In the repository they lie outside docs/, and in the site inside it.
-        markdown = markdown.replace(f"](../{folder}", f"]({folder}")
+    # In the repository these lie outside docs/, and in the site inside it.
+    for name in (*RESULTS, "CHANGELOG.md"):
+        markdown = markdown.replace(f"](../{name}", f"]({name}")
     generate = {"reference.md": _names, "commands.md": _flags}.get(page.file.src_uri)
     return f"{markdown}\n\n{generate()}" if generate else markdown
 

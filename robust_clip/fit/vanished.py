@@ -44,7 +44,7 @@ def check(
     earlier = list(filter(None, (Fingerprint.parse(line.fingerprint) for line in fitted)))
     appeared = index.rows_beyond(earlier) if earlier else _in_their_places(gone, new, index)
     edited = [
-        decision
+        str(decision) if decision.row is None else f"row {decision.row}"
         for text, decision in gone.items()
         if (wanted := Fingerprint.parse(text)) and index.may_have_become(wanted, appeared)
     ]

@@ -15,7 +15,7 @@ from bs4.dammit import UnicodeDammit
 
 from robust_clip._src.errors import WARNING, InputError
 from robust_clip.data.tables import table_rows
-from robust_clip.data.tables.table import Row
+from robust_clip.data.tables.table import MAX_TEXT_BYTES, Row
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 _PROFILED_LINES = 500
@@ -106,7 +106,7 @@ def _rows(
     is_row: Callable[[list[str]], bool],
 ) -> Iterator[Row]:
     """A quote that would swallow whole rows, or never close, is only a character in its cell."""
-    csv.field_size_limit(max(csv.field_size_limit(), 2**24))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_TEXT_BYTES))
     padded = re.compile(rf'(?<=[^"{re.escape(delimiter)}\s]") +(?={re.escape(delimiter)}|\s*$)')
     again: collections.deque[str] = collections.deque()
     taken: list[str] = []
