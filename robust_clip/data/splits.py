@@ -32,16 +32,20 @@ def hold_out(
     classes = labels[by_rarity[sizes.cumsum() - sizes]]
     order = stratified_order(classes, random)
     spare = order[_rank_in_class(classes[order]) < np.bincount(classes)[classes[order]] - 1]
-    if not spare.size and groups is None:
+    if groups is None and not spare.size:
         raise InputError("Every class has a single example, so none can be held out.")
-    if not spare.size:
+    spare = spare[sizes[spare] <= max(1, len(labels) / 2)]
+    chosen = spare[: 1 + np.abs(sizes[spare].cumsum() - wanted).argmin()] if spare.size else spare
+    if groups is not None and len(set(labels[np.isin(group, chosen)])) == 1:
+        # A few large groups may fill the share with one class, on which little can be measured.
+        chosen = np.append(chosen, spare[classes[spare] != classes[chosen[0]]][:1])
+    held = np.isin(group, chosen)
+    if groups is not None and held.sum() < wanted / 4:
         raise InputError(
-            "Each class lies in a single group, or is copies of one row, so none can be held out. "
-            "To split row by row all the same, add --group=none."
+            f"Only {held.sum():,} of {len(labels):,} rows can be held out without dividing a "
+            f"group, or taking the only one of a class. The largest has {sizes.max():,} rows. Name "
+            "a column of smaller groups with --group, or split row by row with --group=none."
         )
-    # A group that is larger than the whole share would be all that is tested on.
-    spare = spare[sizes[spare] <= max(wanted, sizes[spare].min())]
-    held = np.isin(group, spare[: 1 + np.abs(sizes[spare].cumsum() - wanted).argmin()])
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 

@@ -29,8 +29,11 @@ if TYPE_CHECKING:
 AUTOMATIC, ROW_BY_ROW = "auto", "none"
 # Copies show in a thumbnail, and in this many characters from each end of a text.
 _THUMBNAIL, _TEXT_END, _MOST_TERMS = Crop(12, 12), 500, 8_000
-# A row that is over this share of the data is a common case, which new data will hold too.
-_COMMON = 0.2
+# A row that makes up over this share of the data, and has more copies than this, is a common case
+# that new data will hold too.
+_COMMON_SHARE, _FEW_COPIES = 0.05, 4
+# A group that is larger than this share of the rows cannot be held out for testing.
+_LARGEST_GROUP = 0.2
 # The features are standardised by a sample of about this many values.
 _SAMPLE_VALUES = 2**22
 
@@ -43,20 +46,39 @@ class Related:
     note: str
 
 
-def group_columns(raw: Dataset, hints: Hints) -> tuple[str, ...]:
-    """The columns that --group names, and those that `fit` would take for groups too."""
+def group_columns(raw: Dataset, hints: Hints) -> tuple[tuple[str, ...], list[str]]:
+    """The columns that --group names, and those that `fit` would take for groups too; and notes."""
     if hints.group == ROW_BY_ROW:
-        return ()
+        return (), []
     named = () if hints.group == AUTOMATIC else hints.group
     if raw.encoding.get("kind") != "table":
-        return (named,) if isinstance(named, str) else named  # Encoding will refuse any.
-    from robust_clip.data.features import roles
+        return (named,) if isinstance(named, str) else named, []  # Encoding will refuse any.
+    from robust_clip.data.features import grouping, leaks, roles
     from robust_clip.data.tables.table import Table
 
     table = dataclasses.replace(raw.train.store_as(Table), notes=[]).take(raw.train.rows)
-    found = roles.declared(table, dataclasses.replace(hints, group=named))
-    roles.add_groups(found, table, raw.train.labels)
-    return tuple(found.groups)
+    found, labels = roles.declared(table, dataclasses.replace(hints, group=named)), raw.train.labels
+    chosen, notes = list(found.groups), []
+    roles.add_groups(found, table, labels)
+    codes = {name: roles.codes_of(table.columns[name]) for name in found.groups}
+
+    def largest(names: list[str]) -> float:
+        groups = grouping.joined([codes[name] for name in names], len(labels))
+        return np.bincount(groups).max() / len(labels)
+
+    # Users and products cross, and together would join all rows. The leakier one goes first.
+    for name in sorted(
+        found.groups[len(chosen) :], key=lambda n: -leaks.agreement(codes[n], labels)
+    ):
+        if not chosen or largest([*chosen, name]) <= max(_LARGEST_GROUP, largest(chosen)):
+            chosen.append(name)
+        else:
+            notes.append(
+                f"Rows with the same {name!r} are not kept together, since with "
+                f"{listing(map(repr, chosen))} that would join too many. To test on new values of "
+                f"it instead, give --group={name}."
+            )
+    return tuple(chosen), notes
 
 
 def find(raw: Dataset, dataset: Dataset) -> Related | None:
@@ -73,15 +95,12 @@ def find(raw: Dataset, dataset: Dataset) -> Related | None:
         declared = [roles.codes_of(columns[name])[rows] for name in names]
         reasons.append(f"rows with the same {' or '.join(map(repr, names))}")
     split, terms = _compared(raw.train.store, dataset)
-    if terms is None and grouping.repeat_by_chance(split):
-        of_row = grouping.joined(declared, len(split))
-    else:
-        found = grouping.find(split, terms, declared, _COMMON)
-        of_row = found.of_row
-        if found.repeats:
-            reasons.append(f"identical rows ({found.repeats:,} repeat another)")
-        if found.near_copies:
-            reasons.append(f"near-copies ({found.near_copies:,} rows)")
+    found = grouping.find(split, terms, declared, max(_FEW_COPIES, _COMMON_SHARE * len(rows)))
+    of_row = found.of_row
+    if found.repeats:
+        reasons.append(f"identical rows ({found.repeats:,} repeat another)")
+    if found.near_copies:
+        reasons.append(f"near-copies ({found.near_copies:,} rows)")
     if (count := len(np.unique(of_row))) == len(rows):
         return None
     codes = np.full(raw.train.store.shape[0], -1)

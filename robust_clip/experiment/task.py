@@ -173,7 +173,8 @@ def read(
     held = source.value if isinstance(source, Own) else source
     raw = sources.read(held, data_dir, label, clean_label, hints)
     warm_start = WarmStart.read(init_from) if init_from else None
-    groups, stored = related_rows.group_columns(raw, hints), json.loads(begun)
+    (groups, notes), stored = related_rows.group_columns(raw, hints), json.loads(begun)
+    raw = dataclasses.replace(raw, notes=(*raw.notes, *notes))
     hints = dataclasses.replace(hints, group=groups)
     if stored and tuple(stored["encoding"].get("groups", ())) != groups:
         stored = None  # A column that is a group is no feature.
@@ -347,8 +348,9 @@ def _split(
         groups = related.codes[clean.rows] if related else None
         kept, held = splits.hold_out(clean.labels, 0.2, stream(seed, "test"), groups)
         clean, test = clean.take(kept), clean.take(held)
+        share = "about a fifth, in whole groups" if related else "a stratified fifth"
         notes.append(
-            f"The data has no test split, so a stratified fifth ({len(test):,} of "
+            f"The data has no test split, so {share} ({len(test):,} of "
             f"{len(dataset.train):,} examples, chosen by --seed) is held out for testing."
         )
     if settings.test_size:

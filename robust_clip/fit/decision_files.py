@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from robust_clip._src.errors import InputError
+from robust_clip._src.errors import WARNING, InputError
 from robust_clip.data.hints import Hints
 from robust_clip.data.names import fold
 from robust_clip.data.tables import table_files
@@ -44,8 +44,9 @@ def read(
     notes, blanks = [], sum(not line.label for line in lines)
     if blanks and tuple(table.columns) in version3.HEADERS_WHERE_A_BLANK_DROPS:
         notes.append(
-            f"{file} has the header that an earlier release's page wrote, under which a blank "
-            f"label drops its row. Rows dropped so: {blanks:,}."
+            f"{WARNING}{file} has the header that an earlier release's page wrote, under which a "
+            f"blank label drops its row. Rows dropped so: {blanks:,}. Under any other header, a "
+            "blank decides nothing."
         )
     elif blanks:
         lines = [line for line in lines if line.label]

@@ -19,7 +19,7 @@ from robust_clip.fit.inputs import Encoded, Inputs, Settings, access, encode, re
 from robust_clip.fit.review import has_media, page
 from robust_clip.fit.rounds import Review
 from robust_clip.reports import exports
-from robust_clip.runs import ownership, storage
+from robust_clip.runs import ownership, storage, version3
 from robust_clip.runs.access import Access
 from robust_clip.runs.run_directory import (
     FIT_FILES,
@@ -60,6 +60,8 @@ def fit(settings: Settings, workdir: str | os.PathLike[str]) -> Record:
                 if stored and "review" in stored and not (directory.path / rounds.TABLE).exists():
                     ownership.write(directory.path, rounds.table(this.review), directory.access)
                 _log.info("%s is already finished.", workdir)
+                if result["format_version"] <= 3 and settings["ignore"]:
+                    _log.warning(version3.SHOWS_IGNORED_COLUMNS)
                 return result
         return _carry_out(this, directory, stored, started)
 

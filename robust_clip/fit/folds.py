@@ -35,6 +35,8 @@ class Folds:
 def divide(split: Split, terms: Any, declared: Sequence[np.ndarray], seed: int) -> Folds:
     """`split` is standardised, `terms` are any sparse features, and `declared` are group codes."""
     found = grouping.find(split, terms, declared)
+    if not found.identical.any():
+        raise InputError("Every example has the same features, so nothing can be learnt.")
     groups = found.of_row
     _, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
     if len(firsts) < 2:

@@ -33,7 +33,7 @@ class Review:
       decisions: All that stand, at their rows in the data as it was last fitted.
       round: How often the workdir has been fitted again. By it the page knows old memories.
       applied: What has been taken in, and so is no news when it comes again: the checksum of each
-        file of --decisions, and the stamp and label of each line.
+        file of --decisions, and a hash of each line.
       rows_moved: Whether the data has changed between rounds, so that a row number is ambiguous.
       key: The name under which a browser keeps its unsaved decisions, whatever becomes of the data.
     """
@@ -103,10 +103,13 @@ def advanced(
     if index.hidden and not index.shows_ids:
         # No row is left to make such an item anew, and the old one may show a hidden column.
         placed = [
-            dataclasses.replace(d, item="") if d.row is None and d.fingerprint else d
+            dataclasses.replace(d, item="") if d.row is None else d
             for d in placed
+            if d.row is not None or d.fingerprint
         ]
-    applied, key = review.applied | news.applied, review.key or index.population
+    # Placing gives a line its row's fingerprint, by which the page's files will repeat it.
+    applied = review.applied | news.applied | {_mark(d) for d in placed if d.stamp}
+    key = review.key or index.population
     return dataclasses.replace(review, decisions=tuple(placed), applied=applied, key=key), notes
 
 
@@ -133,16 +136,14 @@ def news(
         checksum = hashlib.sha256(pathlib.Path(file).expanduser().read_bytes()).hexdigest()
         if checksum in review.applied:
             notes.append(
-                f"{file} was applied before, so it changes nothing. To go back to one of its "
-                f"decisions, make it again, or edit {TABLE}."
+                f"{file} was applied before, so it adds nothing to the decisions that stand. To "
+                f"change one, decide its row again, or edit {TABLE}."
             )
         else:
             lines, said = decision_files.read(file, id_column, classes, encoding)
-            lines = [
-                dataclasses.replace(line, stamp=line.stamp or f"f{checksum[:8]}-{number}")
-                for number, line in enumerate(lines)
-            ]
+            lines = _stamped(lines)
             files.append(_unheard(lines, review))
+            said += _notes_on_changes(lines, review)
             applied |= {checksum, *map(_mark, lines)}
             notes += said
     applied |= {_mark(line) for lines in files for line in lines if line.stamp}
@@ -156,6 +157,28 @@ def news(
     return News(files, frozenset(applied), notes)
 
 
+def _stamped(lines: list[Decision]) -> list[Decision]:
+    """Lines with no stamp get one from what the file decides, however it was saved."""
+    decided = sorted(str((d.fingerprint or d.item or d.row, d.label, d.list)) for d in lines)
+    stamp = "f" + hashlib.sha256("".join(decided).encode()).hexdigest()[:12]
+    return [dataclasses.replace(line, stamp=line.stamp or stamp) for line in lines]
+
+
+def _notes_on_changes(lines: list[Decision], review: Review) -> list[str]:
+    """Names the lines that differ from a decision that stands, and says which of the two counts."""
+    standing = {d.fingerprint: d.label for d in review.decisions if d.fingerprint}
+    differing = [d for d in lines if standing.get(d.fingerprint, d.label) != d.label]
+    notes = []
+    if new := [d.source for d in differing if _mark(d) not in review.applied]:
+        notes.append(f"Lines that overrule an earlier decision: {len(new):,} (from {new[0]}).")
+    if old := [d.source for d in differing if _mark(d) in review.applied]:
+        notes.append(
+            f"{WARNING}Lines that were applied before and overruled since, and so change nothing: "
+            f"{len(old):,} (from {old[0]}). To go back to them, edit {TABLE}."
+        )
+    return notes
+
+
 def _unheard(lines: list[Decision], review: Review) -> list[Decision]:
     """Without the lines that were applied before, or that only repeat what stands."""
     lines = [line for line in lines if _mark(line) not in review.applied]
@@ -165,8 +188,9 @@ def _unheard(lines: list[Decision], review: Review) -> list[Decision]:
 
 
 def _mark(line: Decision) -> str:
-    """What tells one act of deciding from another."""
-    return f"{line.stamp} {line.fingerprint} {line.label}"
+    """What tells one act of deciding from another. It is a hash, since an id may be private."""
+    act = f"{line.stamp} {line.fingerprint or line.item or line.row} {line.label}"
+    return hashlib.sha256(act.encode(errors="backslashreplace")).hexdigest()[:16]
 
 
 def _notes_on_rows(lines: Sequence[Decision], fitted: Sequence[Decision]) -> list[str]:

@@ -61,7 +61,13 @@ class NamedSample:
         arrays = {name: values.tolist() for name, values in vars(self.drawn).items()}
         lines = (
             Decision(
-                row, decision_files.FILL_IN, index.labels[row], index.items[row], known, self.name
+                row,
+                decision_files.FILL_IN,
+                index.labels[row],
+                index.items[row],
+                known,
+                self.name,
+                self.name,
             )
             for row, known in zip(self.drawn.rows.tolist(), self.fingerprints, strict=True)
             if row != DELETED

@@ -7,6 +7,10 @@ HEADERS_WHERE_A_BLANK_DROPS = (
     ("row", "label", "given_label"),
     ("row", "label", "given_label", "item", "fingerprint", "list"),
 )
+SHOWS_IGNORED_COLUMNS = (
+    "Warning: an earlier release wrote these results, and they show the columns of --ignore. To "
+    "write them without, delete report.html and run this command again."
+)
 KEEPS_ITS_SPLIT = (
     "What an earlier release began here keeps its split, as under --group=none. New runs keep "
     "groups and copies on one side."

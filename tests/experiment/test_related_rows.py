@@ -44,11 +44,12 @@ def straddling(ready):
     [
         (table(NOISE, patient_id=NAMES), {}, "same 'patient_id'"),
         (table(NOISE, patient_id=NAMES), {"ignore": "patient_id"}, "same 'patient_id'"),
+        (table(NOISE, patient_id=NAMES), {"id": "patient_id"}, "same 'patient_id'"),
         (table(NOISE, ward=NAMES), {"group": "ward"}, "same 'ward'"),
         (table(CENTRES), {}, "identical rows (180 repeat another)"),
         ((CENTRES * 10.0 ** np.arange(8) + 0.01 * NOISE, LABELS), {}, "near-copies (240 rows)"),
     ],
-    ids=["found", "ignored", "declared", "copies", "near-copies"],
+    ids=["found", "ignored", "the id", "declared", "copies", "near-copies"],
 )
 def test_related_rows_stay_together_and_that_is_said(dataset, flags, said):
     ready = prepare(dataset, **flags)
@@ -75,7 +76,7 @@ def test_a_photograph_that_was_saved_again_stays_with_its_original(tmp_path, fla
     assert not straddling(prepare(str(tmp_path), **flags))
 
 
-@pytest.mark.parametrize("x", [NOISE, NOISE[:, :4] > 0], ids=["distinct", "few values"])
+@pytest.mark.parametrize("x", [NOISE, NOISE[:, :3] > 0], ids=["distinct", "few values"])
 def test_unrelated_rows_are_split_as_ever_even_if_they_match_by_chance(x):
     usual, row_by_row = prepare((x, LABELS)), prepare((x, LABELS), group="none")
     assert usual.test.rows.tolist() == row_by_row.test.rows.tolist()
@@ -92,8 +93,30 @@ def test_no_group_is_divided_and_no_class_is_lost_to_training(seed, classes, fra
     assert abs(len(held) - fraction * len(labels)) <= np.bincount(groups).max()
 
 
+def test_copies_stay_together_if_they_are_one_hot_or_sparse():
+    assert not straddling(prepare((np.eye(60)[WHO], LABELS)))
+
+
+def test_of_two_columns_that_cross_the_one_that_leaks_counts_unless_the_other_is_named():
+    products = [f"item {number}" for number in RANDOM.permutation(240) // 4]
+    crossed = table(NOISE, product_id=products, user_id=NAMES)
+    ready = prepare(crossed)
+    assert not straddling(ready) and "give --group=product_id" in " ".join(ready.notes)
+    ready = prepare(crossed, group="product_id")
+    assert not {products[r] for r in ready.train.rows} & {products[r] for r in ready.test.rows}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_large_groups_still_give_a_test_of_some_size_and_two_classes(seed):
+    sites = np.minimum(np.arange(600) // 199, 3)
+    assert len(splits.hold_out(sites * 0, 0.2, np.random.RandomState(seed), sites)[1]) >= 199
+    sites = np.arange(600) // 100
+    held = splits.hold_out(sites % 2, 0.2, np.random.RandomState(seed), sites)[1]
+    assert np.bincount(sites[held] % 2).tolist() == [100, 100]
+
+
 def test_groups_that_leave_nothing_to_hold_out_are_named():
-    with pytest.raises(InputError, match=r"single group.*--group=none"):
+    with pytest.raises(InputError, match=r"Only 0 of 240 rows.*--group=none"):
         prepare(table(NOISE, site=np.where(LABELS, "north", "south")), group="site")
     with pytest.raises(InputError, match="not a table"):
         prepare((NOISE, LABELS), group="site")

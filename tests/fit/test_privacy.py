@@ -45,6 +45,9 @@ def test_an_ignored_column_is_in_no_file_but_cleans_copy(tickets, command, more)
     lines.assign(item=table.account[lines.row].to_numpy()).to_csv("d.csv", index=False)
     table[1:].to_csv("t.csv", index=False, encoding="cp1252")
     command("fit", decisions="d.csv", **flags)
+    if more:  # An id that no row has must not be kept for later.
+        pathlib.Path("e.csv").write_text("account,label\nSECRÉT-5,billing\nSECRÉT-999,billing\n")
+        command("fit", decisions="e.csv", **flags)
     assert not [path for path in files("new") if b"SECR" in path.read_bytes()]
     assert "f0: " in pd.read_csv("new/suspects.csv").item[0]
     command("clean", workdir="new", output="out.csv")

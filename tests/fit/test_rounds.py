@@ -232,9 +232,11 @@ def test_a_file_that_was_applied_before_changes_nothing(tickets, command):
     decide("c.csv", {0: "billing"})
     refit(command, decisions="b.csv")
     shutil.copy("run/all_decisions.csv", "stale.csv")  # Other bytes, but the same decisions.
-    refit(command, decisions="c.csv")
+    assert "overrule an earlier decision: 1" in refit(command, decisions="c.csv")
     output = refit(command, decisions="b.csv")
     assert "b.csv was applied before" in output and "already finished" in output
+    pd.read_csv("b.csv")[::-1].to_csv("resaved.csv", index=False, sep=";")
+    assert "overruled since" in refit(command, decisions="resaved.csv")
     for file in ("b.csv", "stale.csv"):
         assert "1 as reviewed" in command(
             "clean", workdir="run", decisions=file, output=f"{file}.out"

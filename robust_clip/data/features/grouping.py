@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse import csgraph
 
-from robust_clip._src.errors import InputError
 from robust_clip._src.randomness import stream
 from robust_clip.data.dataset import Split
 from robust_clip.data.features.scaling import Scaling
@@ -19,8 +19,6 @@ _JUMP, _MOST_COPIES = 0.4, 30
 _DIMENSIONS, _BLOCK = 64, 2048
 # The search ends after this many blocks if under this share of their rows has a near-copy.
 _TRIAL_BLOCKS, _LEAST_SHARE = 4, 0.01
-# Rows that match are copies only if they are over this many times as common as chance makes them.
-_ABOVE_CHANCE = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,21 +26,18 @@ class Groups:
     """For each row: its group, and its set of identical rows, each as a number.
 
     Attributes:
+      repeats: How many rows are joined to an earlier one that is the same.
       near_copies: How many rows are nearly, but not quite, the same as another.
     """
 
     of_row: np.ndarray
     identical: np.ndarray
+    repeats: int
     near_copies: int
-
-    @property
-    def repeats(self) -> int:
-        """How many rows are the same as an earlier one."""
-        return len(self.identical) - len(np.unique(self.identical))
 
 
 def find(
-    split: Split, terms: Any, declared: Sequence[np.ndarray], largest_share: float = 1.0
+    split: Split, terms: Any, declared: Sequence[np.ndarray], most_copies: float = math.inf
 ) -> Groups:
     """Joins copies, near-copies, and rows that share a code.
 
@@ -50,39 +45,26 @@ def find(
       split: The rows, standardised.
       terms: Any sparse features of theirs.
       declared: Codes for the rows, as `Dataset.groups` has them.
-      largest_share: Identical rows that make up more of the data than this are not joined.
+      most_copies: A set of identical rows that is larger than this is not joined.
     """
     identical = np.unique(digests(split, terms), return_inverse=True)[1]
     firsts = np.unique(identical, return_index=True)[1]
-    if len(firsts) < 2:
-        raise InputError("Every example has the same features, so nothing can be learnt.")
     points = sketch(split.take(firsts), None if terms is None else terms[firsts])
     near = firsts[_near_pairs(points)]
-    is_common = np.bincount(identical)[identical] > largest_share * len(split)
+    is_common = np.bincount(identical)[identical] > most_copies
     same = _pairs_of(np.where(is_common, -1, identical))
     # Where features take few values, unrelated rows match by chance, and would chain the groups.
-    for links in ([near, same], [same], [near[:0]]):
-        groups = _components(np.concatenate([*links, *map(_pairs_of, declared)]), len(split))
+    for similar, equal in ((near, same), (near[:0], same), (near[:0], same[:0])):
+        links = np.concatenate([similar, equal, *map(_pairs_of, declared)])
+        groups = _components(links, len(split))
         if not declared or np.bincount(groups).max() < 0.3 * len(split):
             break
-    return Groups(groups, identical, len(np.unique(near)))
+    return Groups(groups, identical, len(equal), len(np.unique(similar)))
 
 
 def joined(declared: Sequence[np.ndarray], size: int) -> np.ndarray:
     """Each row's group, by these codes alone."""
     return _components(np.concatenate([np.zeros((0, 2), int), *map(_pairs_of, declared)]), size)
-
-
-def repeat_by_chance(split: Split) -> bool:
-    """Whether the features take so few values that unrelated rows often match.
-
-    New rows will then match those of the training data too, so such rows are no copies.
-    """
-    random = stream(0, "repeats")
-    count = min(_BLOCK, max(256, _BLOCK**2 // max(1, int(np.prod(split.example_shape)))))
-    x = split.features(np.sort(random.permutation(len(split))[:count]))
-    repeats, by_chance = (len(x) - len(set(map(bytes, rows))) for rows in (x, _shuffled(x, random)))
-    return 0 < repeats <= _ABOVE_CHANCE * by_chance
 
 
 def digests(split: Split, terms: Any) -> np.ndarray:
@@ -126,20 +108,19 @@ def _near_pairs(x: np.ndarray) -> np.ndarray:
     for number, rows in enumerate(_blocks(x), 1):
         found.append(rows[_inside_a_jump(x[rows])])
         if number <= _TRIAL_BLOCKS:
-            by_chance += len(_inside_a_jump(_shuffled(x[rows], random)))
+            # Shuffling each column apart leaves no copies, but as many chance neighbours.
+            shuffled = np.take_along_axis(
+                x[rows], random.random_sample(x[rows].shape).argsort(0), 0
+            )
+            by_chance += len(_inside_a_jump(shuffled))
         if number == _TRIAL_BLOCKS and sum(map(len, found)) < _LEAST_SHARE * number * len(rows):
             return found[0]
-    if sum(map(len, found[: _TRIAL_BLOCKS + 1])) <= _ABOVE_CHANCE * by_chance:
+    if sum(map(len, found[: _TRIAL_BLOCKS + 1])) <= 3 * by_chance:
         return found[0]
     pairs = np.concatenate(found)
     # A chain of neighbours that takes in much of the data is its shape, and no set of copies.
     component = _components(pairs, len(x))
     return pairs[np.bincount(component)[component[pairs[:, 0]]] <= 2 * _MOST_COPIES]
-
-
-def _shuffled(x: np.ndarray, random: np.random.RandomState) -> np.ndarray:
-    """Shuffling each column apart leaves no copies, but as many chance neighbours."""
-    return np.take_along_axis(x, random.random_sample(x.shape).argsort(0), 0)
 
 
 def _inside_a_jump(x: np.ndarray) -> np.ndarray:

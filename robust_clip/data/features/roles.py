@@ -77,12 +77,19 @@ def add_found(roles: Roles, table: Table, labels: np.ndarray) -> None:
 def add_groups(
     roles: Roles, table: Table, labels: np.ndarray, among: Sequence[str] | None = None
 ) -> None:
-    """Adds the columns that are groups. One that is ignored still ties its rows together."""
+    """Adds the columns that are groups, which an ignored one or the id may be too."""
     if among is None:
-        among = [n for n in table.columns if n not in roles.left_out or n in roles.ignored]
+        among = [n for n in table.columns if n not in roles.left_out] + set_aside(roles)
     for name in among:
         if name not in roles.groups:
             _add_if_group(roles, table, name, labels)
+
+
+def set_aside(roles: Roles) -> list[str]:
+    """The columns of --ignore and --id."""
+    return [
+        n for n, why in roles.left_out.items() if n in roles.ignored or why == LeftOut.DECLARED_ID
+    ]
 
 
 def _add_if_group(roles: Roles, table: Table, name: str, labels: np.ndarray) -> bool:

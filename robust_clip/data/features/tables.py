@@ -30,8 +30,8 @@ def encode(dataset: Dataset, hints: Hints, stored: Encoding | None, audit: bool)
     if audit:
         roles.add_found(found, labelled, dataset.train.labels)
         # A stored fit keeps the folds that it began with.
-        ignored = [n for n in found.ignored if not stored or n in stored.get("groups", ())]
-        roles.add_groups(found, labelled, dataset.train.labels, ignored)
+        among = [n for n in roles.set_aside(found) if not stored or n in stored.get("groups", ())]
+        roles.add_groups(found, labelled, dataset.train.labels, among)
     encoding = stored or _learn(labelled, found, hints, audit) | {"groups": found.groups}
     if missing := [c["name"] for c in encoding["columns"] if c["name"] not in table.columns]:
         raise table.lacks(missing[0], "The stored run was begun with it.")
