@@ -31,7 +31,7 @@ def files_of(source: str, data_dir: str | None) -> list[pathlib.Path]:
     """What a value of --dataset reads of the user's own, apart from pictures that a file names."""
     if source in NAMES:
         return []
-    if is_path(source):
+    if is_path(source) and not _is_listed(source, data_dir):
         path = pathlib.Path(source).expanduser()
         inner = path.rglob("*") if path.is_dir() else ()
         return [path, *(file for file in inner if not is_hidden(file.name))]
