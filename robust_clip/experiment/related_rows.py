@@ -2,7 +2,7 @@
 
 A model that is tested on a copy of a training row, or on another visit of the same patient, is
 credited with what it only remembers. Rows are compared as the file has them, and not as a
-pretrained model sees them, so that every model of a sweep gets the same split.
+pretrained model sees them, so that models which read the same columns get the same split.
 """
 
 # Tables, text and SciPy's graphs need libraries that other runs need not wait for.

@@ -122,9 +122,8 @@ def _carry_out(
         _log.info("An earlier release began this fit, so its candidates are trained again.")
     parts = directory.path / PARTS
     if this.is_new or not stored or stored["format_version"] > 3:
-        parts /= inputs.fingerprint()[
-            :16
-        ]  # Another round's candidates must not be taken for these.
+        # Another round's candidates must not be taken for these.
+        parts /= inputs.fingerprint()[:16]
     model = fitted.fit(
         inputs.dataset,
         settings["objective"],
