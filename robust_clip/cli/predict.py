@@ -36,7 +36,7 @@ def main(arguments: list[str]) -> None:
     )
     if output is None:
         sys.stdout.buffer.write(text.encode())
-    elif output.exists() and not output.is_file() and not output.is_dir():
+    elif output.exists() and not output.is_file():
         output.write_bytes(text.encode())  # A device or a pipe must not be renamed over.
     else:
         access = run._access | Access.of(sources.files_of(flags["dataset"], flags["data_dir"]))

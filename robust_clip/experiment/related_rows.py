@@ -165,10 +165,11 @@ def _of_table(table: "Table", dataset: Dataset) -> tuple[Split, Any]:
     if not any(column["type"] in ("text", "picture") for column in encoding["columns"]):
         return train, None
     table = columns.find(dataclasses.replace(table, notes=[]), encoding)
-    x, terms = columns.apply(table.take(train.rows), encoding, new_rows=False), None
+    labelled = table.take(train.rows)
+    x, terms = columns.apply(labelled, encoding, new_rows=False), None
     if files := tables.pictures_of(table, encoding):
         x = np.concatenate([x, _thumbnails(files, train.rows, encoding.get("range"))], 1)
-    if texts := tables.texts_of(table.take(train.rows), encoding):
+    if texts := tables.texts_of(labelled, encoding):
         ends = [f"{text[:_TEXT_END]} {text[_TEXT_END:][-_TEXT_END:]}" for text in texts]
         learnt = ngrams.learn(ends, _MOST_TERMS)
         terms = ngrams.apply(ends, learnt).astype(np.float64)

@@ -86,9 +86,9 @@ def sweep(
     directory = None if workdir is None else RunDirectory(storage.as_folder(workdir))
     writes, loader = directory if cluster.is_writer() else None, functools.lru_cache(4)(task.read)
     begun = cluster.share(sweep_folder.begun(writes))
-
-    row_by_row = cluster.share(sweep_folder.split_row_by_row(writes))
-    if writes and version3.has_split_row_by_row(writes.description() or {}):
+    stored = (writes and writes.description()) or {}
+    row_by_row = set(cluster.share(sweep_folder.split_row_by_row(stored)))
+    if version3.has_split_row_by_row(stored):
         _log.info(version3.KEEPS_ITS_SPLIT)
 
     def prepare_as_given(given: Config) -> task.Task:

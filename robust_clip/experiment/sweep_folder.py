@@ -53,12 +53,11 @@ def begun(directory: RunDirectory | None) -> list[Record]:
     return list(found.values())
 
 
-def split_row_by_row(directory: RunDirectory | None) -> list[str]:
+def split_row_by_row(stored: Record) -> list[str]:
     """The planned runs that split row by row without having been asked to."""
-    runs = ((directory and directory.description()) or {}).get("runs", {}).values()
     return [
         apart_from_its_rule(run)
-        for run in runs
+        for run in stored.get("runs", {}).values()
         if run["config"]["group"] == ROW_BY_ROW and "group" not in run["given"]
     ]
 

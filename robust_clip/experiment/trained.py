@@ -16,7 +16,7 @@ from robust_clip.data.hints import NO_HINTS, Hints
 from robust_clip.experiment import assembly, config
 from robust_clip.reports import exports
 from robust_clip.runs import checkpoints, storage
-from robust_clip.runs.access import ANYONE
+from robust_clip.runs.access import ANYONE, Access
 from robust_clip.runs.run_directory import Record, RunDirectory
 from robust_clip.training import classifier
 from robust_clip.training.progress import Arrays, unflatten
@@ -62,7 +62,6 @@ class Run:
         self.result, self.history, self.config = result, history, description["config"]
         self.workdir = directory and directory.path
         self._description, self._data, self._model = description, description["data"], model
-        self._access = directory.access if directory else ANYONE
         self._arrays, self._tables = arrays, tables or {}
         self._predictors: dict[str, Any] = {}
 
@@ -113,6 +112,10 @@ class Run:
         shown = {k: self.config.get(k) for k in ("dataset", "model", "method", "loss", "clip")}
         shown["test_accuracy"] = self.result.get("test_accuracy")
         return f"Run({', '.join(f'{k}={v!r}' for k, v in shown.items() if v is not None)})"
+
+    @property
+    def _access(self) -> Access:
+        return RunDirectory(self.workdir).access if self.workdir else ANYONE
 
     def _scores(
         self, x: Any, data_dir: str | None, weights: str, hints: Hints = NO_HINTS

@@ -96,12 +96,11 @@ class Findings:
 
     def summary(self, prefix: str = "") -> Record:
         errors = self.errors
+        guess = None if errors.verdict == CANNOT_JUDGE else errors.noise_rate
         return {
             f"{prefix}verdict": errors.verdict,
             f"{prefix}warnings": errors.warnings,
-            f"{prefix}estimated_noise_rate": None
-            if errors.verdict == CANNOT_JUDGE
-            else errors.noise_rate,
+            f"{prefix}estimated_noise_rate": guess,
             f"{prefix}noise_rate_interval": None,
             f"{prefix}flagged": int(errors.flagged.sum()),
         }

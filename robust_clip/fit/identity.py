@@ -168,14 +168,17 @@ class RowIndex:
         """The rows that are none of these, which are all that the data once had."""
         id_column = self._lasting_id(max(earlier, key=lambda one: bool(one.id_column)))
         rows = set(range(len(self)))
-        for one in earlier if id_column else ():
-            rows -= set(self._rows_by_id(id_column).get(one.id, ()))
-        counts = collections.Counter(one.contents for one in earlier if not (id_column and one.id))
+        if id_column:
+            by_id = self._rows_by_id(id_column)
+            rows -= {row for one in earlier for row in by_id.get(one.id, ())}
         columns = self._columns_of(earlier[0].columns, self._id_column_of(earlier[0].id_column))
-        for contents, twins in (
-            self._rows_by_contents(columns).items() if columns is not None else ()
-        ):
-            rows -= set([row for row in twins if row in rows][: counts[contents]])
+        if columns is None:
+            return rows
+        # Each earlier row that has no id accounts for one row with its contents.
+        counts = collections.Counter(one.contents for one in earlier if not (id_column and one.id))
+        for contents, twins in self._rows_by_contents(columns).items():
+            unclaimed = [row for row in twins if row in rows]
+            rows -= set(unclaimed[: counts[contents]])
         return rows
 
     def may_have_become(self, wanted: Fingerprint, rows: set[int]) -> bool:

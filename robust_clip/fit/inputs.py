@@ -61,7 +61,7 @@ class Labelled:
         if not names or not isinstance(table, Table):
             return []
         table, found = dataclasses.replace(table, notes=[]), []
-        for name in [names] if names in table.columns else names.split(":"):
+        for name in roles.separated(table, names):
             with contextlib.suppress(InputError):
                 found += roles.find_all(table, name, "ignore")
         return found

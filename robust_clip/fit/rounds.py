@@ -122,7 +122,7 @@ def news(
     encoding: str | None,
 ) -> News:
     """What was taken in before is no news, and so cannot undo a later decision."""
-    files, applied, notes = [], set(), notes_on_newer(file)
+    files, applied, notes = [], set[str](), notes_on_newer(file)
     if is_edited(directory):
         if storage.is_remote(directory.path):
             raise InputError(
@@ -131,6 +131,7 @@ def news(
             )
         lines, said = decision_files.read(str(directory.path / TABLE), id_column, classes, None)
         files.append(lines)
+        applied |= {_mark(line) for line in lines if line.stamp}
         notes += said
     if file and not _is_the_table(file, directory):
         checksum = hashlib.sha256(pathlib.Path(file).expanduser().read_bytes()).hexdigest()
@@ -146,7 +147,6 @@ def news(
             said += _notes_on_changes(lines, review)
             applied |= {checksum, *map(_mark, lines)}
             notes += said
-    applied |= {_mark(line) for lines in files for line in lines if line.stamp}
     numbered = next(filter(decisions.is_by_position, itertools.chain(*files)), None)
     if numbered and review.rows_moved:
         raise InputError(

@@ -66,8 +66,8 @@ class NamedSample:
                 index.labels[row],
                 index.items[row],
                 known,
-                self.name,
-                self.name,
+                list=self.name,
+                stamp=self.name,
             )
             for row, known in zip(self.drawn.rows.tolist(), self.fingerprints, strict=True)
             if row != DELETED
@@ -84,9 +84,10 @@ class NamedSample:
 
         `fitted` has a line for each row of the last fit, and `decided` are the decisions now.
         """
-        row_of = {fingerprint: row for row, fingerprint in enumerate(index.fingerprints)}
         deleted = []
-        if index.population != self.population:
+        if index.population == self.population:
+            row_of = {fingerprint: row for row, fingerprint in enumerate(index.fingerprints)}
+        else:
             gone = {d.fingerprint: d.label for d in decided if d.row is None}
             row_of = {}
             for line in fitted:

@@ -121,8 +121,9 @@ def write(
             ]
         ),
     }
-    stored = (entry.directory.path / "config.json" for entry in entries if entry.directory)
-    ownership.write(folder, files, access | Access.of([folder / "config.json", *stored]))
+    for directory in filter(None, (RunDirectory(folder), *(entry.directory for entry in entries))):
+        access |= directory.access
+    ownership.write(folder, files, access)
     return [folder / name for name in files]
 
 

@@ -49,12 +49,16 @@ def declared(table: Table, hints: Hints) -> Roles:
     return Roles(left_out, named["categorical"], named["group"], weight, named["ignore"])
 
 
-def find_all(table: Table, names: Names, flag: str) -> list[str]:
+def separated(table: Table, names: Names) -> tuple[str, ...]:
     """Colons separate names, unless the whole is one."""
     if isinstance(names, str):
-        names = (names,) if names in table.columns else tuple(names.split(":"))
+        return (names,) if names in table.columns else tuple(names.split(":"))
+    return names
+
+
+def find_all(table: Table, names: Names, flag: str) -> list[str]:
     found = []
-    for name in names:
+    for name in separated(table, names):
         parts = [header for header in table.columns if header.startswith(f"{name}[")]
         if not (header := table.find(name)) and not parts:
             raise table.lacks(name, f"--{flag} takes columns other than the label.")

@@ -99,6 +99,9 @@ function firstOpen(from, known = lines()) {
   return open < 0 ? from.entries.length : open;
 }
 
+// Earlier rounds are all decided, so they are read from the top.
+const startOf = (one) => (one.name === "earlier" ? 0 : firstOpen(one));
+
 function go(toList, toPlace) {
   if (toList !== list) {
     memory.list = toList.name;
@@ -409,7 +412,7 @@ const onlyMoves = (id) => id === "previous" || id === "next";
 
 for (const [id, action] of Object.entries(actions)) byId(id).addEventListener("click", action);
 byId("classes").append(...classes.map((name) => button(name, () => decide(name))));
-byId("lists").append(...lists.map((one) => button(one.title, () => go(one, one.name === "earlier" ? 0 : firstOpen(one)))));
+byId("lists").append(...lists.map((one) => button(one.title, () => go(one, startOf(one)))));
 for (const { width } of sample?.needs ?? []) {
   byId("width").add(new Option(Math.round(100 * width), width, false, width === 0.1));
 }
@@ -477,5 +480,5 @@ window.addEventListener("storage", () => {
 
 load();
 list = lists.find((one) => one.name === memory.list) ?? list;
-if (list) place = list.name === "earlier" ? 0 : firstOpen(list);
+if (list) place = startOf(list);
 show();
