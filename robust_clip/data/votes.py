@@ -112,7 +112,7 @@ def _items(path: pathlib.Path, label: str | None, replaced: bool, hints: Hints) 
     table.notes += [f"The votes replace the column {name!r}." for name in headers if replaced]
     rest = {name: cells for name, cells in table.columns.items() if name not in headers}
     found = _Items(dataclasses.replace(table, columns=rest, notes=[]), {"kind": kind}, table.notes)
-    found.columns = {name: as_texts(table.columns[name]).tolist() for name in headers}
+    found.columns = {name: table.label_cells(name).tolist() for name in headers}
     if hints.id:
         name = _header(table, str(hints.id), "--id names a column.")
         found.ids = name, as_texts(table.columns[name]).tolist()
@@ -165,4 +165,4 @@ def _long_table(
 def _column(table: Table, name: str, other: str) -> list[str]:
     header = table.find(other) if name not in table.columns else name
     header = header or _header(table, name, "Votes need the columns item, annotator and label.")
-    return list(map(tidy, as_texts(table.columns[header]).tolist()))
+    return list(map(tidy, table.label_cells(header).tolist()))

@@ -109,3 +109,12 @@ def test_arrays_that_are_not_used_are_named(tmp_path):
     y = np.arange(24) % 2
     np.savez(tmp_path / "t.npz", x_train=X, y_train=y, x_val=X, y_val=y)
     assert "not used: x_val, y_val" in notes(str(tmp_path / "t.npz"))
+
+
+def test_a_feature_that_holds_lists_is_not_taken_for_a_label_in_new_rows(tmp_path):
+    lines = (json.dumps({"tags": ["a", "bc"[row % 2]], "label": row % 2}) for row in range(12))
+    (tmp_path / "t.jsonl").write_text("\n".join(lines))
+    dataset = pipeline.load(str(tmp_path / "t.jsonl"))
+    shape = dataset.train.example_shape
+    _, said, _ = pipeline.load_features(str(tmp_path / "t.jsonl"), None, dataset.encoding, shape)
+    assert "holds lists" in " ".join(said) and "several classes" not in " ".join(said)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, overload
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -172,11 +173,11 @@ def _open_table(
 ) -> Entries:
     table = table_files.open_table(path, [label or "label"], hints)
 
-    def texts(column: str) -> pa.Array:
-        array = pa.chunked_array([pa.array(as_texts(table.columns[column]))]).combine_chunks()
+    def texts(cells: pd.Series) -> pa.Array:
+        array = pa.chunked_array([pa.array(as_texts(cells))]).combine_chunks()
         return pc.utf8_trim_whitespace(array.cast(pa.large_string()))
 
-    starts = {name: Names(texts(name))[:100] for name in table.columns}
+    starts = {name: Names(texts(cells))[:100] for name, cells in table.columns.items()}
     found = [name for name, cells in starts.items() if any(map(IMAGE_NAME.fullmatch, cells))]
     if len(found) != 1:
         raise InputError(
@@ -185,5 +186,6 @@ def _open_table(
     heading = table.find(table.usual_label if label == "label" else label) if label else found[0]
     if heading is None:
         raise table.lacks(str(label), "Name the label column with --label.")
+    labels = texts(table.label_cells(heading))
     notes += table.notes
-    return Entries(path, root, texts(found[0]), texts(heading))
+    return Entries(path, root, texts(table.columns[found[0]]), labels)

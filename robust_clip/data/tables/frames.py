@@ -1,6 +1,5 @@
 """Builds a table from typed columns."""
 
-import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -8,7 +7,6 @@ import numpy as np
 import pandas as pd
 
 from robust_clip._src.errors import InputError
-from robust_clip.data.labels import several_classes
 from robust_clip.data.tables.table import Table, cell_text, check_size, name_columns, text_series
 
 
@@ -25,9 +23,10 @@ def from_frame(source: str, frame: Any, expected: Collection[str] = ()) -> Table
         raise InputError(f"{source} has no rows, or no columns.")
     header: list[str] = []
     columns, notes, categories, texts = [], list[str](), set(), set()
+    lists: dict[str, list[str]] = {}
     for name, column in frame.reset_index(drop=True).items():
         if name in expected and column.dtype == object:
-            notes += _note_lists(column)
+            lists[str(name)] = _first_list(column)
         for part_name, part in _parts(source, str(name), column, notes):
             header.append(part_name)
             check_size(source, len(frame), len(header))
@@ -39,13 +38,14 @@ def from_frame(source: str, frame: Any, expected: Collection[str] = ()) -> Table
     named, _ = name_columns(source, header, columns, expected, notes)
     # Where everything is text, as after read_csv(dtype=str), the types say nothing.
     typed = any(column.dtype.kind == "f" for column in columns)
-    return Table(source, named, None, notes, categories=categories, texts=texts if typed else set())
+    texts = texts if typed else set()
+    return Table(source, named, None, notes, categories=categories, texts=texts, lists=lists)
 
 
-def _note_lists(labels: pd.Series) -> list[str]:
-    several = (cell for cell in labels if isinstance(cell, np.ndarray | list) and len(cell) > 1)
-    shown = [str(list(map(cell_text, cell))) for cell in itertools.islice(several, 1)]
-    return [several_classes(shown)] if shown else []
+def _first_list(column: pd.Series) -> list[str]:
+    """The items of the first cell that holds several, if any does."""
+    several = (cell for cell in column if isinstance(cell, np.ndarray | list) and len(cell) > 1)
+    return list(map(cell_text, next(several, ())))
 
 
 def _parts(

@@ -39,6 +39,7 @@ class Table:
       rows: In a part of a table, each row's number in the whole.
       categories: The columns that the file declares to be categories.
       texts: Those that it declares to be text, beside others that it declares to be numbers.
+      lists: Of the columns that were asked for, the items of a cell that held several.
       places: In a text file or a sheet, each column's place in a row, from 0.
       sheet: In a workbook, the sheet's name.
       unnamed: Whether it had no header.
@@ -52,6 +53,7 @@ class Table:
     rows: np.ndarray | None = None
     categories: set[str] = dataclasses.field(default_factory=set)
     texts: set[str] = dataclasses.field(default_factory=set)
+    lists: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     places: dict[str, int] = dataclasses.field(default_factory=dict)
     sheet: str | None = None
     unnamed: bool = False
@@ -76,6 +78,12 @@ class Table:
         if known is None or unit not in (None, known.unit):
             known = self._numerals[name] = Numerals(self.columns[name], unit)
         return known
+
+    def label_cells(self, name: str) -> pd.Series:
+        """A column of labels as texts. Lists among them get a warning."""
+        if items := self.lists.get(name):
+            self.notes.append(label_texts.several_classes([str(items)]))
+        return as_texts(self.columns[name])
 
     def with_columns(self, columns: dict[str, pd.Series]) -> "Table":
         return dataclasses.replace(self, columns=columns)
@@ -135,7 +143,7 @@ def to_dataset(table: Table, label: str, clean_label: str | None = None) -> Data
     if clean_label and not clean:
         raise table.lacks(clean_label, "--clean_label names the column of true labels.")
     labels, truth, classes, notes = label_texts.encode_with_truth(
-        as_texts(table.columns[header]).tolist(),
+        table.label_cells(header).tolist(),
         as_texts(table.columns[clean]).tolist() if clean else [],
         f"Column {header!r} of {table.source}",
         table.place,
