@@ -1,7 +1,6 @@
 """Sorts out the columns of a table that are no features: those declared, and those found."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -21,7 +20,6 @@ class Roles:
       left_out: By column, the reason.
       groups: The columns whose equal values tie rows together.
       ignored: Those of --ignore, whose values are never shown.
-      perfect: Features that predict the labels alone.
     """
 
     left_out: dict[str, str]
@@ -29,7 +27,6 @@ class Roles:
     groups: list[str]
     weight: str | None
     ignored: list[str]
-    perfect: list[str] = dataclasses.field(default_factory=list)
 
 
 def declared(table: Table, hints: Hints) -> Roles:
@@ -66,50 +63,51 @@ def find_all(table: Table, names: Names, flag: str) -> list[str]:
     return found
 
 
-def add_found(roles: Roles, table: Table, labels: np.ndarray) -> None:
-    """Adds the columns that leak the label, or that are groups. `table` has only labelled rows."""
-    for name in [name for name in table.columns if name not in roles.left_out]:
+def add_leaks(roles: Roles, table: Table, labels: np.ndarray) -> None:
+    """Leaves out the columns that were made from the labels. `table` has only labelled rows."""
+    for name in _features(roles, table):
         values, ordered = _values(table, name, _is_category(roles, table, name))
-        leak = leaks.examine(values, labels, ordered)
-        if leak in (leaks.RECODING, leaks.ORDER) and not _is_alone(roles, table, name):
-            roles.left_out[name] = str(leak)
+        leak = leaks.made_from_labels(values, labels, ordered)
+        if not leak and _ties_rows(roles, table, name, labels):
+            is_class_id = leaks.is_class_id(codes_of(table.columns[name]), labels)
+            leak = leaks.CLASS_ID if is_class_id else None
+        if leak and not _is_alone(roles, table, name):
+            roles.left_out[name] = leak
             table.notes.append(f"{WARNING}Column {name!r} is {leak}, so it is left out.")
-        elif not _add_if_group(roles, table, name, labels) and leak:
-            roles.perfect.append(name)
 
 
-def add_groups(
-    roles: Roles, table: Table, labels: np.ndarray, among: Sequence[str] | None = None
-) -> None:
-    """Adds the columns that are groups, which an ignored one or the id may be too."""
-    if among is None:
-        among = [n for n in table.columns if n not in roles.left_out] + set_aside(roles)
-    for name in among:
-        if name not in roles.groups:
-            _add_if_group(roles, table, name, labels)
+def add_groups(roles: Roles, table: Table, labels: np.ndarray, set_aside: bool = True) -> None:
+    """Adds the columns that are groups. With `set_aside`, an ignored one or the id may be too."""
+    ids = [name for name, why in roles.left_out.items() if why == LeftOut.DECLARED_ID]
+    for name in _features(roles, table) + (roles.ignored + ids if set_aside else []):
+        if name in roles.groups or not _ties_rows(roles, table, name, labels):
+            continue
+        if not leaks.is_class_id(codes_of(table.columns[name]), labels):
+            roles.left_out.setdefault(name, "groups")
+            roles.groups.append(name)
+            table.notes.append(
+                f"Rows with the same {name!r} are taken as a group, and share a fold. To use it as "
+                "a feature, name it in --categorical."
+            )
 
 
-def set_aside(roles: Roles) -> list[str]:
-    """The columns of --ignore and --id."""
-    return [
-        n for n, why in roles.left_out.items() if n in roles.ignored or why == LeftOut.DECLARED_ID
-    ]
+def perfect(roles: Roles, table: Table, labels: np.ndarray) -> list[str]:
+    """The features that predict the labels alone."""
+    found = []
+    for name in _features(roles, table):
+        values, ordered = _values(table, name, _is_category(roles, table, name))
+        found += [name] if leaks.examine(values, labels, ordered) else []
+    return found
 
 
-def _add_if_group(roles: Roles, table: Table, name: str, labels: np.ndarray) -> bool:
+def _features(roles: Roles, table: Table) -> list[str]:
+    return [name for name in table.columns if name not in roles.left_out]
+
+
+def _ties_rows(roles: Roles, table: Table, name: str, labels: np.ndarray) -> bool:
     if _is_category(roles, table, name) or _is_alone(roles, table, name):
         return False
-    if not leaks.may_be_group(name) or not leaks.is_group(
-        name, codes_of(table.columns[name]), labels
-    ):
-        return False
-    roles.left_out.setdefault(name, "groups")
-    roles.groups.append(name)
-    table.notes.append(
-        f"Rows with the same {name!r} are taken as a group, and share a fold. To use it as a "
-        "feature, name it in --categorical."
-    )
-    return True
+    return leaks.may_be_group(name) and leaks.is_group(name, codes_of(table.columns[name]), labels)
 
 
 def _is_category(roles: Roles, table: Table, name: str) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from robust_clip._src.errors import InputError
 from robust_clip.data.dataset import Dataset, MixedRows
-from robust_clip.data.features import columns, roles
+from robust_clip.data.features import columns, leaks, roles
 from robust_clip.data.features.column_kinds import LeftOut
 from robust_clip.data.features.columns import Encoding
 from robust_clip.data.hints import Hints
@@ -26,12 +26,14 @@ def encode(dataset: Dataset, hints: Hints, stored: Encoding | None, audit: bool)
     table, rows, unlabelled = dataset.train.store_as(Table), dataset.train.rows, dataset.unlabelled
     # A row of totals or units has no label, and must not decide what a column is.
     labelled = table.take(rows) if unlabelled.size else table
-    found = roles.declared(labelled, hints)
+    found, labels = roles.declared(labelled, hints), dataset.train.labels
+    if audit or not stored:  # A stored run keeps the columns that it began with.
+        roles.add_leaks(found, labelled, labels)
+        if dataset.noisy_labels is not None:
+            roles.add_leaks(found, labelled, dataset.noisy_labels[rows])
     if audit:
-        roles.add_found(found, labelled, dataset.train.labels)
-        # A stored fit keeps the folds that it began with.
-        among = [n for n in roles.set_aside(found) if not stored or n in stored.get("groups", ())]
-        roles.add_groups(found, labelled, dataset.train.labels, among)
+        _add_groups(found, labelled, labels, stored)
+    perfect = roles.perfect(found, labelled, labels) if audit else []
     encoding = stored or _learn(labelled, found, hints, audit) | {"groups": found.groups}
     if missing := [c["name"] for c in encoding["columns"] if c["name"] not in table.columns]:
         raise table.lacks(missing[0], "The stored run was begun with it.")
@@ -53,7 +55,7 @@ def encode(dataset: Dataset, hints: Hints, stored: Encoding | None, audit: bool)
         ids=(name, as_texts(table.columns[name]).tolist()) if name in shown else None,
         groups=tuple(roles.codes_of(table.columns[name]) for name in found.groups),
         weights=weights,
-        perfect=tuple(f"Column {name!r}" for name in found.perfect),
+        perfect=tuple(f"Column {name!r}" for name in perfect),
     )
 
 
@@ -72,6 +74,21 @@ def texts_of(table: Table, encoding: Encoding) -> list[str]:
 def pictures_of(table: Table, encoding: Encoding) -> list[pathlib.Path | None]:
     """Each row's picture; or nothing if the table names none."""
     return [path for name in _named(encoding, "picture") for path in _paths(table, name)]
+
+
+def _add_groups(
+    found: roles.Roles, table: Table, labels: np.ndarray, stored: Encoding | None
+) -> None:
+    """A fit from before format 4 stores no groups, and keeps the folds that it began with."""
+    if not stored or "groups" in stored:
+        roles.add_groups(found, table, labels)
+        return
+    named = list(found.groups)
+    roles.add_groups(found, table, labels, set_aside=False)
+    unnamed = [name for name in table.columns if name not in named]
+    found.groups = named + [
+        name for name in unnamed if found.left_out.get(name) in ("groups", leaks.CLASS_ID)
+    ]
 
 
 def _learn(table: Table, found: roles.Roles, hints: Hints, audit: bool) -> Encoding:

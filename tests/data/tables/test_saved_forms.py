@@ -32,6 +32,8 @@ N = 60
 A = np.round(np.random.RandomState(0).randn(N), 2)
 PETS = np.array(["cat", "dog"])[np.arange(N) // 30]
 FRAME = pd.DataFrame({"a": A, "label": PETS})
+# In a file sorted by label, a column that rises from row to row is left out as a leak.
+UNSORTED = FRAME.assign(label=np.resize(["cat", "dog"], N))
 
 
 @pytest.fixture
@@ -166,7 +168,7 @@ def test_units_currencies_and_times_are_numbers(read, form, scale):
 def test_units_are_never_mixed_silently(read, tmp_path):
     mixed = read(FRAME.assign(q=[f"{n} {'kg' if n % 2 else 'lb'}" for n in range(N)]))
     assert "mixed units (lb, kg): 'q'" in " ".join(mixed.notes)
-    encoding = read(FRAME.assign(q=[f"{n * n} kg" for n in range(N)])).encoding
+    encoding = read(UNSORTED.assign(q=[f"{n * n} kg" for n in range(N)])).encoding
     (tmp_path / "new").write_text("a,q\n1,4 lb\n")
     with pytest.raises(InputError, match="numbers in kg, not '4 lb'"):
         load_features(str(tmp_path / "new"), None, encoding, (2,))
@@ -200,7 +202,7 @@ def test_whether_a_mostly_blank_column_is_filled_counts(read):
 )
 def test_dates_are_read_in_their_own_order(read, form):
     days = [datetime.datetime(2023, 1, 2) + datetime.timedelta(11 * row) for row in range(N)]
-    dataset = read(FRAME.assign(when=[day.strftime(form) for day in days]))
+    dataset = read(UNSORTED.assign(when=[day.strftime(form) for day in days]))
     assert_array_equal(dataset.train.store[:, 1], 19_359 + 11 * np.arange(N))
     assert_array_equal(dataset.train.store[:, 4], [day.weekday() for day in days])
     assert not warnings_of(dataset)

@@ -1,0 +1,67 @@
+"""A column that was made from the labels is neither a feature nor a group."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_array_equal
+
+from robust_clip.data import sources
+from robust_clip.data.features import pipeline
+from robust_clip.data.hints import Hints
+from robust_clip.experiment import task
+from robust_clip.experiment.config import Config
+
+RANDOM = np.random.default_rng(0)
+TRUTH = np.repeat(np.arange(25), 20)
+GIVEN = np.where(RANDOM.random(500) < 0.1, RANDOM.integers(25, size=500), TRUTH)
+FRAME = pd.DataFrame({"x": RANDOM.normal(size=500), "z": RANDOM.normal(size=500), "label": TRUTH})
+NEARLY = FRAME.assign(species_id=TRUTH + 100, label=GIVEN)
+
+
+def used(dataset):
+    return [column["name"] for column in dataset.encoding["columns"]]
+
+
+def for_fit(frame, stored=None, **hints):
+    return pipeline.encode(sources.read(frame), Hints(**hints), stored, audit=True)
+
+
+@pytest.mark.parametrize(
+    ("frame", "flags", "said"),
+    [
+        (FRAME.assign(name=[f"c{i}" for i in TRUTH]), {}, "'name' is a copy of the label"),
+        (FRAME.assign(record=7 + 2 * np.arange(500)), {}, "'record' is the row order"),
+        (FRAME.assign(species_id=TRUTH + 100), {}, "'species_id' is a copy of the label"),
+        (NEARLY, {}, "'species_id' is an id of the class"),
+        (FRAME.assign(label=GIVEN, true=TRUTH, code=-GIVEN), {"clean_label": "true"}, "'code' is"),
+    ],
+    ids=["copy", "order", "exact id", "id of the true class", "copy of the noisy label"],
+)
+def test_train_leaves_it_out_and_tests_on_every_class(frame, flags, said):
+    ready = task.prepare(Config(dataset=frame, **flags))
+    assert used(ready.dataset) == ["x", "z"] and f"Warning: Column {said}" in " ".join(ready.notes)
+    assert len(set(ready.test.labels)) == 25 and ready.settings.group == "none"
+
+
+@pytest.mark.parametrize("hints", [{}, {"ignore": "species_id"}, {"id": "species_id"}])
+def test_fit_does_not_hold_out_whole_classes(hints):
+    dataset = for_fit(NEARLY, **hints)
+    assert used(dataset) == ["x", "z"] and not dataset.groups
+
+
+def test_fewer_groups_than_classes_are_groups_if_they_do_not_follow_the_classes():
+    assert_array_equal(
+        for_fit(FRAME.assign(user=np.arange(500) % 20)).groups, [np.arange(500) % 20]
+    )
+
+
+def test_a_stored_run_keeps_its_columns_and_a_stored_fit_its_folds():
+    frame = FRAME.assign(record=7 + 2 * np.arange(500))
+    shuffled = task.prepare(Config(dataset=frame.sample(frac=1, random_state=0)))
+    begun = {name: shuffled.describe()[name] for name in ("encoding", "example_shape")}
+    resumed = task.prepare(Config(dataset=frame), begun=begun)
+    assert used(resumed.dataset) == ["x", "z", "record"] and "left out" not in str(resumed.notes)
+
+    format_3 = for_fit(NEARLY).describe()
+    del format_3["encoding"]["groups"]
+    assert_array_equal(for_fit(NEARLY, format_3).groups, [TRUTH])
