@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from robust_clip._src.errors import InputError
+from robust_clip._src.errors import WARNING, InputError, listing
 from robust_clip._src.randomness import stream
 from robust_clip.data import records, sources, splits
 from robust_clip.data.dataset import Dataset, Split
@@ -232,6 +232,11 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
     if settings.scale == "none":
         dataset = _unscaled(settings, dataset)
     notes = [*dataset.notes, *defaults.ignored(given, settings)]
+    if dataset.perfect:
+        notes.append(
+            f"{WARNING}{listing(dataset.perfect, 4)} alone gives nearly every label. If new rows "
+            "will not have it, the scores are too high: name it in --ignore."
+        )
 
     related = None
     if given.group != ROW_BY_ROW and (dataset.test is None or settings.validation_fraction):

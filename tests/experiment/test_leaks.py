@@ -43,6 +43,14 @@ def test_train_leaves_it_out_and_tests_on_every_class(frame, flags, said):
     assert len(set(ready.test.labels)) == 25 and ready.settings.group == "none"
 
 
+def test_train_names_a_column_that_it_keeps_though_it_gives_nearly_every_label():
+    edited = FRAME.assign(code=np.where(np.arange(500) == 0, 1, TRUTH))
+    ready = task.prepare(Config(dataset=edited))
+    assert used(ready.dataset) == ["x", "z", "code"]
+    assert "Warning: Column 'code' alone gives nearly every label" in " ".join(ready.notes)
+    assert "Warning" not in " ".join(task.prepare(Config(dataset=edited, ignore="code")).notes)
+
+
 @pytest.mark.parametrize("hints", [{}, {"ignore": "species_id"}, {"id": "species_id"}])
 def test_fit_does_not_hold_out_whole_classes(hints):
     dataset = for_fit(NEARLY, **hints)

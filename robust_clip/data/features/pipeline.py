@@ -71,7 +71,7 @@ def encode(
       hints: What the user has said of it.
       stored: An earlier description of data. Its encoding is used, if it is of the same kind.
       same_rows: Whether that was of this data set, or of another.
-      audit: Whether labels are to be judged, so that groups and perfect features are looked for.
+      audit: Whether labels are to be judged, so that groups, and leaks in arrays, are looked for.
     """
     raw, notes = dataset, list[str]()
     x, kind = dataset.train.store, dataset.encoding.get("kind")

@@ -91,10 +91,10 @@ def add_groups(roles: Roles, table: Table, labels: np.ndarray, set_aside: bool =
             )
 
 
-def perfect(roles: Roles, table: Table, labels: np.ndarray) -> list[str]:
-    """The features that predict the labels alone."""
+def perfect(roles: Roles, table: Table, labels: np.ndarray, used: list[str]) -> list[str]:
+    """Those of the `used` columns that predict the labels alone."""
     found = []
-    for name in _features(roles, table):
+    for name in used:
         values, ordered = _values(table, name, _is_category(roles, table, name))
         found += [name] if leaks.examine(values, labels, ordered) else []
     return found

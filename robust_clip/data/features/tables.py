@@ -33,10 +33,11 @@ def encode(dataset: Dataset, hints: Hints, stored: Encoding | None, audit: bool)
             roles.add_leaks(found, labelled, dataset.noisy_labels[rows])
     if audit:
         _add_groups(found, labelled, labels, stored)
-    perfect = roles.perfect(found, labelled, labels) if audit else []
     encoding = stored or _learn(labelled, found, hints, audit) | {"groups": found.groups}
     if missing := [c["name"] for c in encoding["columns"] if c["name"] not in table.columns]:
         raise table.lacks(missing[0], "The stored run was begun with it.")
+    used = [column["name"] for column in encoding["columns"]]
+    perfect = roles.perfect(found, labelled, labels, used)
     x = columns.apply(labelled, encoding, new_rows=False)
     if unlabelled.size:
         rest = dataclasses.replace(table.take(unlabelled), notes=[])
