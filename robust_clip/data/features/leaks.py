@@ -19,37 +19,35 @@ _SUBJECT = re.compile(
 _LEAST_ROWS, _LEAST_GROUPS = 20, 20
 
 
-def made_from_labels(values: np.ndarray, labels: np.ndarray, ordered: bool) -> str | None:
-    """RECODING or ORDER, if a column is one: new rows will not have it, so it is no feature.
+def examine(values: np.ndarray, labels: np.ndarray, ordered: bool) -> str | None:
+    """How one column gives the labels away, if it does.
 
     Args:
       values: A number for each row, or NaN. Unless `ordered`, it is only a category's code.
       labels: The given classes, in the file's order.
       ordered: Whether the values are numbers or dates.
     """
-    if not (by_chance := _changes_by_chance(labels)):
-        return None
-    codes, uniques = pd.factorize(values, use_na_sentinel=False)
-    is_one_for_each_class = len(uniques) == np.count_nonzero(np.bincount(labels))
-    if is_one_for_each_class and len(uniques) <= len(labels) / 5 and not _exceptions(codes, labels):
-        return RECODING
-    steps = np.diff(values)
-    counts_rows = ordered and ((steps > 0).all() or (steps < 0).all()) and not (values % 1).any()
-    return ORDER if counts_rows and np.count_nonzero(np.diff(labels)) < by_chance / 4 else None
-
-
-def examine(values: np.ndarray, labels: np.ndarray, ordered: bool) -> str | None:
-    """As `made_from_labels`; or PERFECT, if the column gives nearly every label in another way."""
-    if not (by_chance := _changes_by_chance(labels)):
-        return None
-    if leak := made_from_labels(values, labels, ordered):
-        return leak
     size, classes = len(labels), len(np.unique(labels))
+    if size < max(_LEAST_ROWS, 3 * classes):
+        return None
     codes, uniques = pd.factorize(values, use_na_sentinel=False)
-    if len(uniques) <= size / 5 and _exceptions(codes, labels) <= by_chance / 100:
-        return PERFECT
+    by_chance = size * (1 - np.square(np.bincount(labels) / size).sum())
+    if by_chance < 10:  # Nearly all rows are of one class.
+        return None
+    if len(uniques) <= size / 5:
+        pairs = np.unique(codes * (labels.max() + 1) + labels, return_counts=True)
+        best = np.zeros(len(uniques), int)
+        np.maximum.at(best, pairs[0] // (labels.max() + 1), pairs[1])
+        if best.sum() == size and len(uniques) == classes:
+            return RECODING
+        if size - best.sum() <= by_chance / 100:
+            return PERFECT
     if not ordered or len(uniques) < classes or np.isnan(values).any():
         return None
+    steps = np.diff(values)
+    counts_rows = ((steps > 0).all() or (steps < 0).all()) and not (values % 1).any()
+    if counts_rows and np.count_nonzero(np.diff(labels)) < by_chance / 4:
+        return ORDER
     # Ties go in a random order, or in a file sorted by label any constant would look perfect.
     order = np.lexsort((np.random.RandomState(0).permutation(size), values))
     return PERFECT if np.count_nonzero(np.diff(labels[order])) < classes + by_chance / 200 else None
@@ -77,7 +75,7 @@ def is_group(name: str, codes: np.ndarray, labels: np.ndarray) -> bool:
 
 
 def is_class_id(codes: np.ndarray, labels: np.ndarray) -> bool:
-    """Whether groups are the classes, as by `species_id`: to hold one out would lose its class."""
+    """Whether the groups are the classes, so that holding one out would lose its class."""
     groups, classes = np.unique(codes[codes >= 0]), np.unique(labels)
     return len(groups) <= len(classes) and agreement(codes, labels) > 0.5
 
@@ -89,19 +87,3 @@ def agreement(codes: np.ndarray, labels: np.ndarray) -> float:
     chance = np.square(np.bincount(labels) / len(labels)).sum()
     same = np.diff(labels[order])[together] == 0
     return float((same.mean() - chance) / max(1 - chance, 1e-9)) if same.size else 0.0
-
-
-def _changes_by_chance(labels: np.ndarray) -> float:
-    """How often the label would change from row to row if shuffled. 0 if too few to show a leak."""
-    counts = np.bincount(labels)
-    changes = len(labels) * (1 - np.square(counts / len(labels)).sum())
-    enough_rows = len(labels) >= max(_LEAST_ROWS, 3 * len(counts[counts > 0]))
-    return float(changes) if enough_rows and changes >= 10 else 0.0
-
-
-def _exceptions(codes: np.ndarray, labels: np.ndarray) -> int:
-    """How many rows do not have the commonest label of their code."""
-    pairs, counts = np.unique(codes * (labels.max() + 1) + labels, return_counts=True)
-    commonest = np.zeros(codes.max() + 1, int)
-    np.maximum.at(commonest, pairs // (labels.max() + 1), counts)
-    return int(len(labels) - commonest.sum())

@@ -63,17 +63,27 @@ def find_all(table: Table, names: Names, flag: str) -> list[str]:
     return found
 
 
-def add_leaks(roles: Roles, table: Table, labels: np.ndarray) -> None:
-    """Leaves out the columns that were made from the labels. `table` has only labelled rows."""
+def find_leaks(roles: Roles, table: Table, labels: np.ndarray) -> dict[str, str]:
+    """How each column that gives the labels away does so. `table` has only labelled rows."""
+    found = {}
     for name in _features(roles, table):
         values, ordered = _values(table, name, _is_category(roles, table, name))
-        leak = leaks.made_from_labels(values, labels, ordered)
-        if not leak and _ties_rows(roles, table, name, labels):
-            is_class_id = leaks.is_class_id(codes_of(table.columns[name]), labels)
-            leak = leaks.CLASS_ID if is_class_id else None
-        if leak and not _is_alone(roles, table, name):
-            roles.left_out[name] = leak
-            table.notes.append(f"{WARNING}Column {name!r} is {leak}, so it is left out.")
+        if leak := leaks.examine(values, labels, ordered):
+            found[name] = leak
+    return found
+
+
+def leave_out_leaks(roles: Roles, table: Table, labels: np.ndarray, found: dict[str, str]) -> None:
+    """Leaves out the `found` leaks that new rows will not have, and any id of the class."""
+    for name in _features(roles, table):
+        if found.get(name) in (leaks.RECODING, leaks.ORDER) and not _is_alone(roles, table, name):
+            why = found[name]
+        elif _ties_rows(roles, table, name, labels) and _is_class_id(table, name, labels):
+            why = leaks.CLASS_ID
+        else:
+            continue
+        roles.left_out[name] = why
+        table.notes.append(f"{WARNING}Column {name!r} is {why}, so it is left out.")
 
 
 def add_groups(roles: Roles, table: Table, labels: np.ndarray, set_aside: bool = True) -> None:
@@ -82,22 +92,13 @@ def add_groups(roles: Roles, table: Table, labels: np.ndarray, set_aside: bool =
     for name in _features(roles, table) + (roles.ignored + ids if set_aside else []):
         if name in roles.groups or not _ties_rows(roles, table, name, labels):
             continue
-        if not leaks.is_class_id(codes_of(table.columns[name]), labels):
+        if not _is_class_id(table, name, labels):
             roles.left_out.setdefault(name, "groups")
             roles.groups.append(name)
             table.notes.append(
                 f"Rows with the same {name!r} are taken as a group, and share a fold. To use it as "
                 "a feature, name it in --categorical."
             )
-
-
-def perfect(roles: Roles, table: Table, labels: np.ndarray, used: list[str]) -> list[str]:
-    """Those of the `used` columns that predict the labels alone."""
-    found = []
-    for name in used:
-        values, ordered = _values(table, name, _is_category(roles, table, name))
-        found += [name] if leaks.examine(values, labels, ordered) else []
-    return found
 
 
 def _features(roles: Roles, table: Table) -> list[str]:
@@ -108,6 +109,10 @@ def _ties_rows(roles: Roles, table: Table, name: str, labels: np.ndarray) -> boo
     if _is_category(roles, table, name) or _is_alone(roles, table, name):
         return False
     return leaks.may_be_group(name) and leaks.is_group(name, codes_of(table.columns[name]), labels)
+
+
+def _is_class_id(table: Table, name: str, labels: np.ndarray) -> bool:
+    return leaks.is_class_id(codes_of(table.columns[name]), labels)
 
 
 def _is_category(roles: Roles, table: Table, name: str) -> bool:

@@ -27,17 +27,18 @@ def encode(dataset: Dataset, hints: Hints, stored: Encoding | None, audit: bool)
     # A row of totals or units has no label, and must not decide what a column is.
     labelled = table.take(rows) if unlabelled.size else table
     found, labels = roles.declared(labelled, hints), dataset.train.labels
+    leaking = roles.find_leaks(found, labelled, labels)
     if audit or not stored:  # A stored run keeps the columns that it began with.
-        roles.add_leaks(found, labelled, labels)
+        roles.leave_out_leaks(found, labelled, labels, leaking)
         if dataset.noisy_labels is not None:
-            roles.add_leaks(found, labelled, dataset.noisy_labels[rows])
+            noisy = dataset.noisy_labels[rows]
+            roles.leave_out_leaks(found, labelled, noisy, roles.find_leaks(found, labelled, noisy))
     if audit:
         _add_groups(found, labelled, labels, stored)
     encoding = stored or _learn(labelled, found, hints, audit) | {"groups": found.groups}
     if missing := [c["name"] for c in encoding["columns"] if c["name"] not in table.columns]:
         raise table.lacks(missing[0], "The stored run was begun with it.")
-    used = [column["name"] for column in encoding["columns"]]
-    perfect = roles.perfect(found, labelled, labels, used)
+    perfect = [column["name"] for column in encoding["columns"] if column["name"] in leaking]
     x = columns.apply(labelled, encoding, new_rows=False)
     if unlabelled.size:
         rest = dataclasses.replace(table.take(unlabelled), notes=[])
