@@ -7,6 +7,7 @@ torch for the same device.
 
 import importlib.util
 import logging
+import math
 import multiprocessing
 import os
 import pathlib
@@ -25,21 +26,22 @@ from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment
 from robust_clip.experiment import task
 from robust_clip.experiment.config import Config
-from robust_clip.training import loop
+from robust_clip.training import devices, loop
 from robust_clip.training.progress import Observer, Progress
 
 Row = dict[str, Any]
 # The tests' small pretrained models, which need no download.
 TINY = pathlib.Path(__file__).parents[1] / "tests/fixtures/pretrained"
+ADAM: Row = {"optimizer": "adam", "learning_rate": 0.003, "schedule": "constant"}
 # Short runs that between them use every kind of layer, clip and state.
 CHECKS: dict[str, Row] = {
-    "lenet, automatic tau": {"model": "lenet", "clip": "cl"},
+    "lenet, automatic tau": {"model": "lenet", "clip": "cl", "epochs": 10},
     "mlp, per-example clip": {"model": "mlp", "clip": "per_example", "dropout": 0.2, "mixup": 1},
     "mlp, adaptive": {"model": "mlp", "method": "adaptive"},
     "fastnet, tau 2": {"model": "fastnet", "width": 18, "clip": "cl", "tau": 2},
-    "resnet18, global clip": {"model": "resnet18", "width": 8, "clip": "global"},
-    "fastnet, consistent": {"model": "fastnet", "width": 18, "method": "consistent", "epochs": 4},
-    "resnet50 for ImageNet": {"model": "resnet50_imagenet", "width": 4, "learning_rate": 0.01},
+    "resnet18, global clip": {"model": "resnet18", "width": 8, "clip": "global", "tau": 2},
+    "fastnet, consistent": {"model": "fastnet", "width": 18, "method": "consistent"},
+    "resnet50 for ImageNet": {"model": "resnet50_imagenet", "width": 8, **ADAM},
     "fine-tuning on pictures": {"model": f"hf:{TINY}/dinov2", "clip": "cl", "augment": True},
     "fine-tuning on text": {"model": f"hf:{TINY}/bert", "method": "adaptive", "train_layers": 1},
 }
@@ -52,14 +54,17 @@ QUICK_TIMED: dict[str, Row] = {
     "fastnet": {"model": "fastnet", "width": 6, "batch_size": 32},
     "resnet50": {"model": "resnet50", "width": 2, "batch_size": 32},
 }
-# Of the training loss. Rounding decides which corner of a pool wins, and the runs then drift.
-TOLERANCE = 0.02
+FIT = "fit, folds together"
+# Of the fall in loss. Rounding decides which corner of a pool wins, and the runs then drift.
+TOLERANCE = 0.1
 
 
 def images(count: int, side: int) -> tuple[np.ndarray, ...]:
     random = np.random.default_rng(0)
     y = np.arange(count + 250) % 10
-    x = random.integers(128, size=(10, side, side, 3), dtype=np.uint8)[y]
+    # Each class has a colour for each quarter, which any network learns in a few steps.
+    quarters = random.integers(128, size=(10, 2, 2, 3), dtype=np.uint8)
+    x = quarters.repeat(side // 2, 1).repeat(side // 2, 2)[y]
     x += random.integers(128, size=x.shape, dtype=np.uint8)
     return x[:count], y[:count], x[count:], y[count:]
 
@@ -71,20 +76,50 @@ def texts(count: int) -> pd.DataFrame:
     return pd.DataFrame({"text": list(map(" ".join, words)), "label": y})
 
 
-def outcomes(names: list[str], with_fit: bool) -> dict[str, float]:
-    """Each check's last training loss, with products in full precision."""
+def final_loss(name: str, **changes: Any) -> float:
+    """A check's last training loss, with products in full precision."""
     jax.config.update("jax_default_matmul_precision", "highest")
-    data, common = images(256, 16), {"noise_rate": 0.3, "epochs": 2, "batch_size": 64}
-    runs = {
-        name: rc.train(texts(256) if "text" in name else data, quiet=True, **common | CHECKS[name])
-        for name in names
-    }
-    found = {name: run.history[-1]["train_loss"] for name, run in runs.items()}
-    if with_fit:
-        x, y = data[0][:, 0, :2].reshape(256, -1), data[1]
-        fitted = rc.RobustClassifier(epochs=5).fit(x, y)
-        found["fit, folds together"] = fitted.candidates_[0]["log_loss"]
-    return found
+    data = texts(256) if "text" in name else images(256, 16)
+    settings = {"noise_rate": 0.3, "epochs": 4, "batch_size": 64} | CHECKS[name] | changes
+    return rc.train(data, quiet=True, **settings).history[-1]["train_loss"]
+
+
+def on_the_device(name: str) -> float:
+    if name != FIT:
+        return final_loss(name)
+    jax.config.update("jax_default_matmul_precision", "highest")
+    x, y, *_ = images(256, 16)
+    fitted = rc.RobustClassifier(epochs=5).fit(x[:, 0, :2].reshape(256, -1), y)
+    return fitted.candidates_[0]["log_loss"]
+
+
+def on_the_cpu(name: str) -> tuple[float, float]:
+    """The loss after training, and that of a model which learns nothing."""
+    untrained = math.log(10) if name == FIT else final_loss(name, learning_rate=1e-12)
+    return on_the_device(name), untrained
+
+
+def compare(name: str, ours: float, reference: float, untrained: float) -> Row:
+    """The ratio is of how far the two losses fell, so a device that learns nothing has 0."""
+    ratio = (untrained - ours) / (untrained - reference)
+    row = line(f"{name}: loss", ours, reference, "one CPU device", ratio)
+    return row | {"agrees": abs(ratio - 1) < TOLERANCE}
+
+
+def checks(names: list[str], backend: str) -> Iterator[Row]:
+    """Most of a check's time is spent compiling, so several run at once."""
+    workers = max(1, devices.cpu_cores() // 2)
+    # On a CPU, two devices stand in for the accelerator. A TPU serves only one process.
+    stand_in = {"jax_num_cpu_devices": 2} if backend == "cpu" else {}
+    with (
+        processes(1 if backend == "tpu" else workers, **stand_in) as device,
+        processes(workers, jax_platforms="cpu") as cpu,
+    ):
+        found = zip(
+            names, device.map(on_the_device, names), cpu.map(on_the_cpu, names), strict=True
+        )
+        for name, ours, (reference, untrained) in found:
+            yield compare(name, ours, reference, untrained)
 
 
 class Clock(Observer):
@@ -139,10 +174,14 @@ def device_name() -> tuple[str, str]:
     return jax.default_backend(), jax.devices()[0].device_kind
 
 
-def apart(function: Callable[..., Any], *arguments: Any, **environment: Any) -> Any:
-    """In a new process, since one that holds a device keeps others off it."""
+def processes(count: int, **environment: Any) -> ProcessPoolExecutor:
+    """New processes, since one that holds a device may keep others off it."""
     context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, configure, (environment,)) as pool:
+    return ProcessPoolExecutor(count, context, configure, (environment,))
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    with processes(1) as pool:
         return pool.submit(function, *arguments).result()
 
 
@@ -160,19 +199,12 @@ def main(arguments: list[str]) -> int:
     quick, (backend, kind) = experiment.quick, apart(device_name)
     if backend == "cpu" and not quick:
         raise InputError("JAX sees no GPU or TPU. Install an extra for one, or use --quick.")
-    asked = ["mlp, adaptive", "fine-tuning on text"] if quick else list(CHECKS), not quick
-    # On a CPU, two devices stand in for the accelerator.
-    ours = apart(outcomes, *asked, **{"jax_num_cpu_devices": 2} if backend == "cpu" else {})
-    reference = apart(outcomes, *asked, jax_platforms="cpu")
-    rows = [
-        line(f"{name}: loss", ours[name], value, "one CPU device", ours[name] / value)
-        | {"agrees": abs(ours[name] / value - 1) < TOLERANCE}
-        for name, value in reference.items()
-    ]
-    rows += apart(speeds, *((QUICK_TIMED, 64) if quick else (TIMED, 50_000)))
-    described = {"device": kind, "jax": jax.__version__}
-    name = f"accelerator_{'_'.join(kind.lower().split())}"
-    experiment.save_table(name, [row | described for row in rows])
+    described, name = {"device": kind, "jax": jax.__version__}, "_".join(kind.lower().split())
+    names = ["mlp, adaptive", "fine-tuning on text"] if quick else [*CHECKS, FIT]
+    rows = [row | described for row in checks(names, backend)]
+    experiment.save_table(f"accelerator_{name}", rows)  # The timings take longer, and may fail.
+    timings = apart(speeds, *((QUICK_TIMED, 64) if quick else (TIMED, 50_000)))
+    experiment.save_table(f"accelerator_{name}", rows + [row | described for row in timings])
     return int(any(row["agrees"] is False for row in rows))
 
 
