@@ -13,7 +13,7 @@ from robust_clip._src.factored import FactoredGrad, value_and_factored_grad
 from robust_clip._src.huberize import huberize, partially_huberize, phuber_cross_entropy
 from robust_clip._src.margins import binary_margin, margin
 from robust_clip._src.risks import auc_risk, ber_risk
-from robust_clip._src.tau_by_class import ClassClipState, TauRule
+from robust_clip._src.tau_rule import ClassClipState, TauRule
 
 if TYPE_CHECKING:
     from robust_clip import audit

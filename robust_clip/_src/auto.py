@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from robust_clip._src import tau_by_class, tau_descent
+from robust_clip._src import tau_descent, tau_rule
 from robust_clip._src.clipping import base_slope_bounds, clip_slopes, link_of
 from robust_clip._src.factored import FactoredGrad
 from robust_clip._src.margins import is_class
 from robust_clip._src.numerics import value_and_slope
-from robust_clip._src.tau_by_class import DEFAULT_RULE, ClassClipState, Rule
 from robust_clip._src.tau_descent import AutoClipState
+from robust_clip._src.tau_rule import DEFAULT_RULE, ClassClipState, Rule
 
 if TYPE_CHECKING:
     import optax
@@ -49,12 +49,12 @@ def auto_cl_clip(
     num_classes = tau_descent.check_count(num_classes, "num_classes", 2)
 
     def init(params: Any) -> Any:
-        return tau_by_class.start(num_classes) if by_class else tau_descent.start(num_classes)
+        return tau_rule.start(num_classes) if by_class else tau_descent.start(num_classes)
 
     def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         link, grown = link_of(updates, "auto_cl_clip"), isinstance(state, ClassClipState)
         if updates._labels is not None:
-            state = state if grown else tau_by_class.start(num_classes, state)
+            state = state if grown else tau_rule.start(num_classes, state)
             return _update_by_class(updates, state, rule)
         if grown:
             raise ValueError(

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from robust_clip._src import tau_by_class, tau_descent
+from robust_clip._src import tau_descent, tau_rule
 from robust_clip._src.margins import check_logits, class_margins, margin
 from robust_clip._src.numerics import AxisName, divide_or_zero, total, widen
-from robust_clip._src.tau_by_class import DEFAULT_RULE, ClassClipState, TauRule
+from robust_clip._src.tau_rule import DEFAULT_RULE, ClassClipState, TauRule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,7 +18,7 @@ class _Softmax:
     rule: TauRule = DEFAULT_RULE
 
     def init(self) -> ClassClipState:
-        return tau_by_class.start(self.num_classes)
+        return tau_rule.start(self.num_classes)
 
     def apply(
         self,
@@ -58,7 +58,7 @@ class _Sigmoid:
     rule: TauRule = DEFAULT_RULE
 
     def init(self) -> ClassClipState:
-        return tau_by_class.start(2 * self.num_heads)
+        return tau_rule.start(2 * self.num_heads)
 
     def apply(
         self,

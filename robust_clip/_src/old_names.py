@@ -6,7 +6,8 @@ import sys
 # An optimiser's state is often pickled, and a pickle names the module of each class in it.
 _HOMES = {
     "_auto_losses": "auto_losses",
-    "_by_class": "tau_by_class",
+    "_by_class": "tau_rule",
+    "_src.tau_by_class": "tau_rule",
     "_clipping": "clipping",
     "_composite": "composite",
     "_descent": "tau_descent",

@@ -13,8 +13,8 @@ import optax
 from robust_clip._src.auto import auto_cl_clip
 from robust_clip._src.errors import DivergenceError
 from robust_clip._src.randomness import stream
-from robust_clip._src.tau_by_class import DEFAULT_RULE, TauRule
 from robust_clip._src.tau_descent import starting_tau
+from robust_clip._src.tau_rule import DEFAULT_RULE, TauRule
 from robust_clip.data.dataset import Split
 from robust_clip.data.features.pieces import Piece
 from robust_clip.data.features.scaling import Scaling

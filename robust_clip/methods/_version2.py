@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robust_clip._src import tau_by_class, tau_descent
+from robust_clip._src import tau_descent, tau_rule
 from robust_clip._src.margins import is_class
 from robust_clip._src.numerics import AxisName, divide_or_zero, total, widen
 from robust_clip._src.randomness import stream
-from robust_clip._src.tau_by_class import ClassClipState
+from robust_clip._src.tau_rule import ClassClipState
 from robust_clip.methods._protocol import Batch, Setup
 from robust_clip.methods._rows import at_labels, follow
 
@@ -152,7 +152,7 @@ class Adaptive:
         size, classes = setup.num_examples, setup.num_classes
         probe = stream(setup.seed, "probe").permutation(size) < round(_PROBE * size)
         return AdaptiveState(
-            tau_by_class.start(classes),
+            tau_rule.start(classes),
             jnp.float32(setup.steps),
             jnp.asarray(probe),
             *(jnp.zeros(shape, "float32") for shape in ((2, 2), (), (), (), (size, classes))),

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robust_clip._src import tau_by_class
+from robust_clip._src import tau_rule
 from robust_clip._src.margins import is_class
 from robust_clip._src.numerics import divide_or_zero, widen
 from robust_clip._src.randomness import stream
-from robust_clip._src.tau_by_class import DEFAULT_RULE, ClassClipState, TauRule
+from robust_clip._src.tau_rule import DEFAULT_RULE, ClassClipState, TauRule
 from robust_clip.methods import _beliefs
 from robust_clip.methods._protocol import Batch, Setup
 from robust_clip.methods._rows import at_labels
@@ -82,7 +82,7 @@ class Adaptive:
         size, beliefs = setup.num_examples, _beliefs.start(setup)
         probe = stream(setup.seed, "probe").permutation(size) < round(self.probe_share * size)
         return AdaptiveState(
-            clip=tau_by_class.start(setup.num_classes),
+            clip=tau_rule.start(setup.num_classes),
             steps=jnp.float32(setup.steps),
             probe=jnp.asarray(probe),
             agreement=jnp.zeros((2, 2), jnp.float32),

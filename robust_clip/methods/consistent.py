@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robust_clip._src import tau_by_class
+from robust_clip._src import tau_rule
 from robust_clip._src.numerics import divide_or_zero, widen
 from robust_clip._src.settings import NON_NEGATIVE, SHARE, Setting
-from robust_clip._src.tau_by_class import ClassClipState, TauRule
+from robust_clip._src.tau_rule import ClassClipState, TauRule
 from robust_clip.methods import _beliefs
 from robust_clip.methods._beliefs import Beliefs
 from robust_clip.methods._protocol import Batch, MethodChoice, Net, Setup
@@ -74,7 +74,7 @@ class Consistent:
     def init(self, setup: Setup) -> ConsistentState:
         classes = setup.num_classes
         return ConsistentState(
-            clip=tau_by_class.start(classes),
+            clip=tau_rule.start(classes),
             steps=jnp.float32(setup.steps),
             steps_per_epoch=jnp.int32(setup.steps_per_epoch),
             beliefs=_beliefs.start(setup),

@@ -13,7 +13,7 @@ import robust_clip as rc
 from robust_clip._src.auto import bounds_by_class
 from robust_clip._src.clipping import base_slope_bounds, exceeds
 from robust_clip._src.settings import Choice, Kind, Setting, number, one_of
-from robust_clip._src.tau_by_class import Rule
+from robust_clip._src.tau_rule import Rule
 from robust_clip.methods import _version2
 from robust_clip.models.model import Tree
 
