@@ -37,7 +37,7 @@ plugins:
             separate_signature: true
             members_order: source
             merge_init_into_class: true
-            filters: ["!^_", "!^(rate|observe|caps)$"] # The last three are internal to TauRule.
+            filters: ["!^_", "!^(rate|weigh|counts_disputes)$"] # The last three are internal to TauRule.
 nav:
   - index.md
   - Tutorials:

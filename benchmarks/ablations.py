@@ -15,9 +15,9 @@ from robust_clip.methods import Adaptive, Batch, Setup
 
 CELLS = {
     "digits": ("symmetric 0.8", "pair 0.4"),
-    "letter": ("symmetric 0.4",),
-    "tail100": ("none", "symmetric 0.3"),
     "dna": ("symmetric 0.4",),
+    "vowel": ("none", "symmetric 0.3"),
+    "next letter": ("none",),
 }
 
 
@@ -40,9 +40,10 @@ class Auto:
 ROWS = {
     "auto": Auto(rc.TauRule()),
     "auto, window=1": Auto(rc.TauRule(window=1)),
+    "auto, budget=1": Auto(rc.TauRule(budget=1)),
+    "auto, budget=None": Auto(rc.TauRule(budget=None)),
     "auto, steepness=None": Auto(rc.TauRule(steepness=None)),
-    "auto, tether=0": Auto(rc.TauRule(tether=0)),
-    "auto, depth=0.01": Auto(rc.TauRule(depth=0.01)),
+    "auto, gain=0.2": Auto(rc.TauRule(gain=0.2)),
     "adaptive": Adaptive(),
     "adaptive, probe_share=0": Adaptive(probe_share=0),
     "adaptive, probe_until=1": Adaptive(probe_until=1),

@@ -10,7 +10,7 @@ from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment, percent
 
 METHODS: dict[str, dict[str, object]] = {
-    "consistent": {"method": "consistent", "epochs": 80},
+    "consistent": {"method": "consistent", "epochs": 80, "calibrate": True},
     "GCE": {"loss": "gce", "strong_augment": True, "epochs": 80},
     "ELR+": {"method": "elr_plus", "strong_augment": True, "epochs": 40},
 }

@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from robust_clip import baselines, links, losses, methods, metrics, noise, theory
-from robust_clip._src import old_names as _old_names
-from robust_clip._src.auto import AutoClipState, auto_cl_clip
+from robust_clip._old_states import accept_pickles as _accept_pickles
+from robust_clip._old_states import upgrade_state
+from robust_clip._src.auto import auto_cl_clip
 from robust_clip._src.auto_losses import auto_cross_entropy, auto_sigmoid_cross_entropy
 from robust_clip._src.clipping import ClipState, cl_clip, global_clip, l_clip, per_example_clip
 from robust_clip._src.composite import Composite
@@ -21,10 +22,9 @@ if TYPE_CHECKING:
     from robust_clip.experiment.api import Run, Sweep, load, sweep, train
 
 __version__ = "0.1.0"
-_old_names.accept_pickles()
+_accept_pickles()
 
 __all__ = [
-    "AutoClipState",
     "ClassClipState",
     "ClipState",
     "Composite",
@@ -58,6 +58,7 @@ __all__ = [
     "sweep",
     "theory",
     "train",
+    "upgrade_state",
     "value_and_factored_grad",
 ]
 

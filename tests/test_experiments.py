@@ -168,7 +168,7 @@ def test_the_benchmark_of_verdicts_runs(script):
 
 @pytest.mark.slow
 def test_the_ablations_run(script):
-    rows = script("benchmarks/ablations.py", "ablations", "--methods=auto, tether=0;adaptive")
+    rows = script("benchmarks/ablations.py", "ablations", "--methods=auto, budget=1;adaptive")
     assert [float(row["digits, symmetric 0.2"]) > 0 for row in rows] == [True, True]
 
 

@@ -1,4 +1,4 @@
-"""The automatic tau by class as losses, for loops that use plain `jax.grad`."""
+"""The automatic tau as losses, for loops that use plain `jax.grad`."""
 
 import dataclasses
 
@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from robust_clip._src import tau_descent, tau_rule
-from robust_clip._src.margins import check_logits, class_margins, margin
-from robust_clip._src.numerics import AxisName, divide_or_zero, total, widen
-from robust_clip._src.tau_rule import DEFAULT_RULE, ClassClipState, TauRule
+from robust_clip._src import tau_rule
+from robust_clip._src.margins import check_logits, class_margins, is_class, log_probability, margin
+from robust_clip._src.numerics import AxisName, widen
+from robust_clip._src.tau_rule import DEFAULT_RULE, ClassClipState, TauRule, Terms
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,15 +41,22 @@ class _Softmax:
             targets = _shares(labels, weights[..., None])
             margins = class_margins(jnp.where(weights[..., None] != 0, logits, 0))
             classes = jnp.broadcast_to(jnp.arange(self.num_classes), logits.shape)
-            losses, state = _clipped(self.rule, state, margins, classes, targets, axis_name)
+            terms = _terms(margins, classes, targets, logits)
+            losses, state = _clipped(self.rule, state, terms, axis_name)
             return _loud(losses.sum(-1), logits), state
         logits, labels = check_logits(logits, labels)
         if ignore_label is not None:
             weights = jnp.where(labels == ignore_label, 0, weights)
         # Padding may hold NaN or be all -inf, which must not reach the gradient.
-        margins = margin(jnp.where(weights[..., None] != 0, logits, 0), labels)
-        losses, state = _clipped(self.rule, state, margins, labels, weights, axis_name)
-        return _loud(losses, logits), state
+        logits = jnp.where(weights[..., None] != 0, logits, 0)
+        own = log_probability(logits, labels)
+        log_p = jnp.where(is_class(labels, self.num_classes), own, jnp.nan)
+        # Of many classes, the rule needs a margin only to tell whether its label is the top one.
+        rough = log_p - jnp.log(-jnp.expm1(log_p))
+        margins = margin(logits, labels) if self.num_classes == 2 else rough
+        terms = Terms(margins, jnp.where(weights != 0, log_p, 0), labels, weights, logits)
+        losses, state = _clipped(self.rule, state, terms, axis_name)
+        return _loud(losses, own[..., None]), state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,18 +90,17 @@ class _Sigmoid:
         margins = jnp.where(weights != 0, logits, 0)[..., None] * jnp.array([-1, 1])
         classes = jnp.arange(2 * self.num_heads).reshape((-1, 2) if several else 2)
         classes = jnp.broadcast_to(classes, margins.shape)
-        # With many heads, the easy negatives would hide all doubt, so only the positives count.
-        counted = classes % 2 == 1 if several else True
-        losses, state = _clipped(self.rule, state, margins, classes, targets, axis_name, counted)
+        terms = _terms(margins, classes, targets, None)
+        losses, state = _clipped(self.rule, state, terms, axis_name)
         return _loud(losses.sum(-1), logits[..., None]), state
 
 
 def auto_cross_entropy(num_classes: int, *, rule: TauRule = DEFAULT_RULE) -> _Softmax:
     """Softmax cross-entropy under CL-clipping (Menon et al., eq. 9), with a tau for each class.
 
-    The `rule` sets each tau from the run itself. `init()` gives the state, and
-    `apply(logits, labels, state)` gives one loss per example and the next state. A loss has the
-    value of plain cross-entropy, and the gradient that `auto_cl_clip` gives.
+    The `rule` sets each tau from the run itself, and mutes only as many labels as seem wrong.
+    `init()` gives the state, and `apply(logits, labels, state)` gives one loss per example and the
+    next state. A loss has the value of plain cross-entropy, and the gradient of `auto_cl_clip`.
 
     `apply` takes logits [..., K], and class indices [...] or soft labels [..., K]. Its keywords:
       weights: They multiply the losses. An example of weight 0 is left out, even if it is NaN.
@@ -111,7 +117,7 @@ def auto_cross_entropy(num_classes: int, *, rule: TauRule = DEFAULT_RULE) -> _So
     >>> print(f"{loss:.4f} {state.tau:.1f}")
     1.0986 3.0
     """
-    return _Softmax(tau_descent.check_count(num_classes, "num_classes", 2), rule)
+    return _Softmax(tau_rule.check_count(num_classes, "num_classes", 2), rule)
 
 
 def auto_sigmoid_cross_entropy(num_heads: int = 1, *, rule: TauRule = DEFAULT_RULE) -> _Sigmoid:
@@ -125,7 +131,7 @@ def auto_sigmoid_cross_entropy(num_heads: int = 1, *, rule: TauRule = DEFAULT_RU
     >>> print(f"{losses.mean():.4f}")
     0.6931
     """
-    return _Sigmoid(tau_descent.check_count(num_heads, "num_heads", 1), rule)
+    return _Sigmoid(tau_rule.check_count(num_heads, "num_heads", 1), rule)
 
 
 def _weights(weights: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array:
@@ -138,26 +144,22 @@ def _shares(labels: jax.Array, weights: jax.Array) -> jax.Array:
     return jnp.where(weights == 0, 0, weights * jnp.where(valid, labels, jnp.nan))
 
 
+def _terms(
+    margins: jax.Array, classes: jax.Array, shares: jax.Array, logits: jax.Array | None
+) -> Terms:
+    margins = jnp.where(shares != 0, margins, 0)
+    return Terms(margins, jax.nn.log_sigmoid(margins), classes, shares, logits)
+
+
 def _clipped(
-    rule: TauRule,
-    state: ClassClipState,
-    margins: jax.Array,
-    classes: jax.Array,
-    weights: jax.Array,
-    axis_name: AxisName,
-    counted: jax.Array | bool = True,
+    rule: TauRule, state: ClassClipState, terms: Terms, axis_name: AxisName
 ) -> tuple[jax.Array, ClassClipState]:
-    margins = jnp.where(weights != 0, margins, 0)
-    log_p = jax.nn.log_sigmoid(margins)
-    counts = jax.lax.stop_gradient(jnp.where(jnp.isnan(weights), 0, weights))
-    state = rule.observe(state, log_p, classes, counts, axis_name, counted)
-    caps = jnp.minimum(rule.caps(state, log_p, classes), 1)
-    share = divide_or_zero(*total(((counts * (caps < 1 - 1e-5)).sum(), counts.sum()), axis_name))
+    is_bad = jnp.isnan(terms.weights)
+    weights = jnp.where(is_bad, 0, terms.weights)
+    caps, state = rule.weigh(state, terms._replace(weights=weights), axis_name)
+    losses = -weights * _scale_gradient(terms.log_p, jnp.minimum(caps, 1))
     # Added, since a NaN factor would spoil the gradient even where the caller masks the loss.
-    losses = jnp.nan_to_num(weights) * jax.nn.softplus(-_scale_gradient(margins, caps))
-    return losses + jnp.where(jnp.isnan(weights), jnp.nan, 0), state._replace(
-        clipped=share.astype(jnp.float32)
-    )
+    return losses + jnp.where(is_bad, jnp.nan, 0), state
 
 
 @jax.custom_jvp

@@ -46,14 +46,18 @@ class FactoredGrad(metaclass=_NamesTheRemedy):
         slopes: jax.Array,
         mean: Callable[[jax.Array], jax.Array],
         pullback: Callable[[jax.Array], Any],
-        labels: Any = None,
+        shares: jax.Array,
+        classes: jax.Array | None,
+        axis_name: Any,
     ) -> None:
         self._loss = loss
         self._margins = margins
         self._slopes = slopes
         self._mean = mean
         self._pullback = pullback
-        self._labels = labels  # If given: each margin's class, its share, and the device axis.
+        self._shares = shares
+        self._classes = classes
+        self._axis_name = axis_name
 
     def __contains__(self, key: object) -> bool:
         return False  # flax's TrainState looks for a special key in the gradients.
@@ -134,8 +138,8 @@ def value_and_factored_grad(
             return grads if axis_name is None else _pmean(grads, axis_name)
 
         value = mean(values)
-        classes = None if labels is None else (_classes(labels, margins), shares, axis_name)
-        grads = FactoredGrad(loss, margins, slopes, mean, pullback, classes)
+        classes = None if labels is None else _classes(labels, margins)
+        grads = FactoredGrad(loss, margins, slopes, mean, pullback, shares, classes, axis_name)
         return ((value, aux) if has_aux else value), grads
 
     return evaluate

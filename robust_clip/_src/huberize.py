@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from robust_clip import losses
 from robust_clip._src import knee_search
 from robust_clip._src.composite import Composite, KnownKnees, require_link
-from robust_clip._src.margins import check_logits, is_class
+from robust_clip._src.margins import check_logits, is_class, log_probability
 from robust_clip._src.numerics import Elementwise, as_tau, check_tau, expm1, slope, widen
 
 _Knees = Callable[[jax.Array], tuple[ArrayLike, ArrayLike | None]]
@@ -117,11 +117,7 @@ def phuber_cross_entropy(
         ignored = labels.astype(int) == ignore_label
         # Padding may hold NaN or be all -inf, which must not reach the gradient.
         logits = jnp.where(ignored[..., None], 0, logits)
-    # log p directly, not through the margin: this saves a pass over the logits.
-    own = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0]
-    peak = jax.lax.stop_gradient(logits.max(-1))
-    log_p = own - peak - jnp.log(jnp.exp(logits - peak[..., None]).sum(-1))
-    value = jnp.where(valid, base(log_p), jnp.nan)
+    value = jnp.where(valid, base(log_probability(logits, labels)), jnp.nan)
     return value if ignore_label is None else jnp.where(ignored, 0, value)
 
 

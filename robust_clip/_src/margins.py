@@ -63,6 +63,16 @@ def margin(logits: ArrayLike, labels: ArrayLike) -> jax.Array:
     return jnp.where(is_class(labels, logits.shape[-1]), margins, jnp.nan)
 
 
+def log_probability(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """log sigmoid(margin), in one pass less over the logits. Labels are taken to be classes."""
+    if jax.typeof(logits).sharding.spec[-1] is None:
+        own = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip")[..., 0]
+    else:  # An axis that is split among devices cannot be indexed.
+        own = jnp.where(jnp.arange(logits.shape[-1]) == labels[..., None], logits, 0).sum(-1)
+    peak = jax.lax.stop_gradient(logits).max(-1, keepdims=True)
+    return own - peak[..., 0] - jnp.log(jnp.exp(logits - peak).sum(-1))
+
+
 def binary_margin(scores: ArrayLike, labels: ArrayLike) -> jax.Array:
     """The binary margin m = y s of Menon et al., section 3.1.
 

@@ -58,6 +58,14 @@ def total(x: Any, axis_name: Any) -> Any:
     return x if axis_name is None else jax.lax.psum(x, axis_name)
 
 
+def replicated(x: ArrayLike) -> jax.Array:
+    """Under an explicit mesh, the whole array on every device, as a gather or scatter needs."""
+    x = jnp.asarray(x)
+    if any(jax.typeof(x).sharding.spec):
+        return jax.sharding.reshard(x, jax.sharding.PartitionSpec())
+    return x
+
+
 def divide_or_zero(numerator: ArrayLike, denominator: jax.Array) -> jax.Array:
     """A mean's last step, for sums that are 0 wherever their count is."""
     return jnp.divide(numerator, jnp.where(denominator == 0, 1, denominator))

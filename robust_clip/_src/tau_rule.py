@@ -1,34 +1,40 @@
-"""The automatic tau by class: each label is judged against the others of its own class.
+"""The automatic tau: eq. 9 of Menon et al., muting only as many labels as are disputed.
 
 Clipping weighs an example by the probability p of its label. A rare or slow class has a small p
-throughout, so under one tau all its examples are muted together and it never recovers.
+throughout, so each label is judged against the others of its own class. How many are muted follows
+from the disputed share, which `disputes.py` estimates.
 """
 
 import dataclasses
-from typing import NamedTuple, Protocol
+import numbers
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from robust_clip._src import tau_descent
+from robust_clip._src import disputes
 from robust_clip._src.margins import is_class
-from robust_clip._src.numerics import AxisName, Number, divide_or_zero, total
+from robust_clip._src.numerics import AxisName, Number, divide_or_zero, replicated, total
+
+# The knee stops here, so that it is soon back if labels come to be disputed.
+_LOWEST_LOG_KNEE = -12.0
 
 
 class ClassClipState(NamedTuple):
-    """The state of the automatic tau by class. Below, p is the model's probability of a label.
+    """The state of the automatic tau. Below, p is the model's probability of a label.
 
     Attributes:
       step: How many updates have been made.
-      clipped: The weighted share of examples that the last update clipped.
+      clipped: The weighted share of examples that the last update clipped at all.
       tau: The threshold in eq. 9 of a class that the model is typically sure of.
-      descent: Not used. It, `earlier` and `ease` are here so that stored states still load.
-      recent: The recent mean of p.
-      earlier: Not used.
-      recent_square: The recent mean of p squared.
-      ease: Not used.
+      disputed: The recent share of the labels that overlap between classes does not explain.
+      muted: The share of cross-entropy's weight that the last update took away.
+      log_knee: The log of the share of its class's confidence below which a label is clipped.
+      power: How steeply a label's weight falls below that knee. Eq. 9 has 1, cross-entropy 0.
+      mean_p: The recent mean of p.
       class_sum: For each class, a fading sum of p over the recent examples with that label.
       class_square: The same sum of p squared.
+      log_likelihood: The recent evidence for each disputed share, at each scale of the logits.
 
     >>> rc.auto_cross_entropy(num_classes=10).init().class_sum.shape
     (10,)
@@ -37,51 +43,57 @@ class ClassClipState(NamedTuple):
     step: jax.Array
     clipped: jax.Array
     tau: jax.Array
-    descent: jax.Array
-    recent: jax.Array
-    earlier: jax.Array
-    recent_square: jax.Array
-    ease: jax.Array
+    disputed: jax.Array
+    muted: jax.Array
+    log_knee: jax.Array
+    power: jax.Array
+    mean_p: jax.Array
     class_sum: jax.Array
     class_square: jax.Array
+    log_likelihood: jax.Array
 
 
-class Rule(Protocol):
-    """What a clip needs of a `TauRule`. Stored runs bring an older rule of their own."""
+class Terms(NamedTuple):
+    """One batch as the rule sees it. The first four have one shape.
 
-    def observe(
-        self,
-        state: ClassClipState,
-        log_p: jax.Array,
-        classes: jax.Array,
-        weights: jax.Array,
-        axis_name: AxisName = None,
-    ) -> ClassClipState: ...
+    Attributes:
+      margins: Each label's margin. A soft label has one for every class.
+      log_p: The log of each label's probability.
+      classes: Each label's class.
+      weights: How much each counts. Padding has 0.
+      logits: With more than two classes, those from which the margins came.
+    """
 
-    def caps(self, state: ClassClipState, log_p: jax.Array, classes: jax.Array) -> jax.Array: ...
+    margins: jax.Array
+    log_p: jax.Array
+    classes: jax.Array
+    weights: jax.Array
+    logits: jax.Array | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class TauRule:
     """How the automatic tau weighs a label: eq. 9 of Menon et al., with a tau for each class.
 
-    Class k has tau_k = E[p] / E[p^2] over the recent examples labelled k. That is the inverse of
-    how sure the model is of the labels that it believes. With r = tau_k p, eq. 9 multiplies
-    cross-entropy's gradient by min(1, r). `TauRule.plain()` is exactly that. The default is
+    The confidence of class k is c_k = E[p^2] / E[p] over the recent examples labelled k: how sure
+    the model is of the labels that it believes. Cross-entropy's gradient is multiplied by
 
-        min(1, r^f + tether * depth / (depth + r)),  with f = steepness * (1 - b^2).
+        w = min(1, tau_k p)^f,  with tau_k = 1 / (knee c_k) and f = steepness * sqrt(d).
 
-    The belief b is the recent mean of p, on a scale from 0 for guessing to 1 for certainty.
+    d is the disputed share of the labels. With none disputed, this is cross-entropy. The knee, at
+    most 1, moves until the muted weight, the mean of 1 - w, is budget * d * b. The belief
+    b = min(1, E[p] / (1 - d)) says how well the model has learnt the labels that are not disputed.
 
     Attributes:
       window: "Recent" is about the last 1 / window of the steps so far. Such an average has the
         same shape in a run of any length, so the rule needs no horizon.
-      steepness: The power f on very noisy labels. Under eq. 9's power of 1, a network that
-        memorises creeps up on the wrong ones, and much above 2 its first guesses are locked in. As
-        clean labels are fitted, f falls to cross-entropy's 0. None keeps it at 1.
-      tether: The weight with which a label pulls again when it is far below its knee. That cannot
-        get it believed, but it stops the logits growing until hard examples are out of reach.
-      depth: The r below which the tether holds. It must lie well under that of a rejected label.
+      budget: It is above 1 because a wrong label that slips through is memorised, and is then no
+        longer disputed. An unsure model mutes less, since it would lock its own errors in. None
+        keeps the knee at 1.
+      steepness: Under eq. 9's power of 1, a network that memorises creeps up on the wrong labels.
+        None keeps the power at 1.
+      gain: How far the log of the knee moves in a step, for each unit by which the budget is
+        missed.
 
     >>> plain = rc.auto_cross_entropy(num_classes=3, rule=rc.TauRule.plain())
     >>> losses, state = plain.apply(jnp.zeros((2, 3)), jnp.array([0, 2]), plain.init())
@@ -89,89 +101,135 @@ class TauRule:
     3.0
     """
 
-    window: float = 10.0
-    steepness: Number | None = 2.0
-    tether: float = 0.03
-    depth: float = 1e-6
+    window: float = 5.0
+    _: dataclasses.KW_ONLY
+    budget: Number | None = 1.75
+    steepness: Number | None = 4.0
+    gain: float = 2.0
 
     @staticmethod
     def plain(window: float = 10.0) -> "TauRule":
         """Eq. 9 as it stands, so that every step follows one of the paper's bounded losses."""
-        return TauRule(window, steepness=None, tether=0.0)
+        return TauRule(window, budget=None, steepness=None)
+
+    @property
+    def counts_disputes(self) -> bool:
+        return self.budget is not None or self.steepness is not None
 
     def rate(self, count: Number) -> Number:
         """How far a recent mean moves towards a new value, after `count` earlier ones."""
         return self.window / (count + self.window)
 
-    def observe(
-        self,
-        state: ClassClipState,
-        log_p: jax.Array,
-        classes: jax.Array,
-        weights: jax.Array,
-        axis_name: AxisName = None,
-        counted: jax.Array | bool = True,
-    ) -> ClassClipState:
-        """Takes in one batch. An example that is NaN, or of no class, is left out.
+    def weigh(
+        self, state: ClassClipState, terms: Terms, axis_name: AxisName = None
+    ) -> tuple[jax.Array, ClassClipState]:
+        """Takes in a batch, but for labels that are NaN or of no class, and gives its `caps`."""
+        terms = jax.lax.stop_gradient(terms)
+        usable = is_class(terms.classes, len(state.class_sum)) & ~jnp.isnan(terms.log_p)
+        weights = jnp.where(usable, terms.weights, 0).astype(jnp.float32)
+        state = self._observe(state, terms._replace(weights=weights), axis_name)
+        limits = caps(state, terms.log_p, terms.classes)
+        lost = jnp.where(usable, 1 - jnp.minimum(limits, 1), 0).astype(jnp.float32)
+        sums = jnp.stack([weights.sum(), (weights * lost).sum(), (weights * (lost > 1e-5)).sum()])
+        count, muted, clipped = total(sums, axis_name)
+        return limits, state._replace(
+            muted=jnp.where(count > 0, divide_or_zero(muted, count), state.muted),
+            clipped=divide_or_zero(clipped, count),
+        )
 
-        Only the examples that are `counted` add to the belief.
-        """
-        size = len(state.class_sum)
-        p = jnp.exp(jax.lax.stop_gradient(log_p)).astype(jnp.float32)
-        usable = is_class(classes, size) & ~jnp.isnan(p)
-        p, weights = jnp.where(usable, p, 0), jnp.where(usable, weights, 0).astype(jnp.float32)
-        powers = jnp.stack([weights, weights * p, weights * p * p], -1).reshape(-1, 3)
-        overall = jnp.where((usable & counted).reshape(-1, 1), powers, 0).sum(0)
-        by_class = jax.ops.segment_sum(powers, jnp.where(usable, classes, 0).ravel(), size)
-        overall, by_class = total((overall, by_class), axis_name)
-
+    def _observe(self, state: ClassClipState, terms: Terms, axis_name: AxisName) -> ClassClipState:
+        sums = *_sums(terms, len(state.class_sum)), self._evidence(terms)
+        weight, square_weight, sum_p, sum_square, evidence = total(sums, axis_name)
         rate = jnp.float32(self.rate(state.step.astype(jnp.float32)))
-        before = jnp.stack([state.recent, state.recent_square])
-        moved = before + rate * (divide_or_zero(overall[1:], overall[0]) - before)
-        recent, recent_square = jnp.where(overall[0] > 0, moved, before)
-        return state._replace(
-            step=state.step + (state.step < jnp.iinfo(jnp.int32).max),
-            tau=jnp.where(recent_square > 0, divide_or_zero(recent, recent_square), state.tau),
-            recent=recent,
-            recent_square=recent_square,
-            # The batch at hand counts, so the only recent example of its class is never clipped.
-            class_sum=(1 - rate) * state.class_sum + by_class[:, 1],
-            class_square=(1 - rate) * state.class_square + by_class[:, 2],
+        # Weights come in any unit, so a batch's evidence is scaled to its effective size.
+        evidence *= divide_or_zero(weight, square_weight)
+        log_likelihood = (1 - rate) * state.log_likelihood + evidence
+        disputed = disputes.likeliest_share(log_likelihood)
+        mean_p = state.mean_p + rate * (divide_or_zero(sum_p.sum(), weight) - state.mean_p)
+        # The batch at hand counts, so the only recent example of its class is never clipped.
+        class_sum = (1 - rate) * state.class_sum + sum_p
+        class_square = (1 - rate) * state.class_square + sum_square
+        log_knee = state.log_knee
+        if self.budget is not None:
+            allowed = self.budget * disputed * jnp.minimum(mean_p / (1 - disputed), 1)
+            log_knee = jnp.clip(log_knee + self.gain * (allowed - state.muted), _LOWEST_LOG_KNEE, 0)
+        power = 1.0 if self.steepness is None else self.steepness * jnp.sqrt(disputed)
+        tau = divide_or_zero(class_sum.sum(), class_square.sum()) * jnp.exp(-log_knee)
+        observed = state._replace(
+            tau=jnp.where(class_square.sum() > 0, tau, state.tau),
+            disputed=disputed,
+            log_knee=log_knee,
+            power=jnp.asarray(power),
+            mean_p=mean_p,
+            class_sum=class_sum,
+            class_square=class_square,
+            log_likelihood=log_likelihood - log_likelihood.max(),  # Small numbers keep more digits.
         )
+        # A batch that is all padding, or NaN, tells nothing.
+        state = jax.tree.map(
+            lambda new, old: jnp.where(weight > 0, new, old).astype(old.dtype), observed, state
+        )
+        return state._replace(step=state.step + (state.step < jnp.iinfo(jnp.int32).max))
 
-    def caps(
-        self,
-        state: ClassClipState,
-        log_p: jax.Array,
-        classes: jax.Array,
-        scale: Number = 1.0,
-    ) -> jax.Array:
-        """The most that each example may pull, where cross-entropy's pull is 1.
-
-        `scale` multiplies the power.
-        """
-        own_sum, own_square = (
-            sums.at[classes].get(mode="fill", fill_value=0)
-            for sums in (state.class_sum, state.class_square)
-        )
-        log_r = jax.lax.stop_gradient(log_p) + jnp.log(own_sum) - jnp.log(own_square)
-        # A class too unlikely to measure is not clipped. The limits only keep the power finite.
-        log_r = jnp.where(own_square > 0, log_r.clip(-1e30, 20), 20)
-        chance = 1 / len(state.class_sum)
-        belief = jnp.clip((state.recent - chance) / (1 - chance), 0, 1)
-        power = 1 if self.steepness is None else self.steepness * (1 - belief**2)
-        return jnp.exp(scale * power * log_r) + self.tether * jax.nn.sigmoid(
-            jnp.log(self.depth) - log_r
-        )
+    def _evidence(self, terms: Terms) -> jax.Array:
+        if not self.counts_disputes:
+            return jnp.zeros((), jnp.float32)
+        margins = jnp.where(terms.weights != 0, terms.margins, 0)
+        if terms.logits is None or terms.logits.shape[-1] == 2:
+            return disputes.of_margins(margins, terms.weights)
+        return disputes.of_logits(terms.logits, margins, terms.weights)
 
 
 DEFAULT_RULE = TauRule()
 
 
-def start(num_classes: int, pooled: tau_descent.AutoClipState | None = None) -> ClassClipState:
-    """The state before the first step, or that which goes on from a pooled one."""
-    shapes = (), num_classes, num_classes
+def start(num_classes: int) -> ClassClipState:
+    """The state before the first step."""
+
+    def zeros(*shape: int) -> jax.Array:
+        return jnp.zeros(shape, jnp.float32)  # Each is its own array, so that it may be donated.
+
     return ClassClipState(
-        *(pooled or tau_descent.start(num_classes)),
-        *(jnp.zeros(shape, "float32") for shape in shapes),
+        step=jnp.zeros((), jnp.int32),
+        clipped=zeros(),
+        tau=jnp.float32(num_classes),
+        disputed=zeros(),
+        muted=zeros(),
+        log_knee=zeros(),
+        power=zeros(),
+        mean_p=jnp.float32(1 / num_classes),
+        class_sum=zeros(num_classes),
+        class_square=zeros(num_classes),
+        log_likelihood=zeros(len(disputes.SCALES), len(disputes.SHARES)),
     )
+
+
+def caps(state: ClassClipState, log_p: jax.Array, classes: jax.Array) -> jax.Array:
+    """The most that each label may pull, where cross-entropy's pull is 1: (tau_k p)^f."""
+    own_sum, own_square = (
+        sums.at[replicated(classes)].get(mode="fill", fill_value=0)
+        for sums in (state.class_sum, state.class_square)
+    )
+    log_tau = jnp.log(own_sum) - jnp.log(own_square) - state.log_knee
+    # A class too unlikely to measure is not clipped. The limits only keep the power finite.
+    log_ratio = jnp.where(own_square > 0, (jax.lax.stop_gradient(log_p) + log_tau), 20)
+    return jnp.exp(state.power * log_ratio.clip(-1e30, 20))
+
+
+def check_count(count: int, name: str, least: int) -> int:
+    if not isinstance(count, numbers.Integral) or count < least:
+        raise ValueError(
+            f"{name} must be a whole number of {least} or more, got {count!r}. Under "
+            "optax.inject_hyperparams, name it in static_args."
+        )
+    return int(count)
+
+
+def _sums(terms: Terms, num_classes: int) -> tuple[jax.Array, ...]:
+    """Those of the weight and its square; and by class, of the weight times p and p squared."""
+    log_p, classes, weights = (
+        replicated(x).ravel() for x in (terms.log_p, terms.classes, terms.weights)
+    )
+    p = jnp.where(weights != 0, jnp.exp(log_p), 0).astype(jnp.float32)
+    by_class = (jax.ops.segment_sum(weights * p**n, classes, num_classes) for n in (1, 2))
+    return weights.sum(), (weights * weights).sum(), *by_class

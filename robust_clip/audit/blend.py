@@ -28,8 +28,8 @@ _ENOUGH_ROWS = 8192
 BLOCK_VALUES = 2**19
 # The chance of a slip stays this far from 0 and 1, so that every label is possible.
 LEAST_CHANCE = 1e-4
-# Where that chance is in the `point` of a blend of one candidate.
-CHANCE = 2
+# Where the offset and that chance are in the `point` of a blend of one candidate.
+OFFSET, CHANCE = 1, 2
 # A slope or a step under this counts as none.
 TOLERANCE = 1e-3
 # Keeps a weight or a divisor positive. TINY does so for a probability.

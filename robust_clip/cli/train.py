@@ -10,7 +10,10 @@ from robust_clip.reports import summary
 from robust_clip.training import cluster
 
 _MOST_RECALLS = 30
-_OF_THE_JUDGE = ("judge_accuracy", "judge_estimated_accuracy")
+_ALSO_SHOWN = (
+    *("test_log_loss", "test_calibration_error", "disputed_fraction", "realized_noise_rate"),
+    *("judge_accuracy", "judge_estimated_accuracy"),
+)
 
 
 def main(arguments: list[str]) -> None:
@@ -25,7 +28,7 @@ def main(arguments: list[str]) -> None:
         config, flags["workdir"], flags["checkpoint_seconds"], flags["export_labels"]
     ).result
     if cluster.is_writer():
-        for name in (*summary.METRICS, "realized_noise_rate", *_OF_THE_JUDGE):
+        for name in (*summary.METRICS, *_ALSO_SHOWN):
             if result.get(name) is not None:
                 print(f"{name}: {result[name]:.4f}")
         if recall := {k: v for k, v in result.get("test_recall", {}).items() if v is not None}:

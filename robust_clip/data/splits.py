@@ -15,6 +15,12 @@ def stratified_order(labels: np.ndarray, random: np.random.RandomState) -> np.nd
     return order[np.argsort(place, kind="stable")]
 
 
+def class_of_each_group(labels: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """The rarest class in it, which is the one that most needs its share. Groups count from 0."""
+    sizes, by_rarity = np.bincount(group), np.lexsort((np.bincount(labels)[labels], group))
+    return labels[by_rarity[sizes.cumsum() - sizes]]
+
+
 def hold_out(
     labels: np.ndarray,
     fraction: float,
@@ -27,9 +33,7 @@ def hold_out(
     """
     group = np.arange(len(labels)) if groups is None else np.unique(groups, return_inverse=True)[1]
     sizes, wanted = np.bincount(group), max(1, round(fraction * len(labels)))
-    # A group counts as of the rarest class in it, which is the one that most needs its share.
-    by_rarity = np.lexsort((np.bincount(labels)[labels], group))
-    classes = labels[by_rarity[sizes.cumsum() - sizes]]
+    classes = class_of_each_group(labels, group)
     order = stratified_order(classes, random)
     spare = order[_rank_in_class(classes[order]) < np.bincount(classes)[classes[order]] - 1]
     if groups is None and not spare.size:

@@ -243,10 +243,6 @@ def _check_objective(settings: Resolved, job: Job) -> None:
             raise Incompatible(
                 f"--objective=auc has a margin for each pair, so it takes no --{name}."
             )
-    if job.optimizer.clip.by_class:
-        raise Incompatible(
-            "--objective=auc has a margin for each pair, so it takes --tau_rule=pooled."
-        )
     if not 2 <= batch_size <= MAX_AUC_BATCH:
         raise Incompatible(
             "--objective=auc compares every pair in a batch, so --batch_size must be from 2 to "

@@ -202,6 +202,12 @@ SETTINGS: dict[str, Setting] = {
     **_choosing("method", "The way of training.", "supervised"),
     **_choosing("loss", "The loss.", "ce"),
     **_choosing("clip", "What is clipped.", "none"),
+    "calibrate": Setting(
+        BOOLEAN,
+        "Scale the outputs to be probabilities, on the validation split or else on at most 5% and "
+        "500 of the training rows, which are then not learnt from. It is on after any --clip or "
+        "--method; --nocalibrate turns it off.",
+    ),
     **_choosing("optimizer", "The optimiser."),
     "learning_rate": Setting(POSITIVE, "The initial learning rate."),
     "weight_decay": Setting(NON_NEGATIVE, "L2 penalty, after any clipping; for adamw, decoupled."),

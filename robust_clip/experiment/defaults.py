@@ -10,11 +10,9 @@ from robust_clip.data.dataset import Dataset
 from robust_clip.experiment import own_choices, own_methods
 from robust_clip.experiment.config import CHOICES, DEFAULTS, Config, Resolved, pretrained_name
 from robust_clip.experiment.own import Own
-from robust_clip.methods._choices import ADAPTIVE_OF_VERSION_2
 from robust_clip.models import MODELS
 from robust_clip.models.model import FLOAT32, Problem
 from robust_clip.models.pretrained.fine_tuned import PRETRAINED
-from robust_clip.runs import version2
 from robust_clip.training import devices
 from robust_clip.training.objectives import OBJECTIVES
 
@@ -31,6 +29,7 @@ _OFF: dict[str, object] = dict.fromkeys(
     ("l1_penalty", "ema", "label_smoothing", "mixup", "example_history", "intact_only"), 0
 )
 _OFF |= {"imbalance": 1, "scale": "standard", "judge": "none", "strong_augment": False}
+_OFF |= {"calibrate": False}
 _OF_THE_RATE = ("learning_rate", "schedule", "warmup_steps", "warmup_share", "head_rate")
 _OWN = {
     "model": own_choices.model,
@@ -45,8 +44,6 @@ def choice(settings: Mapping[str, Any], flag: str) -> Any:
     value = settings[flag]
     if flag == "model" and pretrained_name(value):
         return PRETRAINED
-    if flag == "method" and _is_adaptive_of_version_2(settings):
-        return ADAPTIVE_OF_VERSION_2
     return _OWN[flag](value) if isinstance(value, Own) else CHOICES[flag][value]
 
 
@@ -91,6 +88,7 @@ def resolve(given: Config, dataset: Dataset) -> Resolved:
         values |= dict.fromkeys(("warmup_steps", "warmup_share", "head_rate"))
     if given.warmup_steps:
         values["warmup_share"] = None
+    values.setdefault("calibrate", (values["clip"], values["method"]) != ("none", "supervised"))
     if given.noise_is_matrix:
         values["noise_rate"] = 0.0
     for flag in CHOICES:
@@ -100,7 +98,7 @@ def resolve(given: Config, dataset: Dataset) -> Resolved:
                     setting.default(values) if callable(setting.default) else setting.default
                 )
     unset = [*_idle(values), *(name for name, off in _OFF.items() if values.get(name) == off)]
-    if values.get("tau") != "auto" and not _is_adaptive_of_version_2(values):
+    if values.get("tau") != "auto":
         unset.append("tau_rule")
     return Resolved({name: None if name in unset else values.get(name) for name in DEFAULTS})
 
@@ -124,13 +122,7 @@ def _idle(settings: Mapping[str, Any]) -> dict[str, str]:
         made: Choice = choice(settings, flag)
         owned = (name for other in choices.values() for name in other.settings)
         idle |= {name: flag for name in owned if name not in made.settings}
-    if _is_adaptive_of_version_2(settings):
-        idle.pop("tau_rule", None)
     return idle
-
-
-def _is_adaptive_of_version_2(settings: Mapping[str, Any]) -> bool:
-    return (settings["method"], settings.get("tau_rule")) == ("adaptive", version2.RULE)
 
 
 def _default_model(config: Config, dataset: Dataset, balanced: bool) -> str:

@@ -49,7 +49,7 @@ def export(run: Run, output: str, weights: str = "last") -> list[str]:
         )
     model = fine_tuning.of(classifier.model)
     assert model
-    arrays, changes = _arrays(classifier, origin)
+    arrays, changes = _arrays(classifier, run._logit_scale(weights), origin)
     names = run._data["classes"]
     config = model.snapshot.read("config.json") | changes
     config = {key: value for key, value in config.items() if key not in _OUTDATED} | {
@@ -70,23 +70,25 @@ def export(run: Run, output: str, weights: str = "last") -> list[str]:
     return _left_to_the_caller(model.snapshot, run._data["encoding"])
 
 
-def _arrays(classifier: Classifier, origin: Record) -> tuple[Mapping[str, np.ndarray], Config]:
+def _arrays(
+    classifier: Classifier, scale: float, origin: Record
+) -> tuple[Mapping[str, np.ndarray], Config]:
     """The weights as transformers names them, and what they change in config.json."""
     model, params = classifier.model, dict(classifier.weights["params"])
 
-    def with_threshold(layer: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """A run that optimised AUC predicts the second class only above its threshold."""
+    def as_predicted(layer: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """With the calibration's scale, and the threshold of a run that optimised AUC."""
         bias = np.array(layer["bias"])
         bias[-1] -= classifier.threshold
-        return layer | {"bias": bias}
+        return layer | {"kernel": scale * layer["kernel"], "bias": scale * bias}
 
     if isinstance(model, resnet.PretrainedResNet):
-        params[HEAD] = with_threshold(params[HEAD])
+        params[HEAD] = as_predicted(params[HEAD])
         arrays = model.as_stored(classifier.weights | {"params": params})
         return arrays, {"architectures": [resnet.CLASSIFIER]}
     assert isinstance(model, FineTuned)
     params = (model.constants() or {}) | params
-    params[HEAD] = params[HEAD] | {"output": with_threshold(params[HEAD]["output"])}
+    params[HEAD] = params[HEAD] | {"output": as_predicted(params[HEAD]["output"])}
     checkpoint, embeddings = model.checkpoint, model.module.embeddings
     changes: Record = {"architectures": [checkpoint.family.classifier]}
     if isinstance(embeddings, Patches) and not checkpoint.family.resizes_positions:

@@ -20,7 +20,6 @@ from robust_clip._src.settings import Kind, Setting, as_text
 from robust_clip.experiment import config, example_tables, sweep_folder, task, train
 from robust_clip.experiment.config import Config
 from robust_clip.experiment.own import Own
-from robust_clip.experiment.related_rows import ROW_BY_ROW
 from robust_clip.experiment.trained import Run
 from robust_clip.reports import comparison, summary, tuning
 from robust_clip.runs import storage, version3
@@ -87,8 +86,8 @@ def sweep(
     writes, loader = directory if cluster.is_writer() else None, functools.lru_cache(4)(task.read)
     begun = cluster.share(sweep_folder.begun(writes))
     stored = (writes and writes.description()) or {}
-    row_by_row = set(cluster.share(sweep_folder.split_row_by_row(stored)))
-    if version3.has_split_row_by_row(stored):
+    earlier = set(cluster.share(sweep_folder.of_an_earlier_release(stored)))
+    if earlier:
         _log.info(version3.KEEPS_ITS_SPLIT)
 
     def prepare_as_given(given: Config) -> task.Task:
@@ -99,10 +98,10 @@ def sweep(
         )
 
     def prepare(given: Config) -> task.Task:
-        """A run that was planned with its rows split one by one keeps that split."""
-        if row_by_row and "group" not in given:
-            ready = prepare_as_given(given.replace(group=ROW_BY_ROW))
-            if sweep_folder.apart_from_its_rule(_record(given, ready)) in row_by_row:
+        """A run that an earlier release planned keeps the split that it had then."""
+        if earlier:
+            ready = prepare_as_given(Config(**version3.IMPLIED | dict(given)))
+            if sweep_folder.apart_from_its_rule(_record(given, ready)) in earlier:
                 return ready
         return prepare_as_given(given)
 
@@ -113,10 +112,6 @@ def sweep(
         if writes and not only_plan and shard[1] == 1:  # Shards lock only their own runs.
             stack.enter_context(storage.locked(writes.path))
         planned = cluster.share(sweep_folder.plan(writes, records, skipped, prepare))
-        rules = (record["config"].get("tau_rule") for _, record in planned)
-        possible = [
-            given.replace(tau_rule=rule) for given, rule in zip(possible, rules, strict=True)
-        ]
         entries = [summary.Entry.of(name, record, directory) for name, record in planned]
         mine = [] if only_plan else list(zip(entries, possible, strict=True))[shard[0] :: shard[1]]
         held: dict[str, Run] = {}

@@ -8,12 +8,13 @@ from collections.abc import Callable
 
 from robust_clip._src.errors import InputError
 from robust_clip._src.settings import as_text
+from robust_clip.experiment import earlier_rules
 from robust_clip.experiment.config import Config
-from robust_clip.experiment.related_rows import ROW_BY_ROW
 from robust_clip.experiment.task import READING, Task
 from robust_clip.reports import summary, tuning
-from robust_clip.runs import storage, version2
+from robust_clip.runs import storage
 from robust_clip.runs.run_directory import Record, RunDirectory, identity, sources
+from robust_clip.training.clips import EARLIER_RULES
 
 
 def plan(
@@ -53,13 +54,9 @@ def begun(directory: RunDirectory | None) -> list[Record]:
     return list(found.values())
 
 
-def split_row_by_row(stored: Record) -> list[str]:
-    """The planned runs that split row by row without having been asked to."""
-    return [
-        apart_from_its_rule(run)
-        for run in stored.get("runs", {}).values()
-        if run["config"]["group"] == ROW_BY_ROW and "group" not in run["given"]
-    ]
+def of_an_earlier_release(stored: Record) -> list[str]:
+    """The planned runs whose commands implied other flags than today's do."""
+    return [apart_from_its_rule(run) for run in stored.get("runs", {}).values() if "implied" in run]
 
 
 def apart_from_its_rule(record: Record) -> str:
@@ -89,26 +86,24 @@ def summarize(directory: RunDirectory) -> None:
 def _as_begun(
     record: Record, stored: dict[str, Record], names: dict[str, str], directory: RunDirectory
 ) -> Record:
-    """A run that began under an earlier rule for tau goes on so, unless told otherwise.
+    """A run that finished under an earlier rule for tau stands, unless today's is asked for.
 
-    `names` has the name of each stored run, by its identity.
+    One that has not finished takes today's rule. `names` has the name of each stored run, by its
+    identity.
     """
-    settings, asked = record["config"], record["given"].get("tau_rule")
-    if settings["tau_rule"] != "by_class" and settings["method"] != "adaptive":
-        return record
     if identity(record) in names:
         return record
-    for rule in ("pooled", version2.RULE):
-        as_then = record | {"config": settings | {"tau_rule": rule}}
+    for rule in EARLIER_RULES:
+        as_then = record | {"config": record["config"] | {"tau_rule": rule}}
         name = names.get(identity(as_then))
-        if name is None or version2.rule_to_go_on_with(asked, rule) != rule:
+        if name is None or not earlier_rules.replaces(record["config"], as_then["config"]):
             continue
-        if stored[name]["given"].get("tau_rule") == rule:  # It was asked for by name.
-            continue
-        if (directory.path / name / "config.json").exists():
+        if not (directory.path / name / "result.json").exists():
+            stored[name] |= record
+            del names[identity(as_then)]
+            return record
+        if "tau_rule" not in record["given"]:
             return as_then
-        stored[name] = record  # It was only planned.
-        del names[identity(as_then)]
     return record
 
 

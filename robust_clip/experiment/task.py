@@ -32,7 +32,7 @@ from robust_clip.experiment.related_rows import AUTOMATIC, ROW_BY_ROW
 from robust_clip.experiment.warm_start import WarmStart
 from robust_clip.models.model import Weights
 from robust_clip.runs.access import Access
-from robust_clip.training import classifier
+from robust_clip.training import calibration, classifier
 from robust_clip.training.job import Data, Job
 from robust_clip.training.progress import flatten
 
@@ -83,6 +83,7 @@ class Task:
       related: The rows that its splits keep together, if any.
       judged: With --judge, the soft targets of `train`.
       damaged: The pictures left out of the test and validation splits for being unreadable.
+      held_out: The places in `train` that are kept for calibration.
     """
 
     settings: Resolved
@@ -100,6 +101,7 @@ class Task:
     related: related_rows.Related | None
     judged: judging.Judging | None = None
     damaged: tuple[str, ...] = ()
+    held_out: tuple[int, ...] = ()
 
     @functools.cached_property
     def scaling(self) -> Scaling:
@@ -137,6 +139,8 @@ class Task:
             self.test,
             targets=self.judged,
             damage=damage.Damage.of(self.train),
+            calibrate=bool(self.settings.calibrate),
+            held_out=self.held_out,
         )
         return assembly.job(self.settings, self.dataset, data, self.warm_start)
 
@@ -154,6 +158,7 @@ class Task:
             "fingerprint": self.fingerprint,
             "train_examples": len(self.train),
             "validation_examples": len(self.validation or ()),
+            "calibration_examples": len(self.held_out),
             "test_examples": len(self.test),
             "notes": list(self.notes),
             "scaling": self.scaling.to_json(),
@@ -263,6 +268,12 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
     if train.labels.min() == train.labels.max():
         only = dataset.classes[train.labels[0]]
         raise InputError(f"Every training example has the label {only!r}; two classes are needed.")
+    held_out: tuple[int, ...] = ()
+    if settings.calibrate and not validation:
+        together = None
+        if settings.group != ROW_BY_ROW:
+            together = find_related(given.first_rows and given.first_rows[0])
+        held_out = _for_calibration(settings, train, together, notes)
     # The drawn labels count too, in case they came from a file that has changed.
     extra = warm_start.checksum if warm_start else b""
     matrix = pathlib.Path(settings.transition or "").expanduser()
@@ -296,6 +307,7 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
         related=related,
         judged=judged,
         damaged=tuple(damaged),
+        held_out=held_out,
     )
     # Measuring the scaling is slow, and no check needs it.
     if settings.scale == "none" or hints.pretrained:
@@ -308,6 +320,21 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
         shapes = classifier.shapes(job.model, train.example_shape)
         notes += warm_start.check(shapes, on_pretrained=bool(hints.pretrained))
     return dataclasses.replace(task, notes=tuple(notes))
+
+
+def _for_calibration(
+    settings: Resolved, train: Split, related: related_rows.Related | None, notes: list[str]
+) -> tuple[int, ...]:
+    groups = related.codes[train.rows] if related else None
+    held = calibration.rows_to_hold_out(train.labels, stream(settings.seed, "calibration"), groups)
+    if held.size:
+        notes.append(
+            f"{len(held):,} training examples are not learnt from, but calibrate the "
+            "probabilities. --nocalibrate trains on them too."
+        )
+    else:
+        notes.append("No training example can be spared, so the probabilities are not calibrated.")
+    return tuple(held.tolist())
 
 
 def _unscaled(settings: Resolved, dataset: Dataset) -> Dataset:

@@ -11,12 +11,11 @@ import jax
 from robust_clip._src.errors import WARNING, InputError, RunError, log_notes
 from robust_clip._src.settings import as_text
 from robust_clip.data.features import damage
-from robust_clip.experiment import example_tables, fine_tuning
+from robust_clip.experiment import earlier_rules, example_tables, fine_tuning
 from robust_clip.experiment.config import DEFAULTS, Config
-from robust_clip.experiment.related_rows import ROW_BY_ROW
 from robust_clip.experiment.task import Task, as_begun, prepare
 from robust_clip.experiment.trained import Run
-from robust_clip.runs import checkpoints, ownership, storage, version2, version3
+from robust_clip.runs import checkpoints, ownership, storage, version3
 from robust_clip.runs.recorder import CHECKPOINT_SECONDS, Recorder
 from robust_clip.runs.run_directory import LOCATIONS, Record, RunDirectory
 from robust_clip.training import best_epoch, cluster, evaluation, loop
@@ -32,13 +31,11 @@ def run(given: Config, workdir: str | None, checkpoint_seconds: float, export_la
         RunDirectory(storage.as_folder(workdir)) if workdir and cluster.is_writer() else None
     )
     stored = (directory and directory.description()) or {}
-    # A stored run finishes under the rule, the encoding and the split that it began with.
-    rule, begun = cluster.share([stored.get("config", {}).get("tau_rule"), as_begun(given, stored)])
-    if cluster.share(version3.has_split_row_by_row(stored)) and "group" not in given:
-        given = given.replace(group=ROW_BY_ROW)
+    # A stored run finishes under the encoding and the split that it began with.
+    implied, begun = cluster.share([stored.get("implied"), as_begun(given, stored)])
+    if implied:
+        given = Config(**implied | dict(given))
         _log.info(version3.KEEPS_ITS_SPLIT)
-    if given.clip == "cl" or given.method == "adaptive":
-        given = given.replace(tau_rule=version2.rule_to_go_on_with(given.tau_rule, rule))
     ready = prepare(given, begun=begun)
     log_notes([*ready.notes, _overview(ready)])
     finished = train(ready, workdir, checkpoint_seconds)
@@ -76,7 +73,9 @@ def train(
     with contextlib.ExitStack() as stack:
         if directory:
             stack.enter_context(storage.locked(directory.path))
+            description = earlier_rules.as_stored(description, directory.description())
             directory.claim(description, DEFAULTS)
+        description = cluster.share(description)
         if result := cluster.share(directory and _sound_result(directory, job)):
             _log.info("%s is already finished.", workdir)
             history = cluster.share(directory and directory.history())
@@ -85,6 +84,9 @@ def train(
             ownership.check(directory.path, example_tables.names(job))
         try:
             saved, progress = _resume(directory)
+            if progress.step < job.plan.steps:
+                description = earlier_rules.go_on(description, settings, progress.step, directory)
+            saved = earlier_rules.upgrade_arrays(saved, job.data.num_classes)
             job = _with_slow_parts_done(task, job)
             with (
                 StepBar(title, progress.step, job.plan.steps) as bar,
@@ -163,10 +165,12 @@ def _finish(
     result |= {
         "steps": progress.step,
         "realized_noise_rate": float(task.corrupted.mean()) if task.knows_truth else None,
+        "calibrated_to": "given labels" if "logit_scale" in result else None,
         "train_seconds": progress.seconds,
         **best_epoch.select(progress.history, job.objective.metric),
         **evaluation.by_class(trained.test_predictions, task.test.labels, task.dataset.classes),
     }
+    result["warnings"] += earlier_rules.warnings(description)
     if task.judged:
         result |= task.judged.measures(task.truth(task.train) if task.knows_truth else None)
         result["warnings"] += task.judged.warnings()

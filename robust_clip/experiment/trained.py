@@ -97,12 +97,17 @@ class Run:
         """The labels, likeliest error first, from `fit` or a method that judges them; or None."""
         return self._table("suspects.csv")
 
-    def predict_proba(self, x: Any, weights: str = "last") -> np.ndarray:
-        """The softmax of the outputs, for an array, a DataFrame, or anything that --dataset names.
+    def predict_logits(self, x: Any, weights: str = "last") -> np.ndarray:
+        """The model's raw outputs, for an array, a DataFrame, or anything that --dataset names."""
+        return self._logits(x, None, weights)[0]
 
-        After clipping or a symmetric loss, these rank the classes but are not probabilities.
+    def predict_proba(self, x: Any, weights: str = "last") -> np.ndarray:
+        """Each class's probability: the softmax of `predict_logits` times the run's `logit_scale`.
+
+        A run whose `calibrated_to` is None has no such scale. After clipping or a symmetric loss,
+        its values rank the classes but are not probabilities.
         """
-        return self._scores(os.fspath(x) if isinstance(x, os.PathLike) else x, None, weights)[0]
+        return self._scores(x, None, weights)[0]
 
     def predict(self, x: Any, weights: str = "last") -> np.ndarray:
         """The likeliest label of each example. `weights` is as for `robust-clip predict`."""
@@ -120,14 +125,24 @@ class Run:
     def _scores(
         self, x: Any, data_dir: str | None, weights: str, hints: Hints = NO_HINTS
     ) -> tuple[np.ndarray, pipeline.Ids]:
+        from scipy import special  # noqa: PLC0415 - the first training step need not wait for it.
+
+        logits, ids = self._logits(x, data_dir, weights, hints)
+        return special.softmax(self._logit_scale(weights) * logits, axis=1), ids
+
+    def _logit_scale(self, weights: str) -> float:
+        return self.result.get("logit_scale" if weights == "last" else f"{weights}_logit_scale", 1)
+
+    def _logits(
+        self, x: Any, data_dir: str | None, weights: str, hints: Hints = NO_HINTS
+    ) -> tuple[np.ndarray, pipeline.Ids]:
+        x = os.fspath(x) if isinstance(x, os.PathLike) else x
         predictor, shape = self._predictor(weights), tuple(self._data["example_shape"])
         split, notes, ids = pipeline.load_features(
             x, data_dir, self._data["encoding"], shape, hints
         )
         log_notes(notes)
-        from scipy import special  # noqa: PLC0415 - the first training step need not wait for it.
-
-        return special.softmax(predictor.logits(split), axis=1), ids
+        return predictor.logits(split), ids
 
     def _predictor(self, weights: str) -> Any:
         if weights not in WEIGHTS:

@@ -13,7 +13,6 @@ import optax
 from robust_clip._src.auto import auto_cl_clip
 from robust_clip._src.errors import DivergenceError
 from robust_clip._src.randomness import stream
-from robust_clip._src.tau_descent import starting_tau
 from robust_clip._src.tau_rule import DEFAULT_RULE, TauRule
 from robust_clip.data.dataset import Split
 from robust_clip.data.features.pieces import Piece
@@ -33,12 +32,12 @@ _ROWS_PER_PASS = 16384
 
 
 def _auto_or_none(tau: chex.Numeric, num_classes: int, _: object) -> optax.GradientTransformation:
-    """The automatic tau by class, which an infinite `tau` turns off without another compilation."""
+    """The automatic tau, which an infinite `tau` turns off without another compilation."""
     steepness = jnp.where(jnp.isinf(tau), 0, jnp.asarray(DEFAULT_RULE.steepness))
-    return auto_cl_clip(num_classes, by_class=True, rule=TauRule(steepness=steepness))
+    return auto_cl_clip(num_classes, rule=TauRule(steepness=steepness))
 
 
-_AUTO_OR_NONE = clips.Clip(_auto_or_none, needs="link", by_class=True)
+_AUTO_OR_NONE = clips.Clip(_auto_or_none, needs="link")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,6 +141,6 @@ def job(
 def _tau(candidate: Candidate, num_classes: int) -> schedules.Curve:
     if not candidate.symmetric:
         return schedules.constant(0.0 if candidate.clip else np.inf)
-    # From where the automatic tau starts, down to 1 over the first 30% of the steps.
-    first = starting_tau(num_classes)
+    # At about 2K a label at chance is not clipped. It falls to 1 over the first 30% of the steps.
+    first = max(1.0, 2.0 * num_classes - 4)
     return lambda steps, plan: first ** np.maximum(1 - steps / plan.steps / 0.3, 0)

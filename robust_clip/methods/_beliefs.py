@@ -53,6 +53,15 @@ def start(setup: Setup) -> Beliefs:
     return Beliefs(jnp.zeros(shape, jnp.float32), classes)
 
 
+def in_slots(shares: np.ndarray) -> Beliefs:
+    """From a share for every class. The label's slot starts empty."""
+    if shares.shape[-1] <= SLOTS:
+        return Beliefs(jnp.asarray(shares), None)
+    largest, classes = jax.lax.top_k(shares, SLOTS - 1)
+    room = [(0, 0)] * (shares.ndim - 1) + [(1, 0)]
+    return Beliefs(jnp.pad(largest, room), jnp.pad(classes, room))
+
+
 def read(stored: Beliefs, batch: Batch) -> Beliefs:
     classes = None if stored.classes is None else jnp.asarray(stored.classes)[batch.rows]
     return Beliefs(read_rows(stored.shares, batch), classes)

@@ -1,7 +1,6 @@
 """The values of --method."""
 
 from robust_clip.methods import (
-    _version2,
     adaptive,
     consistent,
     coteaching,
@@ -23,5 +22,3 @@ METHODS: dict[str, MethodChoice] = {
     "sop": sop.CHOICE,
     "coteaching": coteaching.CHOICE,
 }
-# What --method=adaptive means with --tau_rule=version2.
-ADAPTIVE_OF_VERSION_2 = MethodChoice(_version2.Adaptive)

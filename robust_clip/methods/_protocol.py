@@ -25,6 +25,8 @@ class Setup:
       steps_per_epoch: How many batches make one pass over the examples.
       steps: How many batches the whole run has.
       seed: For anything that the method draws at random.
+      held_out: The rows that the trainer keeps for calibration. They are in the batches, so that
+        their labels can be judged, but their losses are ignored.
 
     >>> rc.methods.Setup(num_examples=1000, num_classes=10, steps_per_epoch=8, steps=240).seed
     0
@@ -35,6 +37,7 @@ class Setup:
     steps_per_epoch: int
     steps: int
     seed: int = 0
+    held_out: tuple[int, ...] = ()
 
 
 def _no_views(kind: str, draw: int = 0) -> View:

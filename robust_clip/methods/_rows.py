@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robust_clip._src.margins import is_class
+from robust_clip._src.margins import is_class, margin
+from robust_clip._src.tau_rule import ClassClipState, TauRule, Terms
 from robust_clip.methods._protocol import Batch
 
 
@@ -12,6 +13,16 @@ def at_labels(values: jax.Array, labels: jax.Array) -> jax.Array:
     """Each row's value for its label, or NaN if that is not a class."""
     own = jnp.take_along_axis(values, labels[:, None], 1, mode="clip")[:, 0]
     return jnp.where(is_class(labels, values.shape[1]), own, jnp.nan)
+
+
+def clip_weights(
+    rule: TauRule, state: ClassClipState, logits: jax.Array, labels: jax.Array, counted: jax.Array
+) -> tuple[jax.Array, ClassClipState]:
+    """Each label's weight under the automatic tau, and the state after the `counted` rows."""
+    margins = margin(logits, labels)
+    terms = Terms(margins, jax.nn.log_sigmoid(margins), labels, counted, logits)
+    caps, state = rule.weigh(state, terms)
+    return caps.clip(max=1), state
 
 
 def read_rows(stored: jax.Array, batch: Batch) -> jax.Array:

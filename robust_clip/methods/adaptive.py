@@ -1,4 +1,4 @@
-"""Clipping whose firmness follows from how much this network is seen to memorise."""
+"""The automatic tau, with self-training as far as the network is seen to memorise."""
 
 import dataclasses
 import math
@@ -10,12 +10,12 @@ import numpy as np
 
 from robust_clip._src import tau_rule
 from robust_clip._src.margins import is_class
-from robust_clip._src.numerics import divide_or_zero, widen
+from robust_clip._src.numerics import divide_or_zero, replicated, widen
 from robust_clip._src.randomness import stream
 from robust_clip._src.tau_rule import DEFAULT_RULE, ClassClipState, TauRule
 from robust_clip.methods import _beliefs
 from robust_clip.methods._protocol import Batch, Setup
-from robust_clip.methods._rows import at_labels
+from robust_clip.methods._rows import at_labels, clip_weights
 
 
 class AdaptiveState(NamedTuple):
@@ -28,7 +28,7 @@ class AdaptiveState(NamedTuple):
       agreement: Fading sums, for trained rows and probe rows, of [p, rows seen].
       gap: The latest measure of memorisation.
       firmness: From 0 to 1, how far that gap shows memorisation.
-      noise_rate: The recent share of labels that differ from the model's surer predictions.
+      rejected: The recent share of labels that have lost half their weight.
       beliefs: Each row's moving average of its predicted probabilities.
       believed: With over 16 classes, `beliefs` has only 16 for each row, and these say which.
     """
@@ -39,7 +39,7 @@ class AdaptiveState(NamedTuple):
     agreement: jax.Array
     gap: jax.Array
     firmness: jax.Array
-    noise_rate: jax.Array
+    rejected: jax.Array
     beliefs: jax.Array
     believed: jax.Array | None = None
 
@@ -49,15 +49,16 @@ class Adaptive:
     """CL-clipping (Menon et al., eq. 9) that measures memorisation, and learns from rejected rows.
 
     It holds a few rows out for a while. If the model gives the other rows' labels more probability
-    than theirs, it is memorising, and the firmness a rises. The weight w is that of the `rule`,
-    with its power multiplied by 1/2 + a. With q the row's averaged prediction, squared and
-    normalised, and t the share of the run that has passed, the loss is
+    than theirs, it is memorising, and the firmness a rises. With w the weight that the `rule`
+    gives, q the row's averaged prediction, squared and normalised, and t the share of the run that
+    has passed, the loss is
 
         w CE(label) + self_training * t * a * (1 - w) CE(q).
 
     Attributes:
-      rule: Its power suits a network that is half way to full firmness.
+      rule: Gives the clipping weight.
       probe_share: The share of the rows that is held out. A twentieth costs little accuracy.
+        If `Setup.held_out` names rows, those serve instead.
       probe_until: The share of the run after which they are trained on too, so that none is lost.
       full_gap: The gap, beyond its standard error, at which the firmness is 1. A network that is
         still fitting clean labels shows a few hundredths, and should stay gentle.
@@ -81,6 +82,8 @@ class Adaptive:
     def init(self, setup: Setup) -> AdaptiveState:
         size, beliefs = setup.num_examples, _beliefs.start(setup)
         probe = stream(setup.seed, "probe").permutation(size) < round(self.probe_share * size)
+        if setup.held_out and self.probe_share:  # No more rows need be kept from the model.
+            probe = np.isin(np.arange(size), setup.held_out)
         return AdaptiveState(
             clip=tau_rule.start(setup.num_classes),
             steps=jnp.float32(setup.steps),
@@ -88,7 +91,7 @@ class Adaptive:
             agreement=jnp.zeros((2, 2), jnp.float32),
             gap=jnp.float32(0),
             firmness=jnp.float32(0),
-            noise_rate=jnp.float32(0),
+            rejected=jnp.float32(0),
             beliefs=beliefs.shares,
             believed=beliefs.classes,
         )
@@ -96,16 +99,16 @@ class Adaptive:
     def apply(
         self, logits: jax.Array, batch: Batch, state: AdaptiveState
     ) -> tuple[jax.Array, AdaptiveState]:
-        log_softmax, labels = jax.nn.log_softmax(widen(logits)), batch.labels
+        logits, batch = jax.tree.map(replicated, (widen(logits), batch))
+        log_softmax, labels = jax.nn.log_softmax(logits), batch.labels
         log_p, rate = at_labels(log_softmax, labels), self.rule.rate(batch.step)
         real = batch.mask & is_class(labels, logits.shape[-1]) & ~jnp.isnan(log_p)
         progress = batch.step / state.steps
         probing = progress < self.probe_until
         held = real & state.probe[batch.rows] & probing
-        clip = self.rule.observe(state.clip, log_p, labels, real & ~held)
+        weights, clip = clip_weights(self.rule, state.clip, logits, labels, real & ~held)
         state = self._measure(state, log_p, real & ~held, held, rate, probing)
 
-        weights = self.rule.caps(clip, log_p, labels, 1 / 2 + state.firmness).clip(max=1)
         stored = _beliefs.Beliefs(state.beliefs, state.believed)
         visits = batch.step // math.ceil(len(state.probe) / len(labels))
         own = _beliefs.read(stored, batch)
@@ -113,12 +116,11 @@ class Adaptive:
         trust = self.self_training * progress * state.firmness * (1 - weights)
         losses = trust * own.cross_entropy(own.sharpened(), log_softmax) - weights * log_p
 
-        # A label counts as rejected once it has lost half its weight.
         rejected = divide_or_zero((real & (weights < 0.5)).sum(), real.sum())
         stored = _beliefs.write(stored, batch, own)
         return jnp.where(held, 0, losses), state._replace(
-            clip=clip._replace(clipped=_towards(state.clip.clipped, rejected, rate)),
-            noise_rate=_towards(state.noise_rate, _disputed(log_softmax, log_p, real), rate),
+            clip=clip,
+            rejected=(state.rejected + rate * (rejected - state.rejected)).astype(jnp.float32),
             beliefs=stored.shares,
             believed=stored.classes,
         )
@@ -126,10 +128,10 @@ class Adaptive:
     def metrics(self, state: AdaptiveState) -> dict[str, jax.Array]:
         """What it has measured, for logging."""
         return {
-            "estimated_noise_rate": state.noise_rate,
+            "disputed_fraction": state.clip.disputed,
             "memorization_gap": state.gap,
             "firmness": state.firmness,
-            "rejected_fraction": state.clip.clipped,
+            "rejected_fraction": state.rejected,
             "tau": state.clip.tau,
         }
 
@@ -155,22 +157,11 @@ class Adaptive:
         on_trained, on_probe = divide_or_zero(agreement[:, 0], agreement[:, 1])
         # Seeing a probe row again tells little more, so it counts once.
         evidence = jnp.minimum(agreement[1, 1], state.probe.sum())
-        variance = jnp.maximum(state.clip.recent_square - state.clip.recent**2, 0)
-        error = jnp.sqrt(divide_or_zero(variance, evidence))
+        most_variance = on_trained * jnp.maximum(1 - on_trained, 0)
+        error = jnp.sqrt(divide_or_zero(most_variance, evidence))
         readable = probing & (evidence >= 1)
         gap = jnp.where(readable, on_trained - on_probe, state.gap)
         firmness = jnp.where(
             readable, jnp.clip((gap - error) / self.full_gap, 0, 1), state.firmness
         )
         return state._replace(agreement=agreement, gap=gap, firmness=firmness)
-
-
-def _disputed(log_softmax: jax.Array, log_p: jax.Array, real: jax.Array) -> jax.Array:
-    """Where the model is surer than usual it is rarely wrong, so there a label that differs is."""
-    top = jax.lax.stop_gradient(log_softmax).max(1)
-    is_sure = real & (top >= divide_or_zero(jnp.where(real, top, 0).sum(), real.sum()))
-    return (is_sure & (log_p < top)).sum() / is_sure.sum()
-
-
-def _towards(mean: jax.Array, value: jax.Array, rate: jax.Array | float) -> jax.Array:
-    return jnp.where(jnp.isfinite(value), mean + rate * (value - mean), mean).astype(jnp.float32)

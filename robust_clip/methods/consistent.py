@@ -10,11 +10,11 @@ import numpy as np
 from robust_clip._src import tau_rule
 from robust_clip._src.numerics import divide_or_zero, widen
 from robust_clip._src.settings import NON_NEGATIVE, SHARE, Setting
-from robust_clip._src.tau_rule import ClassClipState, TauRule
+from robust_clip._src.tau_rule import DEFAULT_RULE, ClassClipState, TauRule
 from robust_clip.methods import _beliefs
 from robust_clip.methods._beliefs import Beliefs
 from robust_clip.methods._protocol import Batch, MethodChoice, Net, Setup
-from robust_clip.methods._rows import at_labels
+from robust_clip.methods._rows import at_labels, clip_weights
 
 
 class ConsistentState(NamedTuple):
@@ -50,7 +50,7 @@ class Consistent:
         w CE(label) + weight * (1 - w) * [max q > threshold] CE(q).
 
     Attributes:
-      rule: Half as steep as the default, since strong views keep the network from memorising.
+      rule: Gives the clipping weight.
       weight: That of the second term. Half a label's leaves the labels in charge.
       threshold: How sure a belief must be to teach. Unsure ones would lock errors in.
       rise: The second term grows with the square of time over this share of the run, for the same
@@ -63,7 +63,7 @@ class Consistent:
     True
     """
 
-    rule: TauRule = dataclasses.field(default_factory=lambda: TauRule(steepness=1.0))
+    rule: TauRule = DEFAULT_RULE
     weight: float = 0.5
     threshold: float = 0.8
     rise: float = 0.6
@@ -86,11 +86,11 @@ class Consistent:
     def objective(
         self, net: Net, batch: Batch, state: ConsistentState
     ) -> tuple[jax.Array, ConsistentState]:
-        log_softmax = jax.nn.log_softmax(widen(net(batch.view("strong"))))
+        logits = widen(net(batch.view("strong")))
+        log_softmax = jax.nn.log_softmax(logits)
         log_p, rate = at_labels(log_softmax, batch.labels), self.rule.rate(batch.step)
         real = batch.mask & ~jnp.isnan(log_p)
-        clip = self.rule.observe(state.clip, log_p, batch.labels, real)
-        weights = self.rule.caps(clip, log_p, batch.labels).clip(max=1)
+        weights, clip = clip_weights(self.rule, state.clip, logits, batch.labels, real)
 
         def follow(mean: jax.Array, values: jax.Array) -> jax.Array:
             counted = real[:, None] & jnp.isfinite(values)
@@ -122,7 +122,11 @@ class Consistent:
 
     def metrics(self, state: ConsistentState) -> dict[str, jax.Array]:
         """What it has measured, for logging."""
-        return {"tau": state.clip.tau, "sure_fraction": state.sure}
+        return {
+            "disputed_fraction": state.clip.disputed,
+            "sure_fraction": state.sure,
+            "tau": state.clip.tau,
+        }
 
     def suspects(self, state: ConsistentState, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each row, how little the model believes its label, and the class it believes most."""

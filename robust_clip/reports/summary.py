@@ -27,6 +27,9 @@ NOISE_FLAGS = (
 # Stands for the value of a flag that each seed chose for itself.
 TUNED = "tuned"
 
+# These follow from the method, so they get a column only where they alone tell runs apart.
+_SHOWN_IF_NEEDED = ("calibrate",)
+
 _MEASURES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
 # With the files, these fix a run's fingerprint.
 _DRAWN_BY = (
@@ -197,6 +200,7 @@ def axes(entries: Sequence[Entry]) -> list[str]:
     configs, differing = [entry.config for entry in entries], varied(entries)
     # Settings that merely follow from another, as a recipe follows from a model, are left out.
     shown = [n for n in differing if n == "tau" or _distinct((e.given for e in entries), n) > 1]
+    shown = [name for name in shown if name not in _SHOWN_IF_NEEDED]
     for name in differing:
         if _distinct(configs, *shown, name) > _distinct(configs, *shown):
             shown.append(name)
@@ -206,7 +210,7 @@ def axes(entries: Sequence[Entry]) -> list[str]:
 def columns(entries: Sequence[Entry]) -> list[str]:
     """The axes, any flag that was given but reached only some runs, and any that was tuned."""
     given = {name for entry in entries for name, value in entry.given.items() if value is not None}
-    shown = {*axes(entries), *given.intersection(varied(entries))}
+    shown = {*axes(entries), *given.intersection(varied(entries)).difference(_SHOWN_IF_NEEDED)}
     shown |= {name for entry in entries for name in entry.tune if entry.config[name] == TUNED}
     flags = dict.fromkeys(name for entry in entries for name in entry.config)
     return [name for name in flags if name in shown] or ["dataset", "loss", "clip"]

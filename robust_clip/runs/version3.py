@@ -11,19 +11,18 @@ SHOWS_IGNORED_COLUMNS = (
     "Warning: an earlier release wrote these results, and they show the columns of --ignore. To "
     "write them without, delete report.html and run this command again."
 )
+# What a command of that release meant by leaving these flags out.
+IMPLIED = {"group": "none", "calibrate": False}
 KEEPS_ITS_SPLIT = (
-    "What an earlier release began here keeps its split, as under --group=none. New runs keep "
-    "groups and copies on one side."
+    "What an earlier release began here keeps its split, as under --group=none --nocalibrate. New "
+    "runs keep groups and copies on one side, and calibrate after a clip or a robust method."
 )
 
 
-def has_split_row_by_row(stored: Record) -> bool:
-    """Whether this config.json is of runs that never had the choice."""
-    return stored.get("command") in ("train", "sweep") and stored["format_version"] <= 3
-
-
 def settings(stored: Record) -> Record:
-    """A run's settings. Its test and validation rows were drawn one by one."""
+    """A run's settings. Its rows were split one by one, and its methods had that time's rule."""
+    if stored.get("method") in ("adaptive", "consistent") and not stored.get("tau_rule"):
+        stored = stored | {"tau_rule": "by_class"}
     return stored | {"group": "none"}
 
 
@@ -36,4 +35,7 @@ def description(stored: Record) -> Record:
         applied = [review["last_file"]] if review["last_file"] else []
         known = {"applied": applied, "key": stored["data"]["before_review"]}
         return stored | {"review": review | known}
-    return convert_runs(stored, settings)
+    stored, implied = convert_runs(stored, settings), {"implied": IMPLIED}
+    if stored.get("command") == "sweep":
+        return stored | {"runs": {name: run | implied for name, run in stored["runs"].items()}}
+    return stored | implied if stored.get("command") == "train" else stored

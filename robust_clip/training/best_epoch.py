@@ -14,7 +14,8 @@ def select(history: list[Record], metric: str) -> Record:
     result: Record = {}
     for prefix in _PREFIXES:
         if best := _best(history, prefix, metric):
-            kept = tuple(prefix + k for k in ("test_", "threshold", f"validation_{metric}"))
+            names = "test_", "threshold", "logit_scale", f"validation_{metric}"
+            kept = tuple(prefix + name for name in names)
             result[f"selected_{prefix}epoch"] = best["epoch"]
             result |= {f"selected_{k}": v for k, v in best.items() if k.startswith(kept)}
     return result

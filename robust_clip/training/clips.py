@@ -10,11 +10,9 @@ import jax.numpy as jnp
 import optax
 
 import robust_clip as rc
-from robust_clip._src.auto import bounds_by_class
+from robust_clip._src.auto import slope_bounds
 from robust_clip._src.clipping import base_slope_bounds, exceeds
 from robust_clip._src.settings import Choice, Kind, Setting, number, one_of
-from robust_clip._src.tau_rule import Rule
-from robust_clip.methods import _version2
 from robust_clip.models.model import Tree
 
 
@@ -28,14 +26,14 @@ class Clip:
         default it is all or none.
       needs: What it needs of the loss: "margin", "link", "examples" (a gradient for each) or None.
       automatic: Whether it sets its own tau.
-      by_class: Whether it is told each margin's class.
+      counts_disputes: Whether it estimates the disputed share of the labels.
     """
 
     build: Callable[[chex.Numeric, int, str | None], optax.GradientTransformation]
     changed: Callable[[Tree, chex.Numeric, Tree], jax.Array] = lambda _, __, state: state.clipped
     needs: Literal["margin", "link", "examples"] | None = None
     automatic: bool = False
-    by_class: bool = False
+    counts_disputes: bool = False
 
 
 def _norm_exceeds(grads: Tree, tau: chex.Numeric, state: rc.ClipState) -> jax.Array:
@@ -55,27 +53,20 @@ CL = Clip(
 )
 
 
-def _by_class(rule: Rule) -> Clip:
+def _automatic(rule: rc.TauRule) -> Clip:
     return Clip(
-        lambda _, num_classes, __: rc.auto_cl_clip(num_classes, by_class=True, rule=rule),
-        lambda grads, _, state: exceeds(grads, bounds_by_class(grads, state, rule)),
+        lambda _, num_classes, __: rc.auto_cl_clip(num_classes, rule=rule),
+        lambda grads, _, state: exceeds(grads, slope_bounds(grads, state)),
         needs="link",
         automatic=True,
-        by_class=True,
+        counts_disputes=rule.counts_disputes,
     )
 
 
-RULES = {
-    "by_class": _by_class(rc.TauRule()),
-    "plain": _by_class(rc.TauRule.plain()),
-    "pooled": Clip(
-        lambda _, num_classes, __: rc.auto_cl_clip(num_classes),
-        lambda grads, _, state: exceeds(grads, base_slope_bounds(grads, state.tau)),
-        needs="link",
-        automatic=True,
-    ),
-    "version2": _by_class(_version2.TauRule()),
-}
+DEFAULT_RULE = "budget"
+RULES = {DEFAULT_RULE: _automatic(rc.TauRule()), "plain": _automatic(rc.TauRule.plain())}
+# Finished runs keep these names.
+EARLIER_RULES = ("by_class", "pooled", "version2")
 
 _TAU = Setting(
     Kind(
@@ -86,10 +77,14 @@ _TAU = Setting(
     "The clip's threshold; auto sets itself.",
 )
 _RULE = Setting(
-    one_of(*RULES),
-    "How --tau=auto sets itself. by_class, the default, and plain give each class its own tau, and "
-    "pooled gives all classes one. Runs stored in format version 2 finish under version2.",
-    lambda settings: "pooled" if settings["objective"] == "auc" else "by_class",  # Pairs have none.
+    dataclasses.replace(
+        one_of(*RULES),
+        description="budget or plain. If you gave by_class, pooled or version2, leave the flag "
+        "out: a finished run keeps its results, and an unfinished one goes on under budget",
+    ),
+    "How --tau=auto sets itself. budget mutes only as many labels as seem wrong, and plain is the "
+    "paper's bounded loss with a tau for each class.",
+    DEFAULT_RULE,
 )
 _THEN = Setting(number(lambda x: x > 0, "above 0"), "Adds global clipping after another clip.")
 

@@ -1,5 +1,6 @@
 """Scores a model on every example of a split."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from robust_clip._src.errors import DivergenceError, listing
 from robust_clip._src.margins import per_class
 from robust_clip.data.dataset import Split
 from robust_clip.models.model import Inputs, Weights
-from robust_clip.training import classifier, devices
+from robust_clip.training import calibration, classifier, devices
 from robust_clip.training.job import Job
 from robust_clip.training.progress import Record
 
@@ -35,16 +36,30 @@ class Evaluator:
 
     def evaluate(self, weights: Weights) -> tuple[dict[str, float], np.ndarray | None]:
         """The test and validation metrics, and the test predictions."""
-        data, found, predicted = self._job.data, {}, None
+        data, predicted = self._job.data, None
+        found: dict[str, float] = {}
         # AUC training fixes no threshold, so the training labels do.
         if self._job.objective.pairs and (data.test or data.validation):
             outputs = self._outputs(weights, "train")[:, 0]
             found["threshold"] = metrics.best_threshold(outputs, data.train.labels)
-        for name, split in (("test", data.test), ("validation", data.validation)):
-            if split is not None:
-                logits = per_class(self._outputs(weights, name) - found.get("threshold", 0.0))
-                found |= scores(logits, split.labels, name)
-                predicted = logits.argmax(1) if name == "test" else predicted
+
+        @functools.cache
+        def logits(name: str) -> np.ndarray:
+            return per_class(self._outputs(weights, name) - found.get("threshold", 0.0))
+
+        if data.calibration:
+            held = logits("calibration" if data.held_out else "validation")
+            balanced = self._job.objective.balanced
+            found["logit_scale"] = calibration.logit_scale(held, data.calibration.labels, balanced)
+        if data.test is not None:
+            found |= scores(logits("test"), data.test.labels, "test")
+            scaled = found.get("logit_scale", 1) * logits("test")
+            found |= {
+                f"test_{k}": v for k, v in calibration.scores(scaled, data.test.labels).items()
+            }
+            predicted = logits("test").argmax(1)
+        if data.validation is not None:
+            found |= scores(logits("validation"), data.validation.labels, "validation")
         return found, predicted
 
     def predict_training_rows(self, weights: Weights, features: bool = False) -> np.ndarray:

@@ -58,6 +58,7 @@ def stacks(
     data, plan, size, count = job.data, job.plan, len(job.data.train), jax.device_count()
     places = np.arange(math.ceil(plan.batch_size / count) * count, dtype=np.int32)
     corrupted = np.zeros(size, bool) if data.corrupted is None else data.corrupted
+    is_kept = ~np.isin(np.arange(size), data.held_out)
     held = resident.rows.searchsorted(data.train.rows).astype(np.int32) if resident else None
 
     def inputs(split: Split, rows: np.ndarray) -> Inputs:
@@ -96,6 +97,7 @@ def stacks(
             labels=data.train.labels[rows],
             rows=np.where(mask, rows, size).astype(np.int32),
             mask=mask,
+            taught=mask & is_kept[rows] & (is_kept[others] if data.mixup else True),
             corrupted=corrupted[rows],
             places=devices.local_share(np.broadcast_to(places, (len(offsets), len(places)))),
             step=steps.astype(np.int32),

@@ -42,6 +42,9 @@ class Data:
       perturbation: Changes the features of each training batch, and may add to them.
       targets: If given, each training example's share of each class, in place of its label.
       damage: If the training pictures are streamed, which could not be read. They are masked.
+      calibrate: Whether probabilities are fitted, to `validation` or else to `held_out`.
+      held_out: Places in `train`. They go through the model and the method, so that their labels
+        are judged like any other, but are not learnt from.
     """
 
     train: Split
@@ -57,6 +60,15 @@ class Data:
     perturbation: Perturbation | None = None
     targets: Rows | None = None
     damage: Damage | None = None
+    calibrate: bool = False
+    held_out: tuple[int, ...] = ()
+
+    @functools.cached_property
+    def calibration(self) -> Split | None:
+        """The rows that probabilities are fitted to, if any."""
+        if self.held_out:
+            return self.train.take(np.array(self.held_out))
+        return self.validation if self.calibrate else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +115,7 @@ class Job:
     @property
     def setup(self) -> Setup:
         sizes = len(self.data.train), self.data.num_classes, self.plan.steps_per_epoch
-        return Setup(*sizes, self.plan.steps, self.seed)
+        return Setup(*sizes, self.plan.steps, self.seed, self.data.held_out)
 
     @functools.cached_property
     def method_shapes(self) -> Tree:

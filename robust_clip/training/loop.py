@@ -148,7 +148,10 @@ def _readings(job: Job, state: TrainState) -> Record:
     """What the clip and the method have measured for themselves."""
     readings = {}
     if job.optimizer.clip.automatic:
-        readings["tau"] = devices.fetch(state.optimizer["clip"].tau)
+        clip = devices.fetch(state.optimizer["clip"])
+        readings["tau"] = clip.tau
+        if job.optimizer.clip.counts_disputes:
+            readings["disputed_fraction"] = clip.disputed
     if metrics := getattr(job.method, "metrics", None):
         readings |= metrics(devices.view(state.method))
     return {name: float(value) for name, value in readings.items()}

@@ -80,6 +80,7 @@ class DeviceBatch(NamedTuple):
       labels: The given classes.
       rows: Each example's number in the training set, or for padding that set's size.
       mask: False for padding.
+      taught: False for padding, and for the rows that are held out for calibration.
       corrupted: Whether noise changed the label. It is tallied, and never learnt from.
       places: Each example's place in the whole batch, from which its random key derives.
       step: The number of steps before this one.
@@ -93,6 +94,7 @@ class DeviceBatch(NamedTuple):
     labels: chex.Array
     rows: chex.Array
     mask: chex.Array
+    taught: chex.Array
     corrupted: chex.Array
     places: chex.Array
     step: chex.Array

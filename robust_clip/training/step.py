@@ -49,7 +49,7 @@ def train_step(
     """Returns the next state, and this device's sums of the quantities named in TALLIES."""
     chex.assert_equal_shape([batch.labels, batch.rows, batch.mask, batch.places])
     weights = program.objective.weights(
-        batch.labels, batch.mask, program.num_classes, program.axis_name
+        batch.labels, batch.taught, program.num_classes, program.axis_name
     )
     if gives_margins(program.method):
         gradient = _of_margins(program, program.method, state, batch, weights)
@@ -57,7 +57,7 @@ def train_step(
         gradient = _of_losses(program, state, batch, weights)
 
     updates, optimizer = program.chain(batch.learning_rate, batch.tau).update(
-        gradient.grads, state.optimizer, state.params, weights=weights
+        gradient.grads, state.optimizer, state.params, weights=weights, logits=gradient.seen.logits
     )
     params = program.optimizer.apply_updates(state.params, updates)
     state = state._replace(
@@ -118,7 +118,7 @@ def _of_margins(
     if clip.needs == "examples":
         of_each = jax.vmap(jax.value_and_grad(example_loss, has_aux=True), (None, 0, 0))
         (values, logits), grads = of_each(state.params, targets, examples)
-        sums = jnp.where(batch.mask, weights * values, 0).sum(), weights.sum(dtype=jnp.float32)
+        sums = jnp.where(batch.taught, weights * values, 0).sum(), weights.sum(dtype=jnp.float32)
         seen = forward.Seen(logits, state.batch_stats, state.method)
         return Gradient(divide_or_zero(*total(sums, axis)), grads, seen)
 
@@ -129,7 +129,7 @@ def _of_margins(
         terms,
         method.slope_loss,
         weights=weights,
-        labels=classes if clip.by_class else None,
+        labels=None if program.objective.pairs else classes,
         has_aux=True,
         axis_name=axis,
     )(state.params, *examples)
@@ -173,4 +173,4 @@ def _tallies(state: TrainState, batch: DeviceBatch, gradient: Gradient) -> jax.A
     correct = gradient.seen.logits.argmax(-1) == batch.labels
     clipped = state.optimizer["clip"].clipped
     columns = (1, gradient.loss, clipped, correct, batch.corrupted, batch.corrupted & correct)
-    return jnp.stack([jnp.where(batch.mask, c, 0).sum(dtype=jnp.float32) for c in columns])
+    return jnp.stack([jnp.where(batch.taught, c, 0).sum(dtype=jnp.float32) for c in columns])

@@ -31,6 +31,7 @@ def of_objective(job: Job, method: ModelMethod) -> Trial:
             labels=jnp.zeros_like(places),
             rows=places,
             mask=jnp.ones(size, bool),
+            taught=jnp.ones(size, bool),
             corrupted=jnp.zeros(size, bool),
             places=places,
             step=jnp.int32(0),

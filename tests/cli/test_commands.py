@@ -48,6 +48,7 @@ def test_later_flags_override_a_flag_file(command, blobs, tmp_path):
 
 RUNS = [("v1", "run"), ("v1", "run_auto"), ("v2", "run_auto"), ("v2", "run_adaptive")]
 RUNS += [("v3", "run_auto"), ("v3", "run_adaptive")]
+RULES = {"v1": "pooled", "v2": "version2", "v3": "by_class"}
 FITS = [("v1", "fit"), ("v1", "fit_quartiles"), ("v2", "fit_mixed")]
 FITS += [("v3", "fit_reviewed"), ("v3", "fit_text")]
 DATA = {"fit_mixed": "mixed.csv", "fit_reviewed": "tickets.csv"}
@@ -81,14 +82,34 @@ class TestStoredFolders:
         )
         assert "report.html" in command("report", workdir=folder)
 
-    @pytest.mark.parametrize(("version", "run"), RUNS)
-    def test_a_run_resumes_to_the_result_that_it_had(self, stored, command, final_arrays, run):
-        expected = final_arrays(run)
-        shutil.rmtree(f"{run}/checkpoints/6")
-        shutil.move(f"{run}/result.json", "result.json")
-        assert "Resuming from step 4" in command("train", flagfile=f"{run}.flags")
-        for name, array in final_arrays(run).items():
+    def test_a_run_resumes_to_the_result_that_it_had(self, stored, command, final_arrays):
+        expected = final_arrays("run")
+        shutil.rmtree("run/checkpoints/6")
+        os.remove("run/result.json")
+        assert "Resuming from step 4" in command("train", flagfile="run.flags")
+        for name, array in final_arrays("run").items():
             np.testing.assert_allclose(array, expected[name], rtol=1e-5, atol=1e-5)
+
+    @pytest.mark.parametrize(("version", "run"), RUNS[1:])
+    def test_a_finished_run_keeps_its_rule_and_an_unfinished_one_takes_todays(
+        self, stored, command, final_arrays, version, run
+    ):
+        rule, before = RULES[version], final_arrays(run)
+        assert "already finished" in command("train", flagfile=f"{run}.flags")
+        os.remove(f"{run}/metrics.jsonl")  # It is made again, with no step taken.
+        assert "goes on under" not in command("train", flagfile=f"{run}.flags")
+        assert rc.load(run).config["tau_rule"] == rule
+        for _ in range(2):  # The second time, config.json is of today's format.
+            shutil.rmtree(f"{run}/checkpoints/6")
+            os.remove(f"{run}/result.json")
+            output = command("train", flagfile=f"{run}.flags")
+            assert f"first 4 steps under the rule {rule}, which is gone" in output
+        done = rc.load(run)
+        assert done.config["tau_rule"] == ("budget" if run == "run_auto" else None)
+        assert done.result["calibrated_to"] is None and "disputed_fraction" in done.result
+        # Two steps of Adam at 0.1 go on from the stored weights.
+        name = "params.output.kernel"
+        assert np.abs(final_arrays(run)[name] - before[name]).max() < 0.25
 
     @pytest.mark.slow
     @pytest.mark.parametrize("version", ["v3"])
@@ -111,26 +132,23 @@ class TestStoredFolders:
             assert [run[name] for run in found] == pytest.approx([run[name] for run in expected])
 
     @pytest.mark.parametrize("version", ["v2"])
-    def test_a_run_is_known_by_the_name_that_its_rule_had(self, stored, command):
-        assert "already finished" in command(
-            "train", flagfile="run_auto.flags", tau_rule="by_class"
-        )
+    def test_an_earlier_rule_is_not_asked_for_or_swapped_for_plain(self, stored, command):
+        with pytest.raises(InputError, match="leave the flag out"):
+            command("train", flagfile="run_auto.flags", tau_rule="by_class")
         with pytest.raises(InputError, match=r"--tau_rule=version2 \(now plain\)"):
             command("train", flagfile="run_auto.flags", tau_rule="plain")
 
     @pytest.mark.slow
     @pytest.mark.parametrize("version", ["v2"])
-    def test_a_sweep_finishes_what_it_began_under_the_old_rules(self, stored, command):
+    def test_a_sweep_keeps_what_it_finished_under_the_old_rules(self, stored, command):
         flags = {"dataset": "data.csv", "hidden": 4, "epochs": 2, "noise_rate": 0.2, "seed": "0,1"}
-        command("sweep", method="supervised,adaptive", clip="none,cl", workdir="sweep", **flags)
-        folders = (path.parent for path in pathlib.Path("sweep").glob("*/result.json"))
-        runs = [rc.load(folder).config for folder in folders]
-        rules = {(run["method"], run["seed"], run["tau_rule"]) for run in runs if run["tau_rule"]}
-        assert len(runs) == 6 and rules == {
-            ("supervised", 1, "version2"),
-            ("adaptive", 0, "version2"),
-            ("supervised", 0, "by_class"),
-        }
+        finished = {path.parent for path in pathlib.Path("sweep").glob("*/result.json")}
+        for _ in range(2):
+            command("sweep", method="supervised,adaptive", clip="none,cl", workdir="sweep", **flags)
+        folders = {path.parent for path in pathlib.Path("sweep").glob("*/result.json")}
+        assert len(folders) == 6
+        assert "version2" in {rc.load(folder).config["tau_rule"] for folder in finished}
+        assert {rc.load(new).config["tau_rule"] for new in folders - finished} == {"budget", None}
 
     def test_a_fit_is_recognised_as_finished(self, stored, command):
         assert "already finished" in command("fit", dataset="data.csv", workdir="fit")
@@ -150,7 +168,7 @@ class TestStoredFolders:
         with open("sweep/report.csv") as file:
             assert [row["finished"] for row in csv.DictReader(file)] == ["2", "1"]
         assert rc.load("sweep/clip=none,seed=0").result["format_version"] == 1
-        assert rc.load("sweep/clip=cl,tau=auto,seed=0").config["tau_rule"] == "by_class"
+        assert rc.load("sweep/clip=cl,tau=auto,seed=0").config["tau_rule"] == "budget"
 
     @pytest.mark.slow
     def test_the_two_automatic_rules_are_reported_apart(self, stored, command):
@@ -159,4 +177,4 @@ class TestStoredFolders:
         command("train", flagfile="run_auto.flags", workdir="both/new")
         command("report", workdir="both")
         with open("both/report.csv") as file:
-            assert [row["tau_rule"] for row in csv.DictReader(file)] == ["by_class", "pooled"]
+            assert [row["tau_rule"] for row in csv.DictReader(file)] == ["budget", "pooled"]

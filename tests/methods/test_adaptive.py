@@ -30,18 +30,25 @@ def test_firmness_follows_the_gap_between_trained_rows_and_the_probe(on_probe, f
     probe = np.asarray(state.probe)
     rank = np.where(probe, probe.cumsum() / probe.sum(), (~probe).cumsum() / (~probe).sum())
     right = rank <= np.where(probe, on_probe, 0.6)
-    logits, pulls = 3.0 * np.eye(4)[np.where(right, LABELS, (LABELS + 1) % 4)], []
+    # Labels differ as often where the model is surer, so overlap does not explain them.
+    sureness = np.where(np.arange(SIZE) % 8 < 4, 3.0, 6.0)[:, None]
+    logits, pulls = sureness * np.eye(4)[np.where(right, LABELS, (LABELS + 1) % 4)], []
     for count in range(STEPS):
         grads, state = step(logits, state, count)
         pulls.append(bool(grads[probe].any()))
     assert probe.mean() == 0.05 and METHOD.metrics(state)["firmness"] == firmness
-    # A row's label has the probability e^3 / (e^3 + 3) if it is predicted, or else 1 / (e^3 + 3).
-    gap = (0.6 - on_probe) * (np.e**3 - 1) / (np.e**3 + 3)
+    p = special.softmax(logits, 1)[np.arange(SIZE), LABELS]
+    gap = p[~probe].mean() - p[probe].mean()
     assert_allclose(METHOD.metrics(state)["memorization_gap"], gap, atol=1e-3)
     assert pulls.index(True) == 0.6 * STEPS
     # A network that memorises is pushed towards its own prediction where it rejects the label.
     towards_own = grads[np.arange(SIZE), (LABELS + 1) % 4][~right] < 0
     assert towards_own.all() if firmness else not towards_own.any()
+
+
+def test_rows_that_the_trainer_holds_out_serve_as_the_probe():
+    probe = METHOD.init(Setup(100, 4, 1, STEPS, held_out=(3, 50))).probe
+    assert np.flatnonzero(probe).tolist() == [3, 50]
 
 
 @pytest.mark.parametrize("classes", [3, 40])
@@ -61,7 +68,7 @@ def test_with_many_classes_a_row_keeps_its_label_and_its_favourites_in_a_fixed_s
     for count, favourite in enumerate([*range(60, 90), 7, 7, 50, 7]):
         logits = 9.0 * np.eye(100)[[favourite]]
         state = apply(logits, Batch(jnp.array([3]), jnp.array([0]), count), state)[1]
-        dense += 10 / (count + 10) * (special.softmax(logits[0]) - dense)
+        dense += 5 / (count + 5) * (special.softmax(logits[0]) - dense)
     kept = dict(zip(state.believed[0].tolist(), state.beliefs[0].tolist(), strict=True))
     assert len(kept) == 16 and {3, 7, 50, 89} < set(kept)
     assert_allclose(list(kept.values()), dense[list(kept)], atol=2e-4)
@@ -78,5 +85,5 @@ def test_it_resists_noise_and_ranks_the_wrong_labels():
     assert table.score.is_monotonic_decreasing and len(table) == 1438
     assert average_precision_score(table.given_label != table.clean_label, table.score) > 0.97
     assert np.mean(table.suggested_label == table.clean_label) > 0.85
-    assert abs(run.result["estimated_noise_rate"] - run.result["realized_noise_rate"]) < 0.1
+    assert abs(run.result["disputed_fraction"] - run.result["realized_noise_rate"]) < 0.1
     assert abs(run.history[-1]["rejected_fraction"] - run.result["realized_noise_rate"]) < 0.1

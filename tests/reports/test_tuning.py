@@ -58,7 +58,7 @@ def test_each_method_noise_and_seed_keeps_its_best_on_validation():
 )
 def test_a_doubtful_choice_is_named(scores, warning):
     entries = [
-        entry(score, ["tau"], {"tau_rule": "by_class" if tau == "auto" else None}, tau=tau)
+        entry(score, ["tau"], {"tau_rule": "budget" if tau == "auto" else None}, tau=tau)
         for tau, score in scores.items()
     ]
     selection = tuning.select(entries)
