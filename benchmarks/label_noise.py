@@ -6,6 +6,7 @@ is tuned on held-out noisy labels, for each data set and kind of noise. Ours are
 
 import contextlib
 import dataclasses
+import io
 import pathlib
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +15,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from noise_cells import DESIGN, Problem, problems
 from noise_methods import METHODS, YARDSTICKS, Method
-from noise_runs import NotRunError, Runs, Settings
+from noise_runs import OTHER_MEASURES, NotRunError, Runs, Settings
 
 from robust_clip._src.settings import COUNT, TEXT, as_text, one_of
 from robust_clip.cli import runtime
@@ -34,14 +35,17 @@ def cell(runs: Runs, problem: Problem, noise: str, method: Method) -> Settings:
 
     chosen = method.climb(held_out)
     flags = problem.flags(noise, method.settings | chosen)
-    scores = [runs.scores(flags | {"seed": seed})[method.score] for seed in range(problem.seeds)]
-    mean, error = summary.mean_and_error(scores)
+    scores = [runs.scores(flags | {"seed": seed}) for seed in range(problem.seeds)]
+    mean, error = summary.mean_and_error([found[method.score] for found in scores])
     return {
         "settings": " ".join(f"{name}={as_text(value)}" for name, value in chosen.items()),
         "at_an_end": method.at_an_end(chosen),
         "accuracy": round(mean, 2),
         "stderr": round(error, 2),
         "runs": len(scores),
+    } | {
+        name: round(np.mean([found.get(name, np.nan) for found in scores]), 3)
+        for name in OTHER_MEASURES
     }
 
 
@@ -67,19 +71,17 @@ def by_part(rows: list[Settings]) -> Iterator[tuple[str, pd.DataFrame]]:
 
 
 def summarize(rows: list[Settings]) -> list[Settings]:
-    """Each method's mean, and its regret: its worst shortfall from the better of CE and GCE.
-
-    GCE has its usual exponent of 0.7 for `regret`, and is tuned for `regret_to_tuned`.
-    """
+    """Each method's mean, and its worst clean and noisy cells against cross-entropy."""
     found = []
     for part, table in by_part(rows):
+        is_clean = table.columns.str.endswith(", none")
         for method, own in table.dropna().iterrows():
             row = {"part": part, "method": method, "cells": len(own), "mean": round(own.mean(), 2)}
-            for name, rival in (("regret", "GCE, 0.7"), ("regret_to_tuned", "GCE")):
-                shortfall = table.reindex(["CE", rival]).max(skipna=False) - own
-                is_known = shortfall.notna().all()
-                row[name] = round(shortfall.max(), 2) if is_known else None
-                row[f"{name}_cell"] = shortfall.idxmax() if is_known else None
+            lead = own - table.reindex(["CE"]).iloc[0]
+            for name, leads in (("worst_clean", lead[is_clean]), ("worst_noisy", lead[~is_clean])):
+                is_known = len(leads) and leads.notna().all()
+                row[name] = round(leads.min(), 2) if is_known else None
+                row[f"{name}_cell"] = leads.idxmin() if is_known else None
             found.append(row)
     return found
 
@@ -104,10 +106,19 @@ def draw(table: pd.DataFrame, title: str) -> Figure:
     return figure
 
 
+def with_earlier(experiment: Experiment, name: str, rows: list[Settings]) -> list[Settings]:
+    """These rows, and those of the table in --output that they do not replace."""
+    path = experiment.output / f"{name}.csv"
+    earlier = pd.read_csv(io.BytesIO(path.read_bytes())).to_dict("records") if path.exists() else []
+    latest = {(row["dataset"], row["noise"], row["method"]): row for row in [*earlier, *rows]}
+    return [{column: row.get(column) for column in rows[0]} for row in latest.values()]
+
+
 def save(experiment: Experiment, name: str, rows: list[Settings]) -> None:
     if not rows:
         print("No run has finished. Run the command again once one has.")
         return
+    rows = with_earlier(experiment, name, rows)
     experiment.save_table(name, rows)
     experiment.save_table(f"{name}_summary", summarize(rows))
     with pages.style():

@@ -80,6 +80,7 @@ METHODS: dict[str, Method] = {
     "CL, fixed tau": Method(
         {"clip": "cl"}, {"tau": Ladder((1, 2, 4, 10, 30, 100, 1000, "inf"), 4, (1, "inf"))}
     ),
+    "CL, tau 2": Method({"clip": "cl", "tau": 2}),
     "SCE": Method({"loss": "sce"}, {"loss_weights": _weights(0.1, 2.3, 4)}),
     "NCE+RCE": Method({"loss": "nce_rce"}, {"loss_weights": _weights(1, 2.3, 10)}),
     "NCE+AGCE": Method({"loss": "nce_agce"}, {"loss_weights": _weights(1, 4, 10)}),
@@ -102,8 +103,9 @@ METHODS: dict[str, Method] = {
         {"forget_factor": Ladder((0, 0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5), 1, (0,))},
     ),
     "plain": Method({"clip": "cl", "tau_rule": "plain"}),
-    "auto": Method({"clip": "cl", "tau_rule": "by_class"}),
-    "adaptive": Method({"method": "adaptive"}),
+    # Only these two give up rows for calibration, as they do by default. Rivals keep every row.
+    "auto": Method({"clip": "cl", "calibrate": True}),
+    "adaptive": Method({"method": "adaptive", "calibrate": True}),
     EQUAL: Method({"way": "equal information"}),
     INTACT: Method({"intact_only": True}),
 }

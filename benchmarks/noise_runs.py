@@ -28,8 +28,9 @@ from robust_clip.runs import storage
 
 # Flags of `train`, by name. The key "way" may name one of `Runs`' other ways to get a result.
 Settings = dict[str, Any]
-# Accuracies in percent, by split.
+# Accuracies in percent, by split, and perhaps these measures of the test split.
 Scores = dict[str, float]
+OTHER_MEASURES = ("balanced_accuracy", "log_loss", "calibration_error")
 # An npz whose x_train and x_test are texts. A CSV could not keep the data's own test split.
 TEXTS = ".texts.npz"
 
@@ -67,7 +68,8 @@ class Runs:
     def _prepare(self, settings: Settings) -> task.Task:
         if (source := settings["dataset"]).endswith(TEXTS):
             settings = settings | {"dataset": _with_tables(source)}
-        return task.prepare(Config(group="none", **settings), self._read)  # As the papers split.
+        as_in_the_papers = {"group": "none", "calibrate": False}
+        return task.prepare(Config(**as_in_the_papers | settings), self._read)
 
     def _train(self, settings: Settings) -> Scores:
         try:
@@ -75,7 +77,8 @@ class Runs:
         except DivergenceError:
             return {"test": 0.0, "validation": 0.0, "selected_test": 0.0}
         splits = ("test", "validation", "selected_test")
-        return {s: 100 * result[f"{s}_accuracy"] for s in splits if f"{s}_accuracy" in result}
+        found = {s: 100 * result[f"{s}_accuracy"] for s in splits if f"{s}_accuracy" in result}
+        return found | {name: result[f"test_{name}"] for name in OTHER_MEASURES}
 
     def _logistic(self, settings: Settings) -> Scores:
         """scikit-learn's, on the features that a network would get."""
