@@ -29,7 +29,6 @@ from typing import Any
 import jax
 import numpy as np
 import optax
-from flax.training.train_state import TrainState
 from PIL import Image
 
 import robust_clip as rc
@@ -130,40 +129,43 @@ def fine_tuning(table: str, size: int, rounds: int) -> list[Row]:
     ]
 
 
-def clipping(rounds: int) -> list[Row]:
-    """A stock TrainState step on LeNet: optax's cross-entropy against each slope clip."""
-    model = MODELS["lenet"].build(Problem((28, 28, 1), 10)).module
-    x = jax.random.normal(jax.random.key(0), (20, 32, 28, 28, 1))
+def clipping(name: str, shape: tuple[int, ...], steps: int, rounds: int) -> list[Row]:
+    """A stock step with Adam, on batches of this shape: optax's cross-entropy against each clip."""
+    options = {"width": 48, "mirror": False} if name == "fastnet" else {}
+    model = MODELS[name].build(Problem(shape[1:], 10), **options).module
+    x = jax.random.normal(jax.random.key(0), (steps, *shape))
     y = jax.random.randint(jax.random.key(1), x.shape[:2], 0, 10)
-    params = model.init(jax.random.key(2), x[0])
+    rest = model.init(jax.random.key(2), x[0])
+    params = rest.pop("params")
 
-    def step(clipped: bool, state: TrainState, batch: Any) -> tuple[TrainState, jax.Array]:
-        def logits(params: Any) -> Any:
-            return model.apply(params, batch[0])
+    def step(tx: Any, clipped: bool, state: Any, batch: Any) -> tuple[Any, jax.Array]:
+        def values(params: Any) -> tuple[jax.Array, Any]:
+            z = model.apply(rest | {"params": params}, batch[0])
+            plain = optax.softmax_cross_entropy_with_integer_labels
+            return rc.margin(z, batch[1]) if clipped else plain(z, batch[1]).mean(), z
 
+        grad_fn: Any = jax.value_and_grad(values, has_aux=True)
         if clipped:
             ce = rc.losses.cross_entropy()
-            grad_fn = rc.value_and_factored_grad(lambda p: rc.margin(logits(p), batch[1]), ce)
-        else:
-            plain = optax.softmax_cross_entropy_with_integer_labels
-            grad_fn = jax.value_and_grad(lambda p: plain(logits(p), batch[1]).mean())
-        loss, grads = grad_fn(state.params)
-        return state.apply_gradients(grads=grads), loss
+            grad_fn = rc.value_and_factored_grad(values, ce, labels=batch[1], has_aux=True)
+        (loss, z), grads = grad_fn(state[0])
+        updates, following = tx.update(grads, state[1], logits=z)
+        return (optax.apply_updates(state[0], updates), following), loss
 
     clips = {"plain": optax.identity(), "l_clip": rc.l_clip(0.5), "cl_clip": rc.cl_clip(2.0)}
+    clips["auto_cl_clip"] = rc.auto_cl_clip(10)
     works, memory = [], []
-    for name, clip in clips.items():
-        state = TrainState.create(
-            apply_fn=None, params=params, tx=optax.chain(clip, optax.adam(1e-3))
-        )
-        steps = functools.partial(jax.lax.scan, functools.partial(step, name != "plain"))
-        compiled: Any = jax.jit(steps).lower(state, (x, y)).compile()
+    for title, clip in clips.items():
+        tx = optax.chain(clip, optax.adam(1e-3))
+        state = params, tx.init(params)
+        scan = functools.partial(jax.lax.scan, functools.partial(step, tx, title != "plain"))
+        compiled: Any = jax.jit(scan).lower(state, (x, y)).compile()
         works.append(functools.partial(compiled, state, (x, y)))
         memory.append(compiled.memory_analysis().temp_size_in_bytes)
     times = in_turn(works, 25 * rounds)
     return [
-        row(f"{name} step {what} over plain cross-entropy", values, "x")
-        for i, name in enumerate(clips)
+        row(f"{title} step {what} over plain cross-entropy, {name}", values, "x")
+        for i, title in enumerate(clips)
         for what, values in (("time", times[i] / times[0]), ("memory", [memory[i] / memory[0]]))
         if i
     ]
@@ -175,22 +177,39 @@ def adaptive(data_dir: str | None, rounds: int, size: int | None) -> Iterator[Ro
     for model in ("mlp", "lenet"):
         common: Row = {"dataset": "mnist", "data_dir": data_dir, "model": model, "noise_rate": 0.4}
         common |= {"train_size": size or 10_000, "test_size": 100, "epochs": 3}
-        tasks = [task.prepare(Config(**common, method=name)) for name in ("supervised", "adaptive")]
+        tasks = [
+            task.prepare(Config(**common, method=name, calibrate=False))
+            for name in ("supervised", "adaptive")
+        ]
         plain, ours = in_turn([lambda t=t: train.train(t, None).result for t in tasks], rounds)  # type: ignore[misc]
         yield row(f"adaptive run time over a plain run, {model}", ours / plain, "x")
 
 
 def drop_in(rounds: int) -> Iterator[Row]:
-    losses = (
-        optax.softmax_cross_entropy_with_integer_labels,
-        lambda z, y: rc.phuber_cross_entropy(z, y, 2.0),
-    )
+    """The value and gradient of a mean loss, and any next state."""
+    losses: dict[str, Callable[..., Any]] = {
+        "optax": lambda z, y, _: (optax.softmax_cross_entropy_with_integer_labels(z, y), ()),
+        "phuber_cross_entropy": lambda z, y, _: (rc.phuber_cross_entropy(z, y, 2.0), ()),
+        "auto_cross_entropy": lambda z, y, state: rc.auto_cross_entropy(z.shape[1]).apply(
+            z, y, state
+        ),
+    }
+
+    def mean(loss: Callable[..., Any], *arguments: Any) -> tuple[jax.Array, Any]:
+        values, state = loss(*arguments)
+        return values.mean(), state
+
+    steps = [
+        jax.jit(jax.value_and_grad(functools.partial(mean, f), has_aux=True))
+        for f in losses.values()
+    ]
     for classes, size in ((10, 16384), (100, 4096), (1000, 1024), (32000, 128)):
         z = jax.random.normal(jax.random.key(0), (size, classes))
         y = jax.random.randint(jax.random.key(1), (size,), 0, classes)
-        both = [jax.jit(jax.value_and_grad(lambda z, y, f=f: f(z, y).mean())) for f in losses]
-        theirs, ours = in_turn([functools.partial(f, z, y) for f in both], 25 * rounds)
-        yield row(f"phuber_cross_entropy over optax, {classes} classes", ours / theirs, "x")
+        state = rc.auto_cross_entropy(classes).init()
+        theirs, *ours = in_turn([functools.partial(f, z, y, state) for f in steps], 25 * rounds)
+        for name, times in zip(list(losses)[1:], ours, strict=True):
+            yield row(f"{name} over optax, {classes} classes", times / theirs, "x")
 
 
 def start_up(data_dir: str | None, rounds: int, scratch: pathlib.Path) -> list[Row]:
@@ -289,7 +308,8 @@ def main(arguments: list[str]) -> None:
         "parts",
         TEXT,
         "What to measure.",
-        "lenet,fastnet,bfloat16,resnet18,clips,adaptive,loss,start,scaling,photographs",
+        "lenet,fastnet,bfloat16,resnet18,clips,fastnet_clips,adaptive,loss,start,scaling,"
+        "photographs",
     )
     experiment.parse(arguments)
     if "minilm" in flags["parts"]:
@@ -313,7 +333,8 @@ def main(arguments: list[str]) -> None:
             "minilm": lambda: alone(fine_tuning, flags["texts"], small or 3000, rounds),
             "photographs": lambda: photographs(small or 2000, scratch),
             "resnet18": lambda: alone(throughput, resnet, rounds, scratch),
-            "clips": lambda: clipping(rounds),
+            "clips": lambda: clipping("lenet", (32, 28, 28, 1), 20, rounds),
+            "fastnet_clips": lambda: clipping("fastnet", (250, 32, 32, 3), 1, rounds),
             "adaptive": lambda: adaptive(flags["data_dir"], rounds, small),
             "loss": lambda: drop_in(rounds),
             "start": lambda: start_up(flags["data_dir"], rounds, scratch),
