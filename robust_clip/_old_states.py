@@ -9,7 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robust_clip._src import clipping, composite, errors, huberize, loss_choices, margins, risks
+from robust_clip._src import (
+    auto_losses,
+    clipping,
+    composite,
+    errors,
+    huberize,
+    loss_choices,
+    margins,
+    risks,
+)
 from robust_clip._src import tau_rule as today
 from robust_clip.methods import _beliefs
 from robust_clip.methods.adaptive import AdaptiveState
@@ -29,6 +38,14 @@ class _OldClipState(NamedTuple):
     ease: Any = None
     class_sum: Any = None
     class_square: Any = None
+
+
+class _OldRule(today.TauRule):
+    """A pickled rule. The plain one stays plain, and any other becomes today's default."""
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        is_plain = fields["steepness"] is None and not fields["tether"]
+        vars(self).update(vars(self.plain(fields["window"]) if is_plain else today.DEFAULT_RULE))
 
 
 def upgrade_state(tree: Any, num_classes: int | None = None) -> Any:
@@ -115,10 +132,11 @@ def _consistent(fields: Mapping[str, Any]) -> ConsistentState:
 
 def accept_pickles() -> None:
     """A pickle names the module of each class in it, so earlier modules must still resolve."""
-    for module in (clipping, composite, errors, huberize, loss_choices, margins, risks):
+    moved = auto_losses, clipping, composite, errors, huberize, loss_choices, margins, risks
+    for module in moved:
         sys.modules[module.__name__.replace("._src.", "._")] = module
     for name in ("_auto", "_descent", "_by_class", "_src.tau_descent", "_src.tau_by_class"):
-        _stand_in(name, AutoClipState=_OldClipState, ClassClipState=_OldClipState)
+        _stand_in(name, AutoClipState=_OldClipState, ClassClipState=_OldClipState, TauRule=_OldRule)
     _stand_in("methods._version2", AdaptiveState=AdaptiveState)
 
 

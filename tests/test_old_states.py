@@ -59,3 +59,8 @@ def test_a_state_that_was_kept_for_each_device_keeps_that_axis(root):
     stored = pickle.loads((root / "tests/fixtures/states/v3.pickle").read_bytes())["by_class"]
     found = rc.upgrade_state(jax.tree.map(lambda leaf: jnp.stack([leaf] * 2), stored))
     assert {len(leaf) for leaf in found} == {2}
+
+
+def test_a_pickled_loss_of_the_last_release_has_todays_rule_or_stays_plain(root):
+    default, plain = pickle.loads((root / "tests/fixtures/states/v3_losses.pickle").read_bytes())
+    assert vars(default.rule) == vars(rc.TauRule()) and vars(plain.rule) == vars(rc.TauRule.plain())

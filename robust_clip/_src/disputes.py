@@ -23,6 +23,8 @@ SHARES = np.linspace(0, 0.8, 33, dtype=np.float32)
 # Margins of two classes are counted in bins around these sizes, since a batch may have a million
 # pairs or tags. Each is a fifth larger than the last.
 _SIZES = np.geomspace(0.01, 100, 48, dtype=np.float32)
+# A class whose logit is this far below the top has been masked, and is no rival at any scale.
+_RULED_OUT = 1000
 _STEP = 0.25
 _LOG_ODDS = np.arange(-20, 12, _STEP)
 # Of shares that explain the labels equally well, as all do at first, the smallest wins.
@@ -45,31 +47,36 @@ def of_margins(margins: jax.Array, weights: jax.Array) -> jax.Array:
 
 def of_logits(logits: jax.Array, margins: jax.Array, weights: jax.Array) -> jax.Array:
     """The same for more classes. Soft labels have a margin and a weight for every class."""
-    once, twice = _against_the_top(widen(logits))
+    never, once, twice = _against_the_top(widen(logits))
     if margins.shape == logits.shape:
         on_top = _is_top(margins, once[..., None])
         weights = jnp.stack([jnp.where(part, weights, 0).sum(-1) for part in (on_top, ~on_top)])
         agrees = jnp.stack([jnp.ones_like(once, bool), jnp.zeros_like(once, bool)])
-        once, twice = jnp.stack([once, once]), jnp.stack([twice, twice])
+        never, once, twice = (jnp.stack([x, x]) for x in (never, once, twice))
     else:
         agrees = _is_top(margins, once)
-    once, twice, agrees, weights = (replicated(x).ravel() for x in (once, twice, agrees, weights))
+    never, once, twice, agrees, weights = (
+        replicated(x).ravel() for x in (never, once, twice, agrees, weights)
+    )
     # A softmax for each scale would be too dear for a vocabulary. So the log odds, which are known
     # at the scales 0, 1 and 2, are joined by straight lines.
-    never, scales = np.log(logits.shape[-1] - 1, dtype=np.float32), SCALES[:, None]
+    scales = SCALES[:, None]
     twice = jnp.maximum(twice, 2 * once - never)  # Its least possible value, if it underflowed.
     log_odds = once + (scales - 1) * jnp.where(scales < 1, once - never, twice - once)
     return _log_likelihood(jnp.nan_to_num(log_odds), agrees, weights, logits.shape[-1])
 
 
-def _against_the_top(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The log odds against the top class, under softmax(z) and under softmax(2 z)."""
+def _against_the_top(logits: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The log odds against the top class under softmax(s z), at the scales 0, 1 and 2."""
     # The loss has these same exponentials, so they are computed once.
-    relative = jnp.exp(logits - logits.max(-1, keepdims=True))
+    peak = logits.max(-1, keepdims=True)
+    relative = jnp.exp(logits - peak)
+    possible = jnp.clip(logits - (peak - _RULED_OUT), 0, 1).sum(-1)
     rivals = jnp.where(relative < 1, relative, 0)
     ties = jnp.round(relative.sum(-1) - rivals.sum(-1)) - 1
     once = jnp.maximum(rivals.sum(-1) + ties, np.finfo(np.float32).tiny)
-    return jnp.log(once), jnp.log((rivals * rivals).sum(-1) + ties)
+    never = jnp.maximum(possible - 1, once)
+    return jnp.log(never), jnp.log(once), jnp.log((rivals * rivals).sum(-1) + ties)
 
 
 def _is_top(margins: jax.Array, log_odds_against_top: jax.Array) -> jax.Array:

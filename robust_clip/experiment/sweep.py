@@ -140,7 +140,8 @@ def sweep(
                 example_tables.export_labels(prepare(given), path)
         if writes:
             sweep_folder.summarize(writes)
-    # Copies, which read their status afresh.
+    # Made again, so that they read their status afresh.
+    entries = [summary.Entry.of(name, record, directory) for name, record in planned]
     entries = [
         dataclasses.replace(e, run=held.get(e.name), reason=failed.get(e.name)) for e in entries
     ]

@@ -86,10 +86,9 @@ def summarize(directory: RunDirectory) -> None:
 def _as_begun(
     record: Record, stored: dict[str, Record], names: dict[str, str], directory: RunDirectory
 ) -> Record:
-    """A run that finished under an earlier rule for tau stands, unless today's is asked for.
+    """A run that began under an earlier rule for tau stands, unless today's is asked for by name.
 
-    One that has not finished takes today's rule. `names` has the name of each stored run, by its
-    identity.
+    `names` has the name of each stored run, by its identity.
     """
     if identity(record) in names:
         return record
@@ -98,7 +97,7 @@ def _as_begun(
         name = names.get(identity(as_then))
         if name is None or not earlier_rules.replaces(record["config"], as_then["config"]):
             continue
-        if not (directory.path / name / "result.json").exists():
+        if not (directory.path / name / "config.json").exists():  # It was only planned.
             stored[name] |= record
             del names[identity(as_then)]
             return record

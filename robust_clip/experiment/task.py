@@ -328,6 +328,7 @@ def _for_calibration(
     groups = related.codes[train.rows] if related else None
     held = calibration.rows_to_hold_out(train.labels, stream(settings.seed, "calibration"), groups)
     if held.size:
+        held = held[np.isin(train.rows[held], damage.readable(train.take(held))[0].rows)]
         notes.append(
             f"{len(held):,} training examples are not learnt from, but calibrate the "
             "probabilities. --nocalibrate trains on them too."

@@ -1,5 +1,6 @@
 """Gathers runs into rows of mean and standard error over seeds."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -14,6 +15,7 @@ from robust_clip._src.settings import as_text
 from robust_clip.models.pretrained.fine_tuned import PREFIX
 from robust_clip.runs import storage
 from robust_clip.runs.run_directory import Record, RunDirectory
+from robust_clip.training.clips import EARLIER_RULES
 
 # These make the problem. Every other setting is a part of the method that is tried on it.
 DATA_FLAGS = (
@@ -83,8 +85,13 @@ class Entry:
     @staticmethod
     def of(name: str, record: Record, sweep: RunDirectory | None) -> "Entry":
         directory = sweep and RunDirectory(sweep.path / name)
-        tune = tuple(record.get("tune", ()))
-        return Entry(name, record["config"], record["given"], record["data"], directory, tune=tune)
+        tune, config = tuple(record.get("tune", ())), record["config"]
+        if directory and config.get("tau_rule") in EARLIER_RULES:
+            with contextlib.suppress(InputError):  # `outcome` reports a damaged run.
+                # The run itself knows whether it has gone on under today's rule.
+                own = directory.description() or record
+                config = config | {"tau_rule": own["config"]["tau_rule"]}
+        return Entry(name, config, record["given"], record["data"], directory, tune=tune)
 
     @functools.cached_property
     def outcome(self) -> tuple[str, Record, str]:

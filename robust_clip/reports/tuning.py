@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from robust_clip._src.settings import as_text
 from robust_clip.reports import naming, summary
 from robust_clip.reports.summary import TUNED, Entry, Group
+from robust_clip.training.clips import EARLIER_RULES
 from robust_clip.training.objectives import OBJECTIVES
 
 CAPTION = (
@@ -72,10 +73,14 @@ def select(entries: Sequence[Entry]) -> Selection:
         # A setting that follows from a tuned one, as a rate from an optimiser, has no one value.
         marks = dict.fromkeys(varied) | dict.fromkeys(tuned, TUNED)
         for seed in dict.fromkeys(entry.config["seed"] for entry in pool):
-            best = max((entry for entry in pool if entry.config["seed"] == seed), key=_score)
+            tried = [entry for entry in pool if entry.config["seed"] == seed]
+            best, rules = max(tried, key=_score), (entry.config.get("tau_rule") for entry in tried)
+            # A seed that was tuned under an earlier rule stays apart from those that were not.
+            earlier = next((rule for rule in rules if rule in EARLIER_RULES), None)
+            shown = marks | {"tau_rule": earlier} if earlier else marks
             rivals[best.name] = pool
             kept.append(
-                dataclasses.replace(best, config=best.config | marks, given=best.given | marks)
+                dataclasses.replace(best, config=best.config | shown, given=best.given | marks)
             )
     choices, warnings = [], list(_untuned(entries))
     for group in summary.groups(kept) if rivals else ():

@@ -9,6 +9,8 @@ import numpy as np
 from robust_clip.data import splits
 
 _MOST_SHARE, _MOST_ROWS = 0.05, 500
+# A few labels fix the scale badly, so leaving the logits alone counts as this many.
+_PRIOR_ROWS = 30
 _BINS = 15
 
 
@@ -33,7 +35,8 @@ def logit_scale(logits: np.ndarray, labels: np.ndarray, balanced: bool) -> float
 
     emphasis = 1 / np.bincount(labels)[labels] if balanced else np.ones(len(labels))
     likelihood = blend.Likelihood([logits], labels, emphasis / emphasis.mean())
-    return float(likelihood.best(held={blend.OFFSET: 0.0}).weights[0])
+    fitted = likelihood.best(held={blend.OFFSET: 0.0}).weights[0]
+    return float(fitted ** (len(labels) / (len(labels) + _PRIOR_ROWS)))
 
 
 def scores(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:

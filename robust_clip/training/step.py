@@ -166,7 +166,7 @@ def _visits(
     if gradient.targets is not None and clipped.ndim == 2:
         clipped = (gradient.targets * clipped).sum(1)
     margins = rc.margin(gradient.seen.logits, batch.labels)
-    return jnp.stack(jnp.broadcast_arrays(1.0, margins, clipped), 1)
+    return jnp.stack(jnp.broadcast_arrays(1.0, margins, clipped * batch.taught), 1)
 
 
 def _tallies(state: TrainState, batch: DeviceBatch, gradient: Gradient) -> jax.Array:

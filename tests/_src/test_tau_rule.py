@@ -81,6 +81,13 @@ def test_wrong_labels_are_disputed_and_overlap_is_not(classes, wrong, sureness):
     )
 
 
+@pytest.mark.parametrize("mask", [-np.inf, -1e9])
+def test_classes_that_are_ruled_out_raise_no_dispute(mask):
+    z, y = noisy_batches(6, 0, 3, steps=5)
+    padded = np.pad(z, [(0, 0), (0, 0), (0, 200)], constant_values=mask)
+    assert last_state(padded, y).disputed <= last_state(z, y).disputed < 0.06
+
+
 def test_with_no_label_disputed_the_gradient_is_cross_entropys_even_for_the_hardest():
     z, y = noisy_batches(6, 0, 1)
     state, auto = last_state(z, y), rc.auto_cross_entropy(6)

@@ -10,6 +10,7 @@ import pytest
 import robust_clip as rc
 from robust_clip._src.errors import InputError
 from robust_clip.cli.main import COMMANDS, dispatch
+from robust_clip.reports import summary
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -143,12 +144,15 @@ class TestStoredFolders:
     def test_a_sweep_keeps_what_it_finished_under_the_old_rules(self, stored, command):
         flags = {"dataset": "data.csv", "hidden": 4, "epochs": 2, "noise_rate": 0.2, "seed": "0,1"}
         finished = {path.parent for path in pathlib.Path("sweep").glob("*/result.json")}
+        os.remove(next(path for path in finished if "clip=cl" in path.name) / "result.json")
         for _ in range(2):
             command("sweep", method="supervised,adaptive", clip="none,cl", workdir="sweep", **flags)
         folders = {path.parent for path in pathlib.Path("sweep").glob("*/result.json")}
         assert len(folders) == 6
         assert "version2" in {rc.load(folder).config["tau_rule"] for folder in finished}
         assert {rc.load(new).config["tau_rule"] for new in folders - finished} == {"budget", None}
+        for entry in summary.read(pathlib.Path("sweep")):
+            assert entry.config["tau_rule"] == rc.load(entry.directory.path).config["tau_rule"]
 
     def test_a_fit_is_recognised_as_finished(self, stored, command):
         assert "already finished" in command("fit", dataset="data.csv", workdir="fit")

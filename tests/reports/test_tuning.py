@@ -128,3 +128,13 @@ def test_what_cannot_be_tuned_is_refused_before_training(command, tmp_path, flag
     with pytest.raises(InputError, match=message):
         command("sweep", workdir=tmp_path / "sweep", **QUICK | flags)
     assert not (tmp_path / "sweep").exists()
+
+
+def test_seeds_that_were_tuned_under_an_earlier_rule_are_not_pooled_with_new_ones():
+    entries = [
+        entry(0.5 + rate, ["learning_rate"], {"tau_rule": rule}, learning_rate=rate, seed=seed)
+        for seed, rule in enumerate(["by_class", "budget"])
+        for rate in (0.1, 0.2)
+    ]
+    groups = summary.groups(tuning.select(entries).entries)
+    assert [len(group.entries) for group in groups] == [1, 1]

@@ -24,6 +24,10 @@ def test_the_scale_undoes_overconfidence_whatever_share_of_the_labels_is_random(
     assert calibration.logit_scale(10 * X, labels, False) == pytest.approx(0.2, rel=0.15)
 
 
+def test_a_handful_of_labels_leaves_good_probabilities_nearly_alone():
+    assert calibration.logit_scale(2 * X[:4], Y[:4], False) == pytest.approx(1, abs=0.2)
+
+
 def test_the_measures_have_their_usual_definitions():
     p = np.array([[0.9, 0.1], [0.1, 0.9], [0.62, 0.38], [0.36, 0.64]])
     found = calibration.scores(np.log(p), np.array([0, 0, 0, 1]))
@@ -99,6 +103,8 @@ def test_held_rows_are_still_judged_and_without_them_probabilities_are_raw():
     run = rc.train(DATA, method="adaptive", example_history=True, **FLAGS)
     assert len(run.suspects) == 400 and run.suspects.score.min() > 0
     assert run.examples.mean_margin.notna().all()
+    clipped = rc.train(DATA, clip="cl", tau=0.5, example_history=True, **FLAGS).examples
+    assert clipped.clipped_fraction.eq(0).sum() == 20  # Such a tau clips every row that teaches.
     raw = rc.train(DATA, method="adaptive", calibrate=False, **FLAGS)
     assert raw.result["calibrated_to"] is None
     assert_allclose(raw.predict_proba(X), special.softmax(raw.predict_logits(X), 1))

@@ -97,7 +97,7 @@ def test_the_average_starts_at_the_weights_and_end_epoch_sees_every_row_in_order
         x = arrays["x_train"]
     logits, features, (own, averaged) = seen[3]
     assert list(seen) == [1, 2, 3] and "ema_test_accuracy" not in run.result
-    assert_allclose(special.softmax(logits, axis=1), run.predict_proba(x), atol=1e-6)
+    assert_allclose(logits, run.predict_logits(x), atol=1e-6)
     assert_allclose(features, (x - x.mean(0)) / x.std(0), atol=1e-5)
     # A linear model's logits average as its weights do. The start counts only before step 1.
     assert_allclose(averaged, [own[0], own[1], (own[1] + 2 * own[2]) / 3], atol=1e-5)

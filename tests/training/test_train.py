@@ -92,6 +92,7 @@ def test_the_trainer_takes_the_steps_of_plain_optax(
     blobs, final_arrays, tmp_path, settings, classes, risk, then
 ):
     recipe = {"optimizer": "sgd", "learning_rate": 0.3, "momentum": 0.5, "weight_decay": 0.01}
+    recipe |= {"calibrate": False}
     config = Config(
         dataset=blobs(classes), model="linear", noise_rate=0.3, epochs=3, **recipe, **settings
     )
