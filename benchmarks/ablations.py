@@ -44,6 +44,7 @@ ROWS = {
     "auto, budget=None": Auto(rc.TauRule(budget=None)),
     "auto, steepness=None": Auto(rc.TauRule(steepness=None)),
     "auto, gain=0.2": Auto(rc.TauRule(gain=0.2)),
+    "auto, floor=0": Auto(rc.TauRule(floor=0)),
     "adaptive": Adaptive(),
     "adaptive, probe_share=0": Adaptive(probe_share=0),
     "adaptive, probe_until=1": Adaptive(probe_until=1),

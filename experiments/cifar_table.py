@@ -17,11 +17,12 @@ from robust_clip.experiment.config import Config
 from robust_clip.reports import pages, summary
 
 INTACT = "Intact labels only"
+# Our two rows give up 500 images for calibration, as they do by default.
 METHODS: dict[str, dict[str, Any]] = {
     "CE": {},
     "PHuber-CE": {"clip": "cl", "tau": 2},
-    "auto": {"clip": "cl", "tau": "auto"},
-    "adaptive": {"method": "adaptive"},
+    "auto": {"clip": "cl", "tau": "auto", "calibrate": True},
+    "adaptive": {"method": "adaptive", "calibrate": True},
     "ELR": {"method": "elr"},
     "CE + clipping": {"clip": "global", "tau": 0.1},
     "Linear": {"loss": "linear"},

@@ -31,6 +31,8 @@ class ClassClipState(NamedTuple):
       muted: The share of cross-entropy's weight that the last update took away.
       log_knee: The log of the share of its class's confidence below which a label is clipped.
       power: How steeply a label's weight falls below that knee. Eq. 9 has 1, cross-entropy 0.
+      pull: The recent mean of w (1 - p): how hard the labels that are not muted still pull.
+      floor: The weight that the last update added to every muted label.
       mean_p: The recent mean of p.
       class_sum: For each class, a fading sum of p over the recent examples with that label.
       class_square: The same sum of p squared.
@@ -47,6 +49,8 @@ class ClassClipState(NamedTuple):
     muted: jax.Array
     log_knee: jax.Array
     power: jax.Array
+    pull: jax.Array
+    floor: jax.Array
     mean_p: jax.Array
     class_sum: jax.Array
     class_square: jax.Array
@@ -83,6 +87,7 @@ class TauRule:
     d is the disputed share of the labels. With none disputed, this is cross-entropy. The knee, at
     most 1, moves until the muted weight, the mean of 1 - w, is budget * d * b. The belief
     b = min(1, E[p] / (1 - d)) says how well the model has learnt the labels that are not disputed.
+    Last, w is raised by floor * E[w (1 - p)], to at most 1.
 
     Attributes:
       window: "Recent" is about the last 1 / window of the steps so far. Such an average has the
@@ -94,6 +99,8 @@ class TauRule:
         None keeps the power at 1.
       gain: How far the log of the knee moves in a step, for each unit by which the budget is
         missed.
+      floor: In a long run, a right label that is muted outright never comes back. So each keeps a
+        faint pull, which dies away with that of the others, before it can be memorised.
 
     >>> plain = rc.auto_cross_entropy(num_classes=3, rule=rc.TauRule.plain())
     >>> losses, state = plain.apply(jnp.zeros((2, 3)), jnp.array([0, 2]), plain.init())
@@ -106,11 +113,12 @@ class TauRule:
     budget: Number | None = 1.75
     steepness: Number | None = 4.0
     gain: float = 2.0
+    floor: Number = 0.1
 
     @staticmethod
     def plain(window: float = 10.0) -> "TauRule":
         """Eq. 9 as it stands, so that every step follows one of the paper's bounded losses."""
-        return TauRule(window, budget=None, steepness=None)
+        return TauRule(window, budget=None, steepness=None, floor=0.0)
 
     @property
     def counts_disputes(self) -> bool:
@@ -127,20 +135,28 @@ class TauRule:
         terms = jax.lax.stop_gradient(terms)
         usable = is_class(terms.classes, len(state.class_sum)) & ~jnp.isnan(terms.log_p)
         weights = jnp.where(usable, terms.weights, 0).astype(jnp.float32)
-        state = self._observe(state, terms._replace(weights=weights), axis_name)
-        limits = caps(state, terms.log_p, terms.classes)
-        lost = jnp.where(usable, 1 - jnp.minimum(limits, 1), 0).astype(jnp.float32)
-        sums = jnp.stack([weights.sum(), (weights * lost).sum(), (weights * (lost > 1e-5)).sum()])
-        count, muted, clipped = total(sums, axis_name)
-        return limits, state._replace(
-            muted=jnp.where(count > 0, divide_or_zero(muted, count), state.muted),
-            clipped=divide_or_zero(clipped, count),
+        rate = jnp.float32(self.rate(state.step.astype(jnp.float32)))
+        state = self._observe(state, terms._replace(weights=weights), rate, axis_name)
+        limits = _powers(state, terms.log_p, terms.classes)
+        kept = jnp.minimum(limits, 1)
+        measures = 1, 1 - kept, kept < 1 - 1e-5, kept * -jnp.expm1(terms.log_p)
+        sums = jnp.stack([jnp.where(usable, weights * x, 0).sum() for x in measures])
+        sums = total(sums.astype(jnp.float32), axis_name)
+        is_empty, (muted, clipped, pull) = sums[0] == 0, divide_or_zero(sums[1:], sums[0])
+        pull = jnp.where(is_empty, state.pull, state.pull + rate * (pull - state.pull))
+        state = state._replace(
+            clipped=clipped,
+            muted=jnp.where(is_empty, state.muted, muted),
+            pull=pull,
+            floor=(self.floor * pull).astype(jnp.float32),
         )
+        return limits + state.floor, state
 
-    def _observe(self, state: ClassClipState, terms: Terms, axis_name: AxisName) -> ClassClipState:
+    def _observe(
+        self, state: ClassClipState, terms: Terms, rate: jax.Array, axis_name: AxisName
+    ) -> ClassClipState:
         sums = *_sums(terms, len(state.class_sum)), self._evidence(terms)
         weight, square_weight, sum_p, sum_square, evidence = total(sums, axis_name)
-        rate = jnp.float32(self.rate(state.step.astype(jnp.float32)))
         # Weights come in any unit, so a batch's evidence is scaled to its effective size.
         evidence *= divide_or_zero(weight, square_weight)
         log_likelihood = (1 - rate) * state.log_likelihood + evidence
@@ -197,6 +213,8 @@ def start(num_classes: int) -> ClassClipState:
         muted=zeros(),
         log_knee=zeros(),
         power=zeros(),
+        pull=zeros(),
+        floor=zeros(),
         mean_p=jnp.float32(1 / num_classes),
         class_sum=zeros(num_classes),
         class_square=zeros(num_classes),
@@ -205,7 +223,12 @@ def start(num_classes: int) -> ClassClipState:
 
 
 def caps(state: ClassClipState, log_p: jax.Array, classes: jax.Array) -> jax.Array:
-    """The most that each label may pull, where cross-entropy's pull is 1: (tau_k p)^f."""
+    """The most that each label may pull, where cross-entropy's pull is 1."""
+    return _powers(state, log_p, classes) + state.floor
+
+
+def _powers(state: ClassClipState, log_p: jax.Array, classes: jax.Array) -> jax.Array:
+    """(tau_k p)^f."""
     own_sum, own_square = (
         sums.at[replicated(classes)].get(mode="fill", fill_value=0)
         for sums in (state.class_sum, state.class_square)

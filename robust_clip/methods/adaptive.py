@@ -56,7 +56,7 @@ class Adaptive:
         w CE(label) + self_training * t * a * (1 - w) CE(q).
 
     Attributes:
-      rule: Gives the clipping weight.
+      rule: Gives the clipping weight. Its floor is multiplied by 1 - a.
       probe_share: The share of the rows that is held out. A twentieth costs little accuracy.
         If `Setup.held_out` names rows, those serve instead.
       probe_until: The share of the run after which they are trained on too, so that none is lost.
@@ -106,7 +106,8 @@ class Adaptive:
         progress = batch.step / state.steps
         probing = progress < self.probe_until
         held = real & state.probe[batch.rows] & probing
-        weights, clip = clip_weights(self.rule, state.clip, logits, labels, real & ~held)
+        rule = dataclasses.replace(self.rule, floor=self.rule.floor * (1 - state.firmness))
+        weights, clip = clip_weights(rule, state.clip, logits, labels, real & ~held)
         state = self._measure(state, log_p, real & ~held, held, rate, probing)
 
         stored = _beliefs.Beliefs(state.beliefs, state.believed)

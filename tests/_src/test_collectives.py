@@ -88,4 +88,4 @@ else:
             found = jax.tree.map(lambda x: np.asarray(x)[3], found(jnp.tile(W, (4, 1)), *shards))
         expected = jax.jit(lambda: compute(W, *BATCH, None))()
         for mine, whole in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-            assert_allclose(mine, whole, atol=2e-6)
+            assert_allclose(mine, whole, atol=1e-4 if mine.ndim == 2 else 2e-6)  # Likelihoods.

@@ -39,7 +39,7 @@ def by_clip(z, y, state, weights=None):
 
 def test_both_forms_weigh_each_label_as_the_documented_rule_says():
     state, clip_state, sums = AUTO.init(), rc.auto_cl_clip(4).init(None), np.zeros((2, 4))
-    mean_p = log_knee = muted = 0
+    mean_p = log_knee = muted = pull = 0
     for step, (z, y) in enumerate(zip(Z, Y, strict=True)):
         grads, state = by_loss(z, y, state)
         clipped, clip_state = by_clip(z, y, clip_state)
@@ -49,7 +49,8 @@ def test_both_forms_weigh_each_label_as_the_documented_rule_says():
         mean_p = kept * mean_p + (1 - kept) * p.mean()
         log_knee = np.clip(log_knee + 2 * (1.75 * d * min(1, mean_p / (1 - d)) - muted), -12, 0)
         weight = np.minimum(p * sums[0, y] / sums[1, y] / np.exp(log_knee), 1) ** (4 * d**0.5)
-        muted = 1 - weight.mean()
+        muted, pull = 1 - weight.mean(), kept * pull + (1 - kept) * (weight * (1 - p)).mean()
+        weight = np.minimum(weight + 0.1 * pull, 1)
         assert_allclose(grads, weight[..., None] * (softmax - hot), atol=2e-5)
         assert_allclose(16 * clipped, grads, atol=2e-5)
     assert 0.2 < state.clipped == pytest.approx(clip_state.clipped)
