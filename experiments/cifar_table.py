@@ -42,16 +42,12 @@ def main(arguments: list[str]) -> None:
     found: dict[tuple[str, str], list[summary.Entry]] = {}
     for (method, noise, _), run in zip(cells, runs, strict=True):
         found.setdefault((method, noise), []).append(run)
-    paper = {
-        (row["method"], float(row["noise_rate"])): float(row["paper"])
-        for row in experiment.published("menon_table2")
-        if row["dataset"] == "cifar10"
-    }
+    paper = paper_figures(experiment, "cifar10")
     rows = [
         {"method": method, "noise": noise}
         | percent(found[method, noise], "test_accuracy")
         | {"wrong_labels_fitted": memorised(found[method, noise])}
-        | {"paper": None if noise == HUMAN else paper.get((method, float(noise)))}
+        | {"paper": paper.get((method, noise))}
         for method in (*METHODS, INTACT)
         for noise in (*RATES, HUMAN)
         if (method, noise) in found
@@ -74,6 +70,12 @@ def plan(base: Config, seeds: int) -> list[tuple[str, str, Config]]:
         for method, noise, config in cells[: len(METHODS)]
         for seed in range(1, seeds)
     ]
+
+
+def paper_figures(experiment: Experiment, dataset: str) -> dict[tuple[str, str], float]:
+    """The published accuracies, by method and rate of noise."""
+    rows = (row for row in experiment.published("menon_table2") if row["dataset"] == dataset)
+    return {(row["method"], row["noise_rate"]): float(row["paper"]) for row in rows}
 
 
 def memorised(runs: list[summary.Entry]) -> float | None:

@@ -118,7 +118,8 @@ def _adaptive(fields: Mapping[str, Any]) -> AdaptiveState:
         kept["rejected"] = clip.clipped
         if kept["believed"] is None:  # Format version 2 kept a belief in every class.
             kept["beliefs"], kept["believed"] = _beliefs.in_slots(fields["beliefs"])
-    return AdaptiveState(**kept | {"clip": clip})
+    kept["clip"] = clip
+    return AdaptiveState(**kept)
 
 
 def _consistent(fields: Mapping[str, Any]) -> ConsistentState:

@@ -1,0 +1,47 @@
+"""Table 2 of Menon et al. on all 50,000 images of CIFAR-10 or CIFAR-100, with a wide fastnet.
+
+The recipe is fastnet's own, and nothing is tuned. A run takes seconds on a GPU, and hours on a CPU.
+"""
+
+from typing import Any
+
+from cifar_table import METHODS, memorised, paper_figures
+from fastnet_runs import HUMAN, start, with_noise
+
+from robust_clip._src.settings import one_of
+from robust_clip.cli import runtime
+from robust_clip.cli.experiment import Experiment, percent
+
+ROWS: dict[str, dict[str, dict[str, Any]]] = {
+    "cifar10": METHODS,
+    # With 100 classes the paper's tau is 10.
+    "cifar100": METHODS
+    | {"PHuber-CE": {"clip": "cl", "tau": 10}, "PHuber-CE, tau 50": {"clip": "cl", "tau": 50}},
+}
+# Those that say most come first.
+NOISES = {"cifar10": (HUMAN, "0.4", "0", "0.6"), "cifar100": ("0.4", "0", "0.6")}
+
+
+def main(arguments: list[str]) -> None:
+    experiment = Experiment(__file__, __doc__)
+    experiment.flags.define("images", one_of(*ROWS), "Which half of the table.", "cifar10")
+    base, images = start(experiment, arguments), experiment.flags["images"]
+    base = base.replace(dataset=experiment.flags["dataset"] or images)
+    cells = [(method, noise) for noise in NOISES[images] for method in ROWS[images]]
+    if experiment.quick:
+        cells = cells[1:3]
+    else:
+        base = base.replace(first_rows=None, width=128, dtype="bfloat16")
+    configs = [with_noise(base.replace(**ROWS[images][method]), noise) for method, noise in cells]
+    runs, paper = experiment.sweep(f"full_{images}", configs), paper_figures(experiment, images)
+    rows = [
+        {"method": method, "noise": noise}
+        | percent([run], "test_accuracy")
+        | {"wrong_labels_fitted": memorised([run]), "paper": paper.get((method, noise))}
+        for (method, noise), run in zip(cells, runs, strict=True)
+    ]
+    experiment.save_table(f"full_{images}", rows)
+
+
+if __name__ == "__main__":
+    runtime.run(main)
