@@ -74,6 +74,12 @@ def test_the_cifar_table(script, blobs, tmp_path):
     ]
 
 
+def test_the_full_cifar_table_has_the_papers_figures_for_its_images(script, blobs):
+    flags = "--images=cifar100", f"--dataset={blobs(10, (8, 8, 3))}", "--notrain"
+    rows = script("experiments/cifar_full.py", "full_cifar100", *flags)
+    assert [(row["method"], row["paper"]) for row in rows] == [("PHuber-CE", "44.4"), ("auto", "")]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("table", ["judge_table", "views_table"])
 def test_the_tables_of_what_labels_lack(script, blobs, tmp_path, table):
