@@ -73,7 +73,7 @@ def human(folder: pathlib.Path, draws: int) -> Iterator[Row]:
         if not path.stem.split()[1][0].isdigit() and "case" not in path.stem:
             stored = np.load(path)
             figures = with_a_sample(stored["labels"], stored["truth"], stored["p"], draws)
-            yield {"data": " ".join(path.stem.split()[:2]), "probabilities": "fit"} | figures
+            yield {"data": path.stem.rsplit(" ", 1)[0], "probabilities": "fit"} | figures
 
 
 def main(arguments: list[str]) -> None:
