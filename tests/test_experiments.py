@@ -186,7 +186,7 @@ def test_the_benchmarks_run(script, data_dir):
     assert float(row["accuracy"]) > 50
     rows = script("benchmarks/speed.py", f"speed_jax{jax.__version__}", "--parts=clips")
     memory = [float(row["median"]) for row in rows if "memory" in row["measure"]]
-    assert len(memory) == 2 and max(memory) < 1.01
+    assert len(memory) == 3 and max(memory) < 1.01
 
 
 @pytest.mark.slow

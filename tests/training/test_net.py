@@ -65,7 +65,8 @@ class Normed(nn.Module):
 @pytest.mark.slow
 def test_cross_entropy_on_the_weak_view_is_supervised_training(blobs, final_arrays, tmp_path):
     flags = FLAGS | {"dataset": blobs(3, (6, 6, 3)), "model": Normed, "augment": True}
-    theirs, ours = rc.train(**flags), rc.train(**flags, method=Plain, workdir=tmp_path)
+    theirs = rc.train(**flags, calibrate=True)  # A method of one's own calibrates unasked.
+    ours = rc.train(**flags, method=Plain, workdir=tmp_path)
     jax.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-5), ours.variables, theirs.variables)
     assert ours.history == [pytest.approx(record, abs=1e-5) for record in theirs.history]
     assert not any(name.startswith("ema") for name in final_arrays(tmp_path))

@@ -40,7 +40,7 @@ def expected_phuber(z, y):
 )
 @pytest.mark.slow
 def test_the_steps_are_those_of_plain_optax(blobs, flags, tx, loss):
-    flags = FLAGS | flags | {"dataset": blobs()}
+    flags = FLAGS | flags | {"dataset": blobs(), "calibrate": False}
     job = task.prepare(Config(**flags)).job
     params = job.model.init(jax.random.key(0), np.zeros((1, 6)))["params"]["output"]
     state = tx.init(params)
@@ -70,12 +70,15 @@ def test_each_examples_history_is_its_margin_and_whether_it_was_clipped(blobs, c
     with np.load(blobs()) as arrays:
         x, table = arrays["x_train"], run.examples
         assert_array_equal(table.clean_label, arrays["y_train"])
-    p, y = run.predict_proba(x), np.eye(3)[table.given_label]
+    p, y = special.softmax(run.predict_logits(x), axis=1), np.eye(3)[table.given_label]
     own = (p * y).sum(1)
     assert_allclose(table.mean_margin, special.logit(own), atol=1e-4)
     inputs = np.sqrt(np.square((x - x.mean(0)) / x.std(0)).sum(1) + 1)
     sizes = {"cl": 1 / own, "per_example": np.linalg.norm(p - y, axis=1) * inputs}
-    assert_array_equal(table.clipped_fraction, sizes[clip] > tau if tau else 0)
+    held_out = task.prepare(Config(clip=clip, tau=tau, **flags)).job.setup.held_out
+    learnt = ~np.isin(np.arange(len(x)), held_out)
+    assert learnt.sum() == (114 if tau else 120)
+    assert_array_equal(table.clipped_fraction, learnt & (sizes[clip] > tau) if tau else 0)
 
 
 def test_a_long_tail_falls_geometrically_and_leaves_the_test_set(blobs):
