@@ -5,12 +5,12 @@ The recipe is fastnet's own, and nothing is tuned. A run takes seconds on a GPU,
 
 from typing import Any
 
-from cifar_table import METHODS, memorised, paper_figures
+from cifar_table import METHODS, paper_figures, table_row
 from fastnet_runs import HUMAN, start, with_noise
 
 from robust_clip._src.settings import one_of
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment, percent
+from robust_clip.cli.experiment import Experiment
 
 ROWS: dict[str, dict[str, dict[str, Any]]] = {
     "cifar10": METHODS,
@@ -35,9 +35,7 @@ def main(arguments: list[str]) -> None:
     configs = [with_noise(base.replace(**ROWS[images][method]), noise) for method, noise in cells]
     runs, paper = experiment.sweep(f"full_{images}", configs), paper_figures(experiment, images)
     rows = [
-        {"method": method, "noise": noise}
-        | percent([run], "test_accuracy")
-        | {"wrong_labels_fitted": memorised([run]), "paper": paper.get((method, noise))}
+        table_row(method, noise, [run], paper)
         for (method, noise), run in zip(cells, runs, strict=True)
     ]
     experiment.save_table(f"full_{images}", rows)

@@ -44,10 +44,7 @@ def main(arguments: list[str]) -> None:
         found.setdefault((method, noise), []).append(run)
     paper = paper_figures(experiment, "cifar10")
     rows = [
-        {"method": method, "noise": noise}
-        | percent(found[method, noise], "test_accuracy")
-        | {"wrong_labels_fitted": memorised(found[method, noise])}
-        | {"paper": paper.get((method, noise))}
+        table_row(method, noise, found[method, noise], paper)
         for method in (*METHODS, INTACT)
         for noise in (*RATES, HUMAN)
         if (method, noise) in found
@@ -76,6 +73,16 @@ def paper_figures(experiment: Experiment, dataset: str) -> dict[tuple[str, str],
     """The published accuracies, by method and rate of noise."""
     rows = (row for row in experiment.published("menon_table2") if row["dataset"] == dataset)
     return {(row["method"], row["noise_rate"]): float(row["paper"]) for row in rows}
+
+
+def table_row(
+    method: str, noise: str, runs: list[summary.Entry], paper: dict[tuple[str, str], float]
+) -> dict[str, Any]:
+    return (
+        {"method": method, "noise": noise}
+        | percent(runs, "test_accuracy")
+        | {"wrong_labels_fitted": memorised(runs), "paper": paper.get((method, noise))}
+    )
 
 
 def memorised(runs: list[summary.Entry]) -> float | None:
