@@ -18,7 +18,7 @@ setuptools.setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     packages=setuptools.find_packages(include=["robust_clip", "robust_clip.*"]),
-    package_data={"robust_clip": ["py.typed"], "robust_clip.reports": ["templates/*"]},
+    package_data={"robust_clip": ["py.typed", "*/templates/*"]},
     python_requires=">=3.11",
     install_requires=[
         "absl-py>=2.0",
@@ -41,6 +41,7 @@ setuptools.setup(
         "pillow>=11",
         "pooch>=1.8.2",
         "psutil>=6",
+        "pydantic>=2.9",
         "pyarrow>=17",
         "safetensors>=0.6.1",
         "scikit-learn>=1.6",
@@ -52,7 +53,6 @@ setuptools.setup(
         "universal_pathlib>=0.3",
     ],
     extras_require={
-        "cuda": ["jax[cuda12]", "gcsfs"],
         "cuda12": ["jax[cuda12]", "gcsfs"],
         "cuda13": ["jax[cuda13]", "gcsfs"],
         "tpu": ["jax[tpu]", "gcsfs"],

@@ -12,7 +12,7 @@ from sklearn.utils import check_array, check_consistent_length, check_random_sta
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from robust_clip._src.errors import WARNING, log_notes
+from robust_clip._src.notes import Caution, Note, log_notes
 from robust_clip.data import memory
 from robust_clip.data.dataset import Dataset, MixedRows, Split
 from robust_clip.data.datasets import arrays
@@ -97,7 +97,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
         if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**31)
         config = Config(objective=self.objective, epochs=self.epochs, seed=int(seed))
-        notes: list[str] = []
+        notes: list[Note] = []
         self._columns = None
         if memory.is_frame(X):
             X = frames.as_pandas(X)
@@ -133,7 +133,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
         found = fitted.with_features(evidence, result)[0].conclude()
         self._model, self._encoding = result.model, dataset.encoding
         self._example_shape = dataset.train.example_shape
-        self.classes_, self.notes_ = classes, list(dataset.notes)
+        self.classes_, self.notes_ = classes, list(map(str, dataset.notes))
         self.label_scores_, self.flagged_ = found.scores, found.flagged
         self.suggested_labels_, self.out_of_fold_probabilities_ = (
             classes[found.suggested],
@@ -154,9 +154,9 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
                 X = validate_data(self, X, reset=False, dtype=None, ensure_all_finite=False)
                 X = pd.DataFrame(X, columns=self._columns).infer_objects()
             x = frames.from_frame("X", X)
-        notes: list[str] = []
+        notes: list[Note] = []
         x = pipeline.apply(x, self._encoding, self._example_shape, notes, "X")
-        log_notes(note for note in notes if note.startswith(WARNING))
+        log_notes(note for note in notes if isinstance(note, Caution))
         return self._model.probabilities(Split.whole(x, np.zeros(x.shape[0])))
 
     def predict(self, X: Any) -> np.ndarray:
@@ -193,7 +193,7 @@ def _names(columns: Any) -> str | tuple[str, ...]:
     )
 
 
-def _examples(X: Any, notes: list[str], encoding: dict[str, Any] | None = None) -> Any:
+def _examples(X: Any, notes: list[Note], encoding: dict[str, Any] | None = None) -> Any:
     """A matrix is kept sparse if it is wide, or for new rows if that of the training rows was."""
     wide = sparse.issparse(X) and X.shape[1] > _NARROW
     if wide if encoding is None else encoding.get("sparse"):

@@ -1,11 +1,7 @@
 """The errors that a command reports as one plain message, with no traceback."""
 
 import difflib
-import logging
 from collections.abc import Iterable
-
-# Begins a note on how data was read, if the reading may well be wrong.
-WARNING = "Warning: "
 
 
 class InputError(ValueError):
@@ -44,9 +40,3 @@ def listing(names: Iterable[object], limit: int = 12) -> str:
 def suggestion(word: str, choices: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {close[0]}?" if close else ""
-
-
-def log_notes(notes: Iterable[str]) -> None:
-    for note in notes:
-        level = logging.WARNING if note.startswith(WARNING) else logging.INFO
-        logging.getLogger("robust_clip").log(level, "%s", note)

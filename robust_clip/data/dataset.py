@@ -10,6 +10,7 @@ import numpy as np
 
 from robust_clip._src.blocks import rows_per_block
 from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Note
 from robust_clip.data.sequences import Sequences
 
 MAX_DECODED_BYTES = 8 * 2**30
@@ -152,7 +153,7 @@ class Dataset:
     train: Split
     test: Split | None
     classes: tuple[str, ...]
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     encoding: dict[str, Any] = dataclasses.field(default_factory=dict)
     ids: tuple[str, Sequence[str]] | None = None
     noisy_labels: np.ndarray | None = None
@@ -165,7 +166,7 @@ class Dataset:
         store: Any,
         labels: np.ndarray,
         classes: tuple[str, ...],
-        notes: Sequence[str],
+        notes: Sequence[Note],
         encoding: dict[str, Any],
         ids: tuple[str, Sequence[str]] | None = None,
         test: Split | None = None,
@@ -191,7 +192,7 @@ class Dataset:
             "classes": list(self.classes),
             "example_shape": list(self.train.example_shape),
             "train_examples": len(self.train),
-            "notes": list(self.notes),
+            "notes": list(map(str, self.notes)),
             "encoding": self.encoding,
         }
 

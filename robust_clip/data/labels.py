@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from robust_clip._src.errors import WARNING, InputError, listing
+from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data.names import MISSING, fold, is_rare_beside, strays, tidy
 
 MAX_CLASSES = 2_000
@@ -21,7 +22,7 @@ _JSON_OBJECT = re.compile(r"""\[*\s*\{\s*["'].*\}\s*\]*""", re.S)
 
 def encode(
     texts: Sequence[str], source: str, place: Callable[[np.ndarray], str]
-) -> tuple[np.ndarray, tuple[str, ...], list[str]]:
+) -> tuple[np.ndarray, tuple[str, ...], list[Note]]:
     """Each row's class, or UNLABELLED; the sorted class names; and notes on what was decided.
 
     Args:
@@ -34,7 +35,7 @@ def encode(
     counts: collections.Counter[str] = collections.Counter()
     for text, count in written.items():
         counts[name_of[text]] += count
-    notes = []
+    notes: list[Note] = []
     if any(text != text.strip() and text.strip() for text in written):
         notes.append("Spaces around labels are ignored.")
     counts.pop("", None)
@@ -82,7 +83,7 @@ def encode_with_truth(
     truths: Sequence[str],
     source: str,
     place: Callable[[np.ndarray], str],
-) -> tuple[np.ndarray, np.ndarray, tuple[str, ...], list[str]]:
+) -> tuple[np.ndarray, np.ndarray, tuple[str, ...], list[Note]]:
     """As `encode`, and also the classes of `truths`: the true labels of the first rows, or none."""
     count = len(texts)
     rows = np.array([row for row, text in enumerate(truths) if text.strip()], int)
@@ -97,7 +98,7 @@ def encode_with_truth(
     return labels[:count], truth, classes, notes
 
 
-def _note_joined(counts: dict[str, int], source: str) -> list[str]:
+def _note_joined(counts: dict[str, int], source: str) -> list[Note]:
     """Labels that a tool has exported whole, and not as one class each."""
     if nested := next(filter(_JSON_OBJECT.fullmatch, counts), None):
         raise InputError(
@@ -119,16 +120,16 @@ def _note_joined(counts: dict[str, int], source: str) -> list[str]:
     return []
 
 
-def several_classes(labels: Sequence[str]) -> str:
+def several_classes(labels: Sequence[str]) -> Caution:
     """The warning for labels that each name more than one class."""
-    return (
-        f"{WARNING}Labels such as {_quoted(labels[:2])} join several classes, and each combination "
+    return Caution(
+        f"Labels such as {_quoted(labels[:2])} join several classes, and each combination "
         "is read as a class of its own. A row can have only one class here, so keep one, or make a "
         "yes-or-no column for each."
     )
 
 
-def _note_misspelt(counts: dict[str, int]) -> list[str]:
+def _note_misspelt(counts: dict[str, int]) -> list[Note]:
     """Rare classes that are spelt almost as a common one is. They stay, as C++ would beside C."""
 
     def letters(name: str) -> str:
@@ -149,8 +150,10 @@ def _note_misspelt(counts: dict[str, int]) -> list[str]:
     if not pairs:
         return []
     return [
-        f"{WARNING}These rare labels are classes of their own, but may be misspelt: "
-        f"{listing(pairs)}. If so, correct them in the file."
+        Caution(
+            f"These rare labels are classes of their own, but may be misspelt: "
+            f"{listing(pairs)}. If so, correct them in the file."
+        )
     ]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Note
 from robust_clip.data import records
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.datasets import arrays
@@ -82,7 +83,7 @@ def read(data: Any, label: str | None, clean_label: str | None, as_given: bool =
     return arrays.read_arrays(_Held(data, as_given), label, clean_label)
 
 
-def read_examples(x: Any, columns: list[str], notes: list[str], as_given: bool = False) -> Any:
+def read_examples(x: Any, columns: list[str], notes: list[Note], as_given: bool = False) -> Any:
     """New examples. For a model of a table, an array holds the columns that it uses, in order."""
     if is_frame(x) and not columns:
         x = np.asarray(x)

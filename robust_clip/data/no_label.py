@@ -4,7 +4,8 @@ import dataclasses
 
 import numpy as np
 
-from robust_clip._src.errors import WARNING, InputError, listing
+from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.labels import UNLABELLED
 from robust_clip.data.names import tidy
@@ -44,8 +45,8 @@ def apply(dataset: Dataset, value: str | None) -> Dataset:
     )
 
 
-def warnings(classes: tuple[str, ...]) -> list[str]:
+def warnings(classes: tuple[str, ...]) -> list[Note]:
     """Beside classes numbered from 0, -1 often means no label. Beside 1 alone it is a class."""
     if USUAL in classes and "0" in classes and all(c == USUAL or c.isdigit() for c in classes):
-        return [f"{WARNING}-1 is read as a class. If it means no label, add --no_label=-1."]
+        return [Caution("-1 is read as a class. If it means no label, add --no_label=-1.")]
     return []

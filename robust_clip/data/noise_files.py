@@ -8,6 +8,7 @@ import numpy as np
 
 from robust_clip import noise
 from robust_clip._src.errors import InputError, listing, suggestion
+from robust_clip._src.notes import Note, about
 from robust_clip.data.dataset import Split
 from robust_clip.data.datasets import arrays
 from robust_clip.data.hints import Hints
@@ -106,7 +107,7 @@ def class_of(text: str, classes: Sequence[str]) -> int:
 
 def read_labels(
     source: str, split: Split, classes: Sequence[str], encoding: str | None = None
-) -> tuple[np.ndarray, list[str]]:
+) -> tuple[np.ndarray, list[Note]]:
     """The label of each row of `split`, from a .npy or a table; and notes on how it was read."""
     path, rows, notes = pathlib.Path(source).expanduser(), None, []
     if not path.is_file():
@@ -121,7 +122,7 @@ def read_labels(
         texts = as_texts(table.columns[column]).tolist()
         if heading := table.find("row"):
             rows = Numerals(table.columns[heading]).read(".")
-        notes = [note if source in note else f"{source}: {note}" for note in table.notes]
+        notes = [about(source, note) for note in table.notes]
     total = split.store.shape[0]
     if rows is None:
         if len(texts) != total:

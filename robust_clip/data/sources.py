@@ -9,6 +9,7 @@ import pathlib
 from typing import Any
 
 from robust_clip._src.errors import InputError, suggestion
+from robust_clip._src.notes import Note
 from robust_clip.data import memory, no_label
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.datasets import arrays, canonical
@@ -99,7 +100,7 @@ def _read(
 
 
 def read_examples(
-    source: Any, data_dir: str | None, encoding: dict[str, Any], notes: list[str], hints: Hints
+    source: Any, data_dir: str | None, encoding: dict[str, Any], notes: list[Note], hints: Hints
 ) -> Any:
     """New examples, which need no labels, for a model with this encoding."""
     columns = [column["name"] for column in encoding.get("columns", ())]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from robust_clip._src.errors import WARNING, InputError, listing
+from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Caution, Note, about
 from robust_clip.data import labels, no_label, sources
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.datasets import arrays, images
@@ -48,7 +49,7 @@ class _Items:
 
     store: Any
     encoding: dict[str, Any]
-    notes: list[str]
+    notes: list[Note]
     ids: tuple[str, Sequence[str]] | None = None
     columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     test: Any = None
@@ -88,7 +89,7 @@ def read(
 
 def _items(path: pathlib.Path, label: str | None, replaced: bool, hints: Hints) -> _Items | None:
     """None if `label` is one name with a colon in it, and no votes have `replaced` it."""
-    kind, names, notes = sources.kind_of(path), label.split(":") if label else [], list[str]()
+    kind, names, notes = sources.kind_of(path), label.split(":") if label else [], list[Note]()
     if kind == "images":
         pictures = images.Pictures(path, images.list_images(path, notes))
         return _Items(pictures, {"kind": kind}, notes, pictures.ids) if replaced else None
@@ -126,14 +127,14 @@ def _header(table: Table, name: str, advice: str) -> str:
 
 
 def _long_table(
-    file: str, size: int, ids: tuple[str, Sequence[str]] | None, hints: Hints, notes: list[str]
+    file: str, size: int, ids: tuple[str, Sequence[str]] | None, hints: Hints, notes: list[Note]
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     path = pathlib.Path(file).expanduser()
     if not path.exists():
         raise InputError(f"--votes={file}: there is no such file.")
     table = table_files.open_table(path, list(_COLUMNS), Hints(hints.encoding, header=True))
     items, annotators, texts = (_column(table, *names) for names in _COLUMNS.items())
-    notes += [note if file in note else f"{file}: {note}" for note in table.notes]
+    notes += [about(file, note) for note in table.notes]
     keys = list(map(tidy, ids[1])) if ids else list(map(str, range(size)))
     row_of = {key: row for row, key in enumerate(keys)}
     if ids and len(row_of) < size:
@@ -155,8 +156,10 @@ def _long_table(
         if not ids and unknown == [str(size)] and "0" not in items:
             raise InputError(f"{file} numbers its items from 1. They must be {named_by}.")
         notes.append(
-            f"{WARNING}Votes on unknown items are left out: {listing(map(repr, unknown))}. "
-            f"Items are {named_by}."
+            Caution(
+                f"Votes on unknown items are left out: {listing(map(repr, unknown))}. "
+                f"Items are {named_by}."
+            )
         )
     known = np.flatnonzero(rows >= 0)
     return rows[known], np.array(annotators)[known], [texts[vote] for vote in known.tolist()]

@@ -6,6 +6,7 @@ import numpy as np
 
 from robust_clip import noise
 from robust_clip._src.errors import Incompatible, InputError
+from robust_clip._src.notes import Note
 from robust_clip._src.randomness import stream
 from robust_clip.data import splits
 from robust_clip.data.dataset import Dataset, Split
@@ -17,7 +18,7 @@ _USUAL_PAIRS = {"mnist": noise.MNIST_PAIRS, "cifar10": noise.CIFAR10_PAIRS}
 
 
 def corrupt(
-    settings: Resolved, dataset: Dataset, clean: Split, notes: list[str]
+    settings: Resolved, dataset: Dataset, clean: Split, notes: list[Note]
 ) -> tuple[Split, np.ndarray]:
     """The examples to train on, with their true labels, and the labels that they are given."""
     size = settings.train_size
@@ -45,7 +46,7 @@ def corrupt(
     return clean.take(rows), _draw(settings, dataset, clean, notes)[rows]
 
 
-def _draw(settings: Resolved, dataset: Dataset, clean: Split, notes: list[str]) -> np.ndarray:
+def _draw(settings: Resolved, dataset: Dataset, clean: Split, notes: list[Note]) -> np.ndarray:
     classes, rate, seed = len(dataset.classes), settings.noise_rate, settings.seed
     if dataset.noisy_labels is not None:
         if rate or settings.noise != "symmetric":

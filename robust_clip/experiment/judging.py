@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from robust_clip._src.errors import InputError, log_notes
+from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Note, log_notes
 from robust_clip.data.dataset import Dataset, Rows, Split
 from robust_clip.data.datasets import arrays
 from robust_clip.data.hints import Hints
@@ -143,7 +144,7 @@ def find(
     train: Split,
     hints: Hints,
     stored: dict[str, Any] | None,
-    notes: list[str],
+    notes: list[Note],
 ) -> Source:
     """Checks the value of --judge, and computes nothing.
 
@@ -176,7 +177,7 @@ def find(
 
     def read() -> Rows:
         if texts is not None:
-            said: list[str] = []
+            said: list[Note] = []
             vectors = embedding.of_texts(texts, encoder, said)
             log_notes(said)
             return vectors

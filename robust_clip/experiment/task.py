@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from robust_clip._src.errors import WARNING, InputError, listing
+from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Caution, Note
 from robust_clip._src.randomness import stream
 from robust_clip.data import records, sources, splits
 from robust_clip.data.dataset import Dataset, Split
@@ -94,7 +95,7 @@ class Task:
     corrupted: np.ndarray
     validation: Split | None
     test: Split
-    notes: tuple[str, ...]
+    notes: tuple[Note, ...]
     knows_truth: bool
     warm_start: WarmStart | None
     access: Access
@@ -160,7 +161,7 @@ class Task:
             "validation_examples": len(self.validation or ()),
             "calibration_examples": len(self.held_out),
             "test_examples": len(self.test),
-            "notes": list(self.notes),
+            "notes": list(map(str, self.notes)),
             "scaling": self.scaling.to_json(),
         }
 
@@ -239,8 +240,10 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
     notes = [*dataset.notes, *defaults.ignored(given, settings)]
     if dataset.perfect:
         notes.append(
-            f"{WARNING}{listing(dataset.perfect, 4)} alone gives nearly every label. If new rows "
-            "will not have it, the scores are too high: name it in --ignore."
+            Caution(
+                f"{listing(dataset.perfect, 4)} alone gives nearly every label. If new rows "
+                "will not have it, the scores are too high: name it in --ignore."
+            )
         )
 
     related = None
@@ -323,7 +326,7 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
 
 
 def _for_calibration(
-    settings: Resolved, train: Split, related: related_rows.Related | None, notes: list[str]
+    settings: Resolved, train: Split, related: related_rows.Related | None, notes: list[Note]
 ) -> tuple[int, ...]:
     groups = related.codes[train.rows] if related else None
     held = calibration.rows_to_hold_out(train.labels, stream(settings.seed, "calibration"), groups)
@@ -374,7 +377,7 @@ def _other_files(given: Config) -> list[str]:
 
 
 def _split(
-    settings: Resolved, dataset: Dataset, related: related_rows.Related | None, notes: list[str]
+    settings: Resolved, dataset: Dataset, related: related_rows.Related | None, notes: list[Note]
 ) -> tuple[Split, Split]:
     clean, test, seed = dataset.train, dataset.test, settings.seed
     if test is None:

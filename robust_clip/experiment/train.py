@@ -8,7 +8,8 @@ import os
 
 import jax
 
-from robust_clip._src.errors import WARNING, InputError, RunError, log_notes
+from robust_clip._src.errors import InputError, RunError
+from robust_clip._src.notes import cautions, log_notes
 from robust_clip._src.settings import as_text
 from robust_clip.data.features import damage
 from robust_clip.experiment import earlier_rules, example_tables, fine_tuning
@@ -176,10 +177,10 @@ def _finish(
         result["warnings"] += task.judged.warnings()
     if damaged := sorted({*task.damaged, *progress.damaged}):
         result["damaged_pictures"] = damaged
-        result["warnings"] += [note.removeprefix(WARNING) for note in damage.warnings(damaged)]
+        result["warnings"] += cautions(damage.warnings(damaged))
     for warning in result["warnings"] if cluster.is_writer() else ():
         _log.warning("Warning: %s", warning)
-    earlier = [note.removeprefix(WARNING) for note in task.notes if note.startswith(WARNING)]
+    earlier = cautions(task.notes)
     result["warnings"] = earlier + result["warnings"]
     if directory:
         if tables:

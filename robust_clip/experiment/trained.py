@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from robust_clip._src.errors import InputError, log_notes
+from robust_clip._src.errors import InputError
+from robust_clip._src.notes import log_notes
 from robust_clip.data.features import pipeline
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.hints import NO_HINTS, Hints

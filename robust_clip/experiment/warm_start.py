@@ -12,7 +12,8 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from robust_clip._src.errors import WARNING, InputError, listing
+from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Caution, Note
 from robust_clip.experiment.own import Own
 from robust_clip.experiment.trained import Run
 from robust_clip.models.model import COLLECTIONS, Weights
@@ -70,7 +71,7 @@ class WarmStart:
             b"".join(x.tobytes() for _, x in sorted(self.arrays.items()))
         ).digest()
 
-    def check(self, shapes: Weights, on_pretrained: bool = False) -> list[str]:
+    def check(self, shapes: Weights, on_pretrained: bool = False) -> list[Note]:
         """A warning of what the saved weights lack, such as a head for other classes.
 
         A pretrained model has weights of its own, so there it is enough that some fit.
@@ -91,7 +92,7 @@ class WarmStart:
             )
         if unused:
             problems.append(f"The model has no place for {listing(unused)} of --init_from.")
-        return [WARNING + " ".join(problems)] if problems else []
+        return [Caution(" ".join(problems))] if problems else []
 
     def __call__(self, fresh: Weights) -> Weights:
         arrays = flatten(fresh)

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from robust_clip._src.errors import WARNING, InputError
+from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data import sources
 from robust_clip.data.hints import Hints
 from robust_clip.data.tables import relabel_workbook, relabelling, table_files
@@ -32,7 +33,7 @@ _FLAGGED_ADVICE = "To go on without the flags, leave out --flagged; or fit the d
 
 def clean(
     workdir: str, output: str, source: str | None, decided: str | None, use_flags: bool
-) -> list[str]:
+) -> list[Note]:
     """Writes the table, and returns what was done in sentences.
 
     Args:
@@ -135,7 +136,7 @@ def _place_flags(
     reviewed: Sequence[Decision],
     index: RowIndex,
     classes: Sequence[str],
-    notes: list[str],
+    notes: list[Note],
 ) -> list[Decision]:
     """The suggestions for rows that nobody has decided, or relabelled since the fit."""
     rows = [decisions.row_of(flag, index) for flag in flags]
@@ -159,7 +160,7 @@ def _write(
     settings: Settings,
     target: storage.Folder,
     access: Access,
-) -> list[str]:
+) -> list[Note]:
     path = pathlib.Path(settings["dataset"]).expanduser()
     # The copy has the table's permissions. A folder's right to be entered is no file's.
     mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
@@ -171,7 +172,7 @@ def _write(
     )
     if labelled.votes or not isinstance(index.examples, Table):
         why = "Votes stay as they were cast" if labelled.votes else "This data is not a table"
-        said = [f"{why}, so only the corrections are written."]
+        said: list[Note] = [f"{why}, so only the corrections are written."]
         in_place = target.suffix.lower() == ".csv"
     else:
         column = labelled.source.encoding["label"]
@@ -179,8 +180,10 @@ def _write(
             content = _rewritten(path, column, index, changes, Hints.of(settings), target.suffix)
         except Unfaithful as reason:
             said = [
-                f"{WARNING}{path} cannot be written back with only its labels changed, because "
-                f"{reason}. Only the corrections are written."
+                Caution(
+                    f"{path} cannot be written back with only its labels changed, because "
+                    f"{reason}. Only the corrections are written."
+                )
             ]
             in_place = False
         else:

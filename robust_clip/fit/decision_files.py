@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from robust_clip._src.errors import WARNING, InputError
+from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data.hints import Hints
 from robust_clip.data.names import fold
 from robust_clip.data.tables import table_files
@@ -32,7 +33,7 @@ def written(label: str) -> str:
 
 def read(
     file: str, id_column: str | None, classes: Sequence[str], encoding: str | None
-) -> tuple[list[Decision], list[str]]:
+) -> tuple[list[Decision], list[Note]]:
     """The lines that decide something, not yet placed; and notes. `id_column` is the data's."""
     path = pathlib.Path(file).expanduser()
     # The page writes UTF-8 with a mark, whatever the encoding of the data.
@@ -41,12 +42,14 @@ def read(
         return [], []
     table = table_files.open_table(path, ["row", "label"], Hints(encoding, header=True))
     lines = [line for line in _lines(table, file, id_column) if fold(line.label) != FILL_IN]
-    notes, blanks = [], sum(not line.label for line in lines)
+    notes, blanks = list[Note](), sum(not line.label for line in lines)
     if blanks and tuple(table.columns) in version3.HEADERS_WHERE_A_BLANK_DROPS:
         notes.append(
-            f"{WARNING}{file} has the header that an earlier release's page wrote, under which a "
-            f"blank label drops its row. Rows dropped so: {blanks:,}. Under any other header, a "
-            "blank decides nothing."
+            Caution(
+                f"{file} has the header that an earlier release's page wrote, under which a "
+                f"blank label drops its row. Rows dropped so: {blanks:,}. Under any other header, "
+                "a blank decides nothing."
+            )
         )
     elif blanks:
         lines = [line for line in lines if line.label]

@@ -3,7 +3,8 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from robust_clip._src.errors import WARNING, InputError, listing, suggestion
+from robust_clip._src.errors import InputError, listing, suggestion
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data.labels import UNLABELLED
 from robust_clip.data.names import fold
 from robust_clip.data.noise_files import class_of
@@ -155,16 +156,16 @@ def by_row(decisions: Iterable[Decision], classes: Sequence[str]) -> dict[int, i
     return {d.row: index[d.label] for d in decisions if d.row is not None}
 
 
-def notes_on_gone(decisions: Iterable[Decision], what: str = "Decisions") -> list[str]:
+def notes_on_gone(decisions: Iterable[Decision], what: str = "Decisions") -> list[Note]:
     gone = [decision for decision in decisions if decision.row is None]
     if not gone:
         return []
+    note = (
+        f"{what} on rows that are no longer in the data are not applied: {len(gone):,} "
+        f"({listing(gone, 5)})."
+    )
     # To delete a row that one has dropped is the expected next step.
-    warning = WARNING if any(decision.label for decision in gone) else ""
-    return [
-        f"{warning}{what} on rows that are no longer in the data are not "
-        f"applied: {len(gone):,} ({listing(gone, 5)})."
-    ]
+    return [Caution(note) if any(decision.label for decision in gone) else note]
 
 
 def _find(decision: Decision, index: RowIndex) -> int | None:

@@ -9,7 +9,8 @@ import time
 
 import numpy as np
 
-from robust_clip._src.errors import InputError, listing, log_notes
+from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import log_notes
 from robust_clip.data import sources
 from robust_clip.fit import decisions, findings, fitted, measuring, rounds, sample, suspects_file
 from robust_clip.fit.decisions import Decision

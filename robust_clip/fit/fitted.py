@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from robust_clip._src.errors import WARNING, listing
+from robust_clip._src.errors import listing
+from robust_clip._src.notes import cautions
 from robust_clip.audit.label_errors import Audit, audit
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.features import grouping
@@ -85,7 +86,7 @@ def judge(
             f"{listing(dataset.perfect, 4)} alone gives nearly every label. If it was made from "
             "the labels, it hides their errors: leave it out with --ignore.",
         )
-    read = [note.removeprefix(WARNING) for note in dataset.notes if note.startswith(WARNING)]
+    read = cautions(dataset.notes)
     numbers = np.arange(len(dataset.classes))
     return dataclasses.replace(found, names=numbers, remarks=(*found.remarks, *read))
 

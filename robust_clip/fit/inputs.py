@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from robust_clip._src.errors import InputError
+from robust_clip._src.notes import stored_notes
 from robust_clip.audit import Consensus, combine_votes
 from robust_clip.data import sources
 from robust_clip.data import votes as vote_files
@@ -173,7 +174,7 @@ def encode(labelled: Labelled, settings: Settings, stored: Record | None) -> Enc
     as_given = dataclasses.replace(source, train=train, noisy_labels=None)
     dataset = pipeline.encode(as_given, _hints(settings), stored, audit=True)
     if stored:  # How each column was taken is said only when the encoding is learnt.
-        notes = tuple(dict.fromkeys([*stored["notes"], *dataset.notes]))
+        notes = tuple(dict.fromkeys([*stored_notes(stored["notes"]), *dataset.notes]))
         dataset = dataclasses.replace(dataset, notes=notes)
     arrays = list(dataset.groups)
     if dataset.weights is not None:

@@ -11,7 +11,8 @@ import pathlib
 import re
 from collections.abc import Sequence
 
-from robust_clip._src.errors import WARNING, InputError
+from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Caution, Note
 from robust_clip.fit import decision_files, decisions, vanished
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.identity import RowIndex
@@ -73,7 +74,7 @@ class News:
 
     files: list[list[Decision]]
     applied: frozenset[str]
-    notes: list[str]
+    notes: list[Note]
 
 
 def advanced(
@@ -82,7 +83,7 @@ def advanced(
     index: RowIndex,
     classes: Sequence[str],
     fitted: Sequence[Decision],
-) -> tuple[Review, list[str]]:
+) -> tuple[Review, list[Note]]:
     """The review once it has taken in the news, with each decision at its row; and notes.
 
     `fitted` has a line for each row of the workdir's last fit, if it has had one.
@@ -97,8 +98,10 @@ def advanced(
         notes += _notes_on_rows(lines, fitted)
     if not fitted and (numbered := sum(map(decisions.is_by_position, lines))):
         notes.append(
-            f"{WARNING}Decisions that name a row only by number: {numbered:,}. They are right only "
-            "if no row has been sorted, added or removed since they were made."
+            Caution(
+                f"Decisions that name a row only by number: {numbered:,}. They are right only "
+                "if no row has been sorted, added or removed since they were made."
+            )
         )
     if index.hidden and not index.shows_ids:
         # No row is left to make such an item anew, and the old one may show a hidden column.
@@ -164,17 +167,19 @@ def _stamped(lines: list[Decision]) -> list[Decision]:
     return [dataclasses.replace(line, stamp=line.stamp or stamp) for line in lines]
 
 
-def _notes_on_changes(lines: list[Decision], review: Review) -> list[str]:
+def _notes_on_changes(lines: list[Decision], review: Review) -> list[Note]:
     """Names the lines that differ from a decision that stands, and says which of the two counts."""
     standing = {d.fingerprint: d.label for d in review.decisions if d.fingerprint}
     differing = [d for d in lines if standing.get(d.fingerprint, d.label) != d.label]
-    notes = []
+    notes: list[Note] = []
     if new := [d.source for d in differing if _mark(d) not in review.applied]:
         notes.append(f"Lines that overrule an earlier decision: {len(new):,} (from {new[0]}).")
     if old := [d.source for d in differing if _mark(d) in review.applied]:
         notes.append(
-            f"{WARNING}Lines that were applied before and overruled since, and so change nothing: "
-            f"{len(old):,} (from {old[0]}). To go back to them, edit {TABLE}."
+            Caution(
+                f"Lines that were applied before and overruled since, and so change nothing: "
+                f"{len(old):,} (from {old[0]}). To go back to them, edit {TABLE}."
+            )
         )
     return notes
 
@@ -193,15 +198,17 @@ def _mark(line: Decision) -> str:
     return hashlib.sha256(act.encode(errors="backslashreplace")).hexdigest()[:16]
 
 
-def _notes_on_rows(lines: Sequence[Decision], fitted: Sequence[Decision]) -> list[str]:
+def _notes_on_rows(lines: Sequence[Decision], fitted: Sequence[Decision]) -> list[Note]:
     """Someone who changes a line's `row` may expect it to mean that row."""
     row_of = {line.fingerprint: line.row for line in fitted if line.fingerprint}
     differ = [d for d in lines if d.row is not None and row_of.get(d.fingerprint, d.row) != d.row]
     if not differ:
         return []
     return [
-        f"{WARNING}Lines whose `row` and fingerprint name different rows of the fit: "
-        f"{len(differ):,} (the first is {differ[0].source}). The fingerprint counts."
+        Caution(
+            f"Lines whose `row` and fingerprint name different rows of the fit: "
+            f"{len(differ):,} (the first is {differ[0].source}). The fingerprint counts."
+        )
     ]
 
 
@@ -214,7 +221,7 @@ def _is_the_table(file: str, directory: RunDirectory) -> bool:
     return on_disk and path.resolve() == (directory.path / TABLE).resolve()
 
 
-def notes_on_newer(file: str | None) -> list[str]:
+def notes_on_newer(file: str | None) -> list[Note]:
     """A browser saves a second decisions.csv as "decisions (1).csv", and leaves the first."""
     if not file or not (path := pathlib.Path(file).expanduser()).is_file():
         return []
@@ -227,7 +234,7 @@ def notes_on_newer(file: str | None) -> list[str]:
     newest = max([path, *copies], key=lambda other: other.stat().st_mtime)
     if newest == path:
         return []
-    return [f"{WARNING}{newest.name!r}, beside {file}, was saved later and is not read."]
+    return [Caution(f"{newest.name!r}, beside {file}, was saved later and is not read.")]
 
 
 def table(review: Review) -> dict[str, str]:

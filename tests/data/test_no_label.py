@@ -12,7 +12,7 @@ X = np.arange(12.0)[:, None]
 
 
 def warnings(dataset):
-    return " ".join(note for note in dataset.notes if note.startswith("Warning"))
+    return " ".join(note for note in map(str, dataset.notes) if note.startswith("Warning"))
 
 
 def test_minus_one_is_a_class_with_a_warning_until_it_is_declared(tmp_path):

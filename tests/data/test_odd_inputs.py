@@ -21,7 +21,7 @@ X = np.arange(48.0).reshape(24, 2)
 
 
 def notes(*arguments):
-    return " ".join(sources.read(*arguments).notes)
+    return " ".join(map(str, sources.read(*arguments).notes))
 
 
 def test_a_word_counts_wherever_it_stands_in_a_text():
@@ -50,7 +50,9 @@ def test_a_tokeniser_gives_the_same_ids_from_the_start_of_a_long_text():
     whole.enable_truncation(12)
     found = tokens.Tokenizer(snapshot, 12, "")([text], said)
     assert found.filled_to(12)[np.arange(1)].tolist() == [whole.encode(text).ids]
-    assert "1 of 1 texts are cut" in said[0] and len(tokens.start_of(text, 12)) < len(text) / 10
+    assert (
+        "1 of 1 texts are cut" in said[0].text and len(tokens.start_of(text, 12)) < len(text) / 10
+    )
 
 
 @pytest.fixture

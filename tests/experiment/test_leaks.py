@@ -39,7 +39,9 @@ def for_fit(frame, stored=None, **hints):
 )
 def test_train_leaves_it_out_and_tests_on_every_class(frame, flags, said):
     ready = task.prepare(Config(dataset=frame, **flags))
-    assert used(ready.dataset) == ["x", "z"] and f"Warning: Column {said}" in " ".join(ready.notes)
+    assert used(ready.dataset) == ["x", "z"] and f"Warning: Column {said}" in " ".join(
+        map(str, ready.notes)
+    )
     assert len(set(ready.test.labels)) == 25 and ready.settings.group == "none"
 
 
@@ -47,8 +49,12 @@ def test_train_names_a_column_that_it_keeps_though_it_gives_nearly_every_label()
     edited = FRAME.assign(code=np.where(np.arange(500) == 0, 1, TRUTH))
     ready = task.prepare(Config(dataset=edited))
     assert used(ready.dataset) == ["x", "z", "code"]
-    assert "Warning: Column 'code' alone gives nearly every label" in " ".join(ready.notes)
-    assert "Warning" not in " ".join(task.prepare(Config(dataset=edited, ignore="code")).notes)
+    assert "Warning: Column 'code' alone gives nearly every label" in " ".join(
+        map(str, ready.notes)
+    )
+    assert "Warning" not in " ".join(
+        map(str, task.prepare(Config(dataset=edited, ignore="code")).notes)
+    )
 
 
 @pytest.mark.parametrize("hints", [{}, {"ignore": "species_id"}, {"id": "species_id"}])

@@ -53,7 +53,7 @@ def straddling(ready):
 )
 def test_related_rows_stay_together_and_that_is_said(dataset, flags, said):
     ready = prepare(dataset, **flags)
-    assert not straddling(ready) and said in " ".join(ready.notes)
+    assert not straddling(ready) and said in " ".join(map(str, ready.notes))
     assert ready.train.example_shape == (8,) and ready.settings.group == flags.get("group", "auto")
     assert straddling(prepare(dataset, **flags | {"group": "none"})) > 30
 
@@ -101,7 +101,7 @@ def test_of_two_columns_that_cross_the_one_that_leaks_counts_unless_the_other_is
     products = [f"item {number}" for number in RANDOM.permutation(240) // 4]
     crossed = table(NOISE, product_id=products, user_id=NAMES)
     ready = prepare(crossed)
-    assert not straddling(ready) and "give --group=product_id" in " ".join(ready.notes)
+    assert not straddling(ready) and "give --group=product_id" in " ".join(map(str, ready.notes))
     ready = prepare(crossed, group="product_id")
     assert not {products[r] for r in ready.train.rows} & {products[r] for r in ready.test.rows}
 

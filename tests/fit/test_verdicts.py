@@ -63,7 +63,7 @@ def test_only_a_recoding_or_the_row_order_is_left_out_as_a_leak():
     for name, frame in (("code", FRAME.assign(code=7 - GIVEN)), ("record", ordered)):
         dataset = encode(frame)
         assert used(dataset) == ["x", "z"] and f"Warning: Column {name!r}" in " ".join(
-            dataset.notes
+            map(str, dataset.notes)
         )
     perfect = encode(
         FRAME.assign(

@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 
 from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Note
 from robust_clip.data import labels as label_texts
 from robust_clip.data import no_label
 from robust_clip.data.dataset import Dataset, Rows, Split, check_decoded_size
@@ -48,7 +49,7 @@ class Arrays:
 
     def __init__(self, path: pathlib.Path, as_given: bool = False) -> None:
         self.path: Any = path
-        self.notes: list[str] = []
+        self.notes: list[Note] = []
         self.encoding: dict[str, Any] = encoding(as_given)
         try:
             files = [p.name for p in path.iterdir()] if path.is_dir() else self._members()
@@ -174,7 +175,7 @@ def _numbers(array: np.ndarray, source: str) -> np.ndarray:
     return array
 
 
-def as_examples(array: np.ndarray, source: str, notes: list[str]) -> np.ndarray:
+def as_examples(array: np.ndarray, source: str, notes: list[Note]) -> np.ndarray:
     """A view as vectors [N, D] or images [N, H, W, C]."""
     if array.dtype.kind not in "biuf":
         raise InputError(f"{source} holds {array.dtype} values; features must be real numbers.")
@@ -194,7 +195,7 @@ def as_examples(array: np.ndarray, source: str, notes: list[str]) -> np.ndarray:
     return array[..., None] if array.ndim in (1, 3) else array
 
 
-def check_values(x: np.ndarray, source: str, notes: list[str]) -> np.ndarray:
+def check_values(x: np.ndarray, source: str, notes: list[Note]) -> np.ndarray:
     if x.dtype.kind == "f" and not np.isfinite(x).all():
         _refuse_infinity(x, np.arange(len(x)), source)
         notes.append(f"{np.isnan(x).sum():,} NaN values of {source} take their feature's mean.")

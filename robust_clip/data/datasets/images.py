@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from robust_clip._src.errors import WARNING, InputError, listing
+from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data import labels as label_texts
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.names import is_hidden
@@ -75,7 +76,7 @@ class Listed(Pictures):
 
 def read_folder(root: pathlib.Path) -> Dataset:
     """Reads CLASS/image, or train/CLASS/image with an optional test/CLASS/image."""
-    notes: list[str] = []
+    notes: list[Note] = []
     roots = _split_folders(root, notes)
     groups = []
     for folder in roots:
@@ -103,7 +104,7 @@ def read_folder(root: pathlib.Path) -> Dataset:
     return Dataset.of(train, labels[:count], classes, notes, {"kind": "images"}, train.ids, test)
 
 
-def _split_folders(root: pathlib.Path, notes: list[str]) -> list[pathlib.Path]:
+def _split_folders(root: pathlib.Path, notes: list[Note]) -> list[pathlib.Path]:
     """The folder that holds the training classes, and any that holds those of the test split."""
 
     def inside(folder: pathlib.Path) -> list[pathlib.Path]:
@@ -129,14 +130,16 @@ def _split_folders(root: pathlib.Path, notes: list[str]) -> list[pathlib.Path]:
     contents = {tuple(p.name for p in inside(folder)) for folder in folders}
     if len(contents) == 1 and len(inner := contents.pop()) > 1:
         notes.append(
-            f"{WARNING}{listing(p.name for p in folders)} are taken as the classes, though each "
-            f"holds the folders {listing(inner)}. If those are the classes, call the outer folders "
-            "train and test."
+            Caution(
+                f"{listing(p.name for p in folders)} are taken as the classes, though each "
+                f"holds the folders {listing(inner)}. If those are the classes, call the outer "
+                "folders train and test."
+            )
         )
     return [root]
 
 
-def list_images(folder: pathlib.Path, notes: list[str]) -> list[pathlib.Path]:
+def list_images(folder: pathlib.Path, notes: list[Note]) -> list[pathlib.Path]:
     """Every image below a folder, sorted. Other visible files are named in a note."""
     # Globbing each entry, and not the folder, follows a class folder that is a link.
     found = [

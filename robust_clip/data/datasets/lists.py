@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Note
 from robust_clip.data import labels as label_texts
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.datasets.images import EXTENSIONS, IMAGE_NAME, Listed
@@ -78,7 +79,7 @@ class Entries(NamedTuple):
 
 def read(lists: str, data_dir: str | None, label: str | None, hints: Hints) -> Dataset:
     """Reads TRAIN or TRAIN:TEST. Paths start from `data_dir`, or else from each list's folder."""
-    notes: list[str] = []
+    notes: list[Note] = []
     splits = [_open(path, data_dir, label or "label", hints, notes) for path in paths(lists)]
     count = len(splits[0].names)
 
@@ -93,7 +94,7 @@ def read(lists: str, data_dir: str | None, label: str | None, hints: Hints) -> D
     return assemble(splits, np.split(labels, [count]), classes, notes + more)
 
 
-def read_examples(lists: str, data_dir: str | None, hints: Hints, notes: list[str]) -> Listed:
+def read_examples(lists: str, data_dir: str | None, hints: Hints, notes: list[Note]) -> Listed:
     """The pictures of the last list. They need no labels."""
     return _open(paths(lists)[-1], data_dir, None, hints, notes).pictures()
 
@@ -102,7 +103,7 @@ def assemble(
     splits: Sequence[Entries],
     labels: Sequence[np.ndarray],
     classes: Sequence[str],
-    notes: Sequence[str] = (),
+    notes: Sequence[Note] = (),
     own_side: int | None = None,
 ) -> Dataset:
     """A data set of a training list and perhaps a test list, with the class of each entry."""
@@ -111,7 +112,7 @@ def assemble(
     return Dataset.of(train, labels[0], tuple(classes), notes, {"kind": "images"}, train.ids, test)
 
 
-def read_lines(path: pathlib.Path, encoding: str | None, notes: list[str]) -> pa.Array:
+def read_lines(path: pathlib.Path, encoding: str | None, notes: list[Note]) -> pa.Array:
     """Each line of a text file, without the spaces around it."""
     text = delimited.decode(str(path), packed.read(path), encoding)
     notes += text.notes
@@ -120,7 +121,7 @@ def read_lines(path: pathlib.Path, encoding: str | None, notes: list[str]) -> pa
 
 
 def open_text(
-    path: pathlib.Path, root: pathlib.Path, notes: list[str], encoding: str | None = None
+    path: pathlib.Path, root: pathlib.Path, notes: list[Note], encoding: str | None = None
 ) -> Entries:
     """Lines such as `images/0/cat.jpg 7`."""
     lines = read_lines(path, encoding, notes)
@@ -156,7 +157,7 @@ def paths(lists: str) -> list[pathlib.Path]:
 
 
 def _open(
-    path: pathlib.Path, data_dir: str | None, label: str | None, hints: Hints, notes: list[str]
+    path: pathlib.Path, data_dir: str | None, label: str | None, hints: Hints, notes: list[Note]
 ) -> Entries:
     root = pathlib.Path(data_dir).expanduser() if data_dir else path.parent
     if path.suffix.lower() in _TABLES:
@@ -169,7 +170,7 @@ def _open(
 
 
 def _open_table(
-    path: pathlib.Path, root: pathlib.Path, label: str | None, hints: Hints, notes: list[str]
+    path: pathlib.Path, root: pathlib.Path, label: str | None, hints: Hints, notes: list[Note]
 ) -> Entries:
     table = table_files.open_table(path, [label or "label"], hints)
 

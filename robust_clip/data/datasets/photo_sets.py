@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Note
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.datasets import images, lists
 from robust_clip.data.datasets.download import cache_folder, local_folder
@@ -71,7 +72,7 @@ def read(name: str, data_dir: str | None) -> Dataset:
 
 def _animal10n(root: pathlib.Path) -> Dataset:
     """Two folders of 64x64 pictures. A file's name begins with its label, as in 3_img_12.jpg."""
-    notes, splits = list[str](), []
+    notes, splits = list[Note](), []
     for folder in (root / "training", root / "testing"):
         files = images.list_images(folder, notes)
         names = pa.array([file.relative_to(root).as_posix() for file in files], pa.large_string())
@@ -83,7 +84,7 @@ def _animal10n(root: pathlib.Path) -> Dataset:
 
 def _clothing1m(root: pathlib.Path) -> Dataset:
     """The million pictures with noisy labels to train on, and the clean test set."""
-    folder, notes = root / "annotations" if (root / "annotations").is_dir() else root, list[str]()
+    folder, notes = root / "annotations" if (root / "annotations").is_dir() else root, list[Note]()
 
     def split(keys_file: str, labels_file: str) -> lists.Entries:
         keys, known = (lists.open_text(folder / n, root, notes) for n in (keys_file, labels_file))
@@ -100,7 +101,7 @@ def _clothing1m(root: pathlib.Path) -> Dataset:
 
 def _webvision(engines: Sequence[str], most_classes: int, root: pathlib.Path) -> Dataset:
     """The first classes that some search engines found, tested on the validation set."""
-    info, notes = root / "info", list[str]()
+    info, notes = root / "info", list[Note]()
     # A line is a WordNet id and several names, as in "n01440764 tench, Tinca tinca".
     classes = [re.split(r"\s*,", line)[0] for line in _names(info / "synsets.txt", notes)]
     parts = [lists.open_text(info / f"train_filelist_{name}.txt", root, notes) for name in engines]
@@ -116,7 +117,7 @@ def _webvision(engines: Sequence[str], most_classes: int, root: pathlib.Path) ->
     return lists.assemble(splits, numbers, classes[:most_classes], notes)
 
 
-def _names(path: pathlib.Path, notes: list[str]) -> list[str]:
+def _names(path: pathlib.Path, notes: list[Note]) -> list[str]:
     return list(filter(None, lists.read_lines(path, None, notes).to_pylist()))
 
 

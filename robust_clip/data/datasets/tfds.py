@@ -15,6 +15,7 @@ from PIL import Image
 from tensorboardX.record_writer import RecordWriter
 
 from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Note
 from robust_clip.data import labels as label_texts
 from robust_clip.data.dataset import Dataset, Rows, Split
 from robust_clip.data.datasets import arrays, pixels
@@ -145,7 +146,7 @@ def _read(builder: Any, label: str | None) -> Dataset:
     if "train" not in info.splits:
         raise InputError(f"{source} has no train split; it has {listing(info.splits)}.")
 
-    notes, resize_to = [], None
+    notes, resize_to = list[Note](), None
     if (
         isinstance(info.features[feature], tfds.features.Image)
         and None in info.features[feature].shape

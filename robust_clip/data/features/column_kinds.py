@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from robust_clip._src.errors import WARNING, listing
+from robust_clip._src.errors import listing
+from robust_clip._src.notes import Caution
 from robust_clip.data.datasets.images import IMAGE_NAME
 from robust_clip.data.features import dates
 from robust_clip.data.names import MISSING, fold, strays, tidy
@@ -44,7 +45,7 @@ def decide(table: Table, name: str, cells: Numerals, mark: str, declared: bool) 
     if numeric and not _is_code(table, name, numbers):
         if len(set(cells.units) & set("$€£¥")) > 1:
             table.notes.append(
-                f"{WARNING}Column {name!r} mixes currencies, which are not converted."
+                Caution(f"Column {name!r} mixes currencies, which are not converted.")
             )
         entry = {"name": name, "type": "number", "gaps": bool(np.isnan(numbers).any())}
         return _idle_numbers(name, numbers) or entry | ({"unit": cells.unit} if cells.unit else {})
@@ -129,9 +130,11 @@ def _dates(table: Table, name: str) -> Column | None:
         return None
     if doubt is not None:
         table.notes.append(
-            f"{WARNING}Column {name!r} does not show whether the day or the month comes first: "
-            f"{column.iloc[doubt]!r} in {table.place([doubt])} is read as "
-            f"{found[doubt]:%d %B %Y}. Save dates as year-month-day to be sure."
+            Caution(
+                f"Column {name!r} does not show whether the day or the month comes first: "
+                f"{column.iloc[doubt]!r} in {table.place([doubt])} is read as "
+                f"{found[doubt]:%d %B %Y}. Save dates as year-month-day to be sure."
+            )
         )
     return {"name": name, "type": "date", "day_first": day_first}
 

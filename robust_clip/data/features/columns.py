@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from robust_clip._src.errors import WARNING, InputError, listing
+from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Caution
 from robust_clip.data.dataset import check_decoded_size
 from robust_clip.data.features import dates
 from robust_clip.data.features.column_kinds import ID_NAME, Column, LeftOut, categories, decide
@@ -112,8 +113,10 @@ def apply(table: Table, encoding: Encoding, new_rows: bool) -> np.ndarray:
             own[np.flatnonzero(codes >= 0), codes[codes >= 0]] = 1
             if unseen and new_rows:
                 table.notes.append(
-                    f"{WARNING}Column {name!r} has categories that the model has not learnt, and "
-                    f"ignores: {listing(map(repr, unseen))}."
+                    Caution(
+                        f"Column {name!r} has categories that the model has not learnt, and "
+                        f"ignores: {listing(map(repr, unseen))}."
+                    )
                 )
         elif kind == "filled":
             own[:, 0] = ~table.numerals(name).blank
@@ -148,7 +151,7 @@ def _unread(table: Table, name: str, what: str, unread: np.ndarray, new_rows: bo
         problem = f"{str(table.columns[name].iloc[rows[0]])[:40]!r} in {table.place(rows)}"
         if new_rows and 2 * rows.size > len(table):
             raise InputError(f"{table.source}: column {name!r} must hold {what}, not {problem}.")
-        table.notes.append(f"{WARNING}Column {name!r} holds {what}; read as missing: {problem}.")
+        table.notes.append(Caution(f"Column {name!r} holds {what}; read as missing: {problem}."))
 
 
 def _summary(columns: list[Column]) -> list[str]:
@@ -185,8 +188,10 @@ def _decimal_mark(table: Table, numerals: dict[str, Numerals], default: str) -> 
         if rows.size and (mark == "," or shown or "," in table.columns[name].iloc[rows[0]]):
             value, other = (cells.values[m][rows[0]] for m in (mark, ".,".replace(mark, "")))
             table.notes.append(
-                f"{WARNING}Column {name!r} is ambiguous: {table.place(rows)} is read as {value:g}, "
-                f"but could be {other:g}. Save it without thousands separators to be sure."
+                Caution(
+                    f"Column {name!r} is ambiguous: {table.place(rows)} is read as {value:g}, "
+                    f"but could be {other:g}. Save it without thousands separators to be sure."
+                )
             )
     return mark
 

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from robust_clip._src.errors import WARNING, InputError, listing, log_notes
+from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Caution, log_notes
 from robust_clip._src.progress_bar import ProgressBar
 from robust_clip.data.datasets.pixels import Range, upright
 from robust_clip.data.features.pictures import Picture, with_picture
@@ -250,7 +251,7 @@ class CroppedRows:
         except Exception as error:  # A damaged file surfaces from Pillow as many types.
             if row not in self.damaged:
                 reason = getattr(error, "strerror", None) or str(error).split(" '")[0]
-                log_notes([f"{WARNING}{picture} cannot be read ({reason}), and is skipped."])
+                log_notes([Caution(f"{picture} cannot be read ({reason}), and is skipped.")])
             self.damaged.add(row)
             return np.full(self.shape[1:], 128, np.uint8)
 

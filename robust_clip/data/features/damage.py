@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from robust_clip._src.errors import WARNING, InputError, listing
+from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.datasets.images import Pictures
 from robust_clip.data.features.crops import Crop, CroppedRows
@@ -64,8 +65,8 @@ def without_damaged(dataset: Dataset) -> Dataset:
     )
 
 
-def warnings(names: Sequence[str]) -> list[str]:
+def warnings(names: Sequence[str]) -> list[Note]:
     """A note that names some damaged pictures, if there are any."""
     shown = ", ".join(names[:5]) + (f" and {len(names) - 5:,} more" if len(names) > 5 else "")
     count = "1 picture" if len(names) == 1 else f"{len(names):,} pictures"
-    return [f"{WARNING}Left out {count} that could not be read: {shown}."] if names else []
+    return [Caution(f"Left out {count} that could not be read: {shown}.")] if names else []

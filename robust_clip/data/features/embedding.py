@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from robust_clip._src.errors import InputError, RunError
+from robust_clip._src.notes import Note
 from robust_clip._src.progress_bar import ProgressBar
 from robust_clip.data.datasets.download import private_cache
 from robust_clip.data.datasets.pixels import Range, to_pixels, upright
@@ -24,7 +25,7 @@ DESCRIPTORS = Encoder(name="none", revision="1")
 
 
 def choose(
-    asked: str, texts: Sequence[str] | None, notes: list[str], hints: Hints = NO_HINTS
+    asked: str, texts: Sequence[str] | None, notes: list[Note], hints: Hints = NO_HINTS
 ) -> Encoder | None:
     """The encoder for these texts, or with None for pictures. Text needs none."""
     what = "pictures" if texts is None else "text"
@@ -50,7 +51,7 @@ def choose(
     return DESCRIPTORS if texts is None else None
 
 
-def of_texts(texts: Sequence[str], encoder: Encoder, notes: list[str]) -> np.ndarray:
+def of_texts(texts: Sequence[str], encoder: Encoder, notes: list[Note]) -> np.ndarray:
     encoders.note_cuts(texts, encoder, notes)
     keys = [hashlib.sha256(text.encode(errors="replace")).digest() for text in texts]
     # Texts of like length waste least on padding.

@@ -7,6 +7,7 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 
 from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Note
 from robust_clip.data.features import jax_encoders, tokens, torch_encoders
 from robust_clip.data.features.crops import Crop
 from robust_clip.data.hints import NO_HINTS, Hints
@@ -60,7 +61,7 @@ def identify(name: str, pictures: bool, hints: Hints = NO_HINTS) -> Encoder:
     return encoder
 
 
-def note_cuts(texts: Sequence[str], encoder: Encoder, notes: list[str]) -> None:
+def note_cuts(texts: Sequence[str], encoder: Encoder, notes: list[Note]) -> None:
     """Says how many of these texts are too long for the encoder."""
     try:
         _tokenizer(_snapshot(encoder), encoder)(texts, notes)

@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from robust_clip._src.errors import WARNING, InputError, listing
+from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.datasets.images import Pictures
 from robust_clip.data.features import column_kinds, columns, roles, tables
@@ -16,7 +17,7 @@ from robust_clip.data.tables.table import Table, as_texts
 
 
 def find(
-    dataset: Dataset, hints: Hints, kind: Literal["text", "picture"], notes: list[str]
+    dataset: Dataset, hints: Hints, kind: Literal["text", "picture"], notes: list[Note]
 ) -> Encoding | None:
     """An encoding that names the columns to read, if this is a table. None if it has no `kind`."""
     table = dataset.train.store
@@ -63,12 +64,12 @@ def ids_of(examples: Any, encoding: Encoding) -> tuple[str, list[str]] | None:
     return name, as_texts(examples.columns[name]).tolist()
 
 
-def texts_of(examples: Any, encoding: Encoding, notes: list[str], source: str) -> list[str]:
+def texts_of(examples: Any, encoding: Encoding, notes: list[Note], source: str) -> list[str]:
     if not isinstance(examples, Table):
         raise InputError(f"{source} does not suit this model, which reads text.")
     texts = tables.texts_of(columns.find(examples, encoding), encoding)
     if blank := [row for row, text in enumerate(texts) if not text.strip()]:
-        notes.append(f"{WARNING}{examples.source} has no text in {examples.place(blank)}.")
+        notes.append(Caution(f"{examples.source} has no text in {examples.place(blank)}."))
     return texts
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Note
 from robust_clip.data.dataset import Dataset, Rows
 from robust_clip.data.features import media, pictures, tokens
 from robust_clip.data.features.columns import Encoding
@@ -17,7 +18,7 @@ from robust_clip.models.pretrained.checkpoint import Checkpoint
 
 def encode(dataset: Dataset, hints: Hints, stored: Encoding | None) -> Dataset:
     """Both splits as the model's inputs, under a new encoding or the one that a run began with."""
-    notes: list[str] = []
+    notes: list[Note] = []
     encoding = stored or dataset.encoding | _learn(dataset, hints, notes)
     origin = encoding["pretrained"]
     notes.append(f"The model is {origin['name']}, revision {origin['revision'][:12]}.")
@@ -38,7 +39,7 @@ def encode(dataset: Dataset, hints: Hints, stored: Encoding | None) -> Dataset:
     )
 
 
-def apply(examples: Any, encoding: Encoding, notes: list[str], source: str) -> Rows:
+def apply(examples: Any, encoding: Encoding, notes: list[Note], source: str) -> Rows:
     """The inputs for a table, for pictures, or for an array of bytes."""
     origin = encoding["pretrained"]
     if "crop" in origin:
@@ -49,7 +50,7 @@ def apply(examples: Any, encoding: Encoding, notes: list[str], source: str) -> R
     return tokenizer(media.texts_of(examples, encoding, notes, source), notes)
 
 
-def _learn(dataset: Dataset, hints: Hints, notes: list[str]) -> Encoding:
+def _learn(dataset: Dataset, hints: Hints, notes: list[Note]) -> Encoding:
     assert hints.pretrained
     snapshot, examples = hub.find(hints.pretrained), dataset.train.store
     is_resnet = resnet.describes(snapshot)

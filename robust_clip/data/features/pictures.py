@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 from PIL import Image
 
-from robust_clip._src.errors import WARNING, InputError
+from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Caution, Note
 from robust_clip._src.progress_bar import ProgressBar
 from robust_clip.data.dataset import check_decoded_size
 from robust_clip.data.datasets.pixels import (
@@ -37,7 +38,7 @@ def read_images(
     return x
 
 
-def survey(files: Sequence[pathlib.Path], notes: list[str]) -> tuple[np.ndarray, Range | None]:
+def survey(files: Sequence[pathlib.Path], notes: list[Note]) -> tuple[np.ndarray, Range | None]:
     """Each image's upright height and width, and the range of those with over 8 bits a sample."""
 
     def measure(image: Image.Image) -> tuple[float, ...]:
@@ -55,13 +56,11 @@ def survey(files: Sequence[pathlib.Path], notes: list[str]) -> tuple[np.ndarray,
     low, high = float(deep.min()), float(deep.max())
     notes.append(f"Images of over 8 bits share one scale, with {low:g} black and {high:g} white.")
     if np.median(np.ptp(deep, axis=1)) < (high - low) / 32:
-        notes.append(
-            f"{WARNING}Most images span under 8 of that scale's 256 levels. Clip outliers."
-        )
+        notes.append(Caution("Most images span under 8 of that scale's 256 levels. Clip outliers."))
     return found[:, :2], (low, high)
 
 
-def depth(pictures: Any, notes: list[str]) -> Range | None:
+def depth(pictures: Any, notes: list[Note]) -> Range | None:
     """The range that `survey` finds among the readable pictures of a list, if it is in memory."""
     sound = list(filter(_opens, pictures)) if isinstance(pictures, list) else []
     return survey(sound, notes)[1] if sound else None
@@ -75,7 +74,7 @@ def _opens(picture: Picture) -> bool:
     return True
 
 
-def common_size(sizes: np.ndarray, notes: list[str]) -> tuple[int, int]:
+def common_size(sizes: np.ndarray, notes: list[Note]) -> tuple[int, int]:
     typical = np.median(sizes, axis=0)
     height, width = (max(1, round(side * min(1, LONGEST_SIDE / typical.max()))) for side in typical)
     if changed := int((sizes != (height, width)).any(1).sum()):

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from robust_clip._src.errors import WARNING, InputError
+from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data import records, sources
 from robust_clip.data.dataset import Dataset, MixedRows, Rows, Split
 from robust_clip.data.datasets import arrays
@@ -42,9 +43,9 @@ def load_features(
     encoding: Encoding,
     example_shape: tuple[int, ...],
     hints: Hints = NO_HINTS,
-) -> tuple[Split, list[str], Ids]:
+) -> tuple[Split, list[Note], Ids]:
     """New examples, encoded as a model's training data was; notes; and any file names."""
-    notes: list[str] = []
+    notes: list[Note] = []
     examples = sources.read_examples(source, data_dir, encoding, notes, hints)
     x = apply(examples, encoding, example_shape, notes, source if isinstance(source, str) else "x")
     split, damaged = damage.readable(Split.whole(x, np.zeros(x.shape[0], np.int32)))
@@ -73,7 +74,7 @@ def encode(
       same_rows: Whether that was of this data set, or of another.
       audit: Whether labels are to be judged, so that groups, and leaks in arrays, are looked for.
     """
-    raw, notes = dataset, list[str]()
+    raw, notes = dataset, list[Note]()
     x, kind = dataset.train.store, dataset.encoding.get("kind")
     if not stored or stored["encoding"].get("kind") != kind:
         stored = None
@@ -122,7 +123,7 @@ def encode(
 
 
 def apply(
-    examples: Any, encoding: Encoding, shape: tuple[int, ...], notes: list[str], source: str
+    examples: Any, encoding: Encoding, shape: tuple[int, ...], notes: list[Note], source: str
 ) -> Rows:
     """The features of a table, of pictures or of arrays, under an encoding already learnt."""
     if "pretrained" in encoding:
@@ -183,7 +184,7 @@ def named_pictures(examples: Any, encoding: Encoding) -> list[pathlib.Path]:
     return [file for file in tables.pictures_of(table, encoding) if file]
 
 
-def _leaks(dataset: Dataset, x: np.ndarray, notes: list[str]) -> tuple[Dataset, list[int]]:
+def _leaks(dataset: Dataset, x: np.ndarray, notes: list[Note]) -> tuple[Dataset, list[int]]:
     """Names the features that predict the labels alone, and gives those that must be left out."""
     from robust_clip.data.features import leaks
 
@@ -191,7 +192,7 @@ def _leaks(dataset: Dataset, x: np.ndarray, notes: list[str]) -> tuple[Dataset, 
     leaking = [index for index, leak in found.items() if leak != leaks.PERFECT]
     leaking = leaking if len(leaking) < x.shape[1] else []
     notes += [
-        f"{WARNING}Feature {index} is {found[index]}, so it is left out." for index in leaking
+        Caution(f"Feature {index} is {found[index]}, so it is left out.") for index in leaking
     ]
     perfect = tuple(f"Feature {index}" for index in found if index not in leaking)
     return dataclasses.replace(dataset, perfect=perfect), leaking
@@ -205,7 +206,7 @@ def _blanked(x: Any, features: list[int]) -> Any:
     )
 
 
-def _learn_pictures(dataset: Dataset, hints: Hints, notes: list[str]) -> tuple[Any, Encoding]:
+def _learn_pictures(dataset: Dataset, hints: Hints, notes: list[Note]) -> tuple[Any, Encoding]:
     """Arrays stay as they are, unless they are pictures and a model is named to encode them."""
     x, asked = dataset.train.store, hints.encoder
     named = asked not in (None, "auto", "none")

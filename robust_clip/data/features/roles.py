@@ -5,7 +5,8 @@ import dataclasses
 import numpy as np
 import pandas as pd
 
-from robust_clip._src.errors import WARNING, InputError, listing
+from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Caution
 from robust_clip.data.features import dates, leaks
 from robust_clip.data.features.column_kinds import LeftOut
 from robust_clip.data.hints import Hints, Names
@@ -83,7 +84,7 @@ def leave_out_leaks(roles: Roles, table: Table, labels: np.ndarray, found: dict[
         else:
             continue
         roles.left_out[name] = why
-        table.notes.append(f"{WARNING}Column {name!r} is {why}, so it is left out.")
+        table.notes.append(Caution(f"Column {name!r} is {why}, so it is left out."))
 
 
 def add_groups(roles: Roles, table: Table, labels: np.ndarray, set_aside: bool = True) -> None:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from robust_clip._src.errors import WARNING, InputError
+from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data.sequences import Sequences
 from robust_clip.models.pretrained.checkpoint import Checkpoint
 from robust_clip.models.pretrained.embeddings import PADDING, Tokens
@@ -102,7 +103,7 @@ class Tokenizer:
         self._name, self.max_length = snapshot.name, max_length
         self._vocabulary = snapshot.read("config.json").get("vocab_size", np.inf)
 
-    def __call__(self, texts: Sequence[str], notes: list[str] | None = None) -> Sequences:
+    def __call__(self, texts: Sequence[str], notes: list[Note] | None = None) -> Sequences:
         """The ids. `notes` is told how many texts were cut."""
         ids, lengths, cut = [], list[int](), 0
         for start in range(0, len(texts), _CHUNK):
@@ -115,11 +116,11 @@ class Tokenizer:
         if values.max(initial=0) >= self._vocabulary:
             raise InputError(f"The tokeniser of {self._name} has more tokens than its weights do.")
         if notes is not None:
-            mark = WARNING if 2 * cut > len(texts) else ""
-            notes.append(
-                f"{mark}{cut:,} of {len(texts):,} texts are cut to {self.max_length} tokens "
+            note = (
+                f"{cut:,} of {len(texts):,} texts are cut to {self.max_length} tokens "
                 "(--max_length)."
             )
+            notes.append(Caution(note) if 2 * cut > len(texts) else note)
         return Sequences.of(values, np.array(lengths), self.max_length, PADDING)
 
     def _prepare(self, text: str) -> str:

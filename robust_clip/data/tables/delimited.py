@@ -13,7 +13,8 @@ from typing import Any
 
 from bs4.dammit import UnicodeDammit
 
-from robust_clip._src.errors import WARNING, InputError
+from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data.tables import table_rows
 from robust_clip.data.tables.table import MAX_TEXT_BYTES, Row
 
@@ -28,7 +29,7 @@ class Text:
     source: str
     content: str
     codec: str
-    notes: list[str]
+    notes: list[Note]
 
 
 def decode(source: str, data: bytes, encoding: str | None, quotes: bool = True) -> Text:
@@ -48,7 +49,7 @@ def decode(source: str, data: bytes, encoding: str | None, quotes: bool = True) 
         content, codec = found.unicode_markup or "", found.original_encoding or tried[0]
     if re.search("[\x00-\x08\x0e-\x19]", content[:65536]):
         raise InputError(f"{source} is not a text table, JSON Lines, Parquet, xlsx or npz file.")
-    notes = []
+    notes: list[Note] = []
     if not encoding and not codec.startswith("utf"):
         words = re.finditer(r"\w{,20}[^\x00-\x7f][^\s,;|\"]{,20}", content[: 2**22])
         shown = list(dict.fromkeys(word[0] for word in itertools.islice(words, 1000)))
@@ -56,8 +57,10 @@ def decode(source: str, data: bytes, encoding: str | None, quotes: bool = True) 
         shown.sort(key=str.isalpha)
         gives = f", which gives {', '.join(map(repr, shown[:4]))}" if quotes else ""
         notes.append(
-            f"{WARNING}{source} is not Unicode, so it is read as {codec}{gives}. If any of that is "
-            "garbled, name the file's encoding, as in --encoding=cp1251, or save it as UTF-8."
+            Caution(
+                f"{source} is not Unicode, so it is read as {codec}{gives}. If any of that is "
+                "garbled, name the file's encoding, as in --encoding=cp1251, or save it as UTF-8."
+            )
         )
     return Text(source, content.lstrip("\ufeff"), codec, notes)
 
@@ -140,8 +143,10 @@ def _rows(
         if stray:
             if not strays:
                 text.notes.append(
-                    f"{WARNING}Line {line} is a whole row, but has a quote that does not close "
-                    "there. Such quotes are read as ordinary characters."
+                    Caution(
+                        f"Line {line} is a whole row, but has a quote that does not close "
+                        "there. Such quotes are read as ordinary characters."
+                    )
                 )
             again.extendleft(reversed(taken[1:]))
             cells, strays, reader = _literal(taken[0], delimiter), strays + 1, None

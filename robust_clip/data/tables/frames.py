@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Note
 from robust_clip.data.tables.table import Table, cell_text, check_size, name_columns, text_series
 
 
@@ -22,7 +23,7 @@ def from_frame(source: str, frame: Any, expected: Collection[str] = ()) -> Table
     if frame.empty:
         raise InputError(f"{source} has no rows, or no columns.")
     header: list[str] = []
-    columns, notes, categories, texts = [], list[str](), set(), set()
+    columns, notes, categories, texts = [], list[Note](), set(), set()
     lists: dict[str, list[str]] = {}
     for name, column in frame.reset_index(drop=True).items():
         if name in expected and column.dtype == object:
@@ -49,7 +50,7 @@ def _first_list(column: pd.Series) -> list[str]:
 
 
 def _parts(
-    source: str, name: str, column: pd.Series, notes: list[str]
+    source: str, name: str, column: pd.Series, notes: list[Note]
 ) -> Iterator[tuple[str, pd.Series]]:
     first = column.iloc[column.notna().argmax()]
     if isinstance(first, dict):

@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from robust_clip._src.errors import InputError, listing, suggestion
+from robust_clip._src.notes import Note
 from robust_clip.data import labels as label_texts
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.names import fold
@@ -48,7 +49,7 @@ class Table:
     source: str
     columns: dict[str, pd.Series]
     lines: np.ndarray | None = None
-    notes: list[str] = dataclasses.field(default_factory=list)
+    notes: list[Note] = dataclasses.field(default_factory=list)
     delimiter: str | None = None
     rows: np.ndarray | None = None
     categories: set[str] = dataclasses.field(default_factory=set)
@@ -197,7 +198,7 @@ def name_columns(
     header: list[str],
     columns: list[pd.Series],
     expected: Iterable[str],
-    notes: list[str],
+    notes: list[Note],
 ) -> tuple[dict[str, pd.Series], dict[str, int]]:
     """The columns by name, and the place of each."""
     named: dict[str, pd.Series] = {}

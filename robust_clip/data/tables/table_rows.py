@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Note
 from robust_clip.data.names import MISSING, fold
 from robust_clip.data.tables.numerals import Numerals
 from robust_clip.data.tables.table import Row, Table, check_size, name_columns, text_series
@@ -47,7 +48,7 @@ def from_rows(
     if len(top) < (1 if has_header is False else 2):
         raise InputError(f"{source} has no data: it needs a header and at least one row below it.")
     start, _ = find_header(top, () if has_header is False else expected)
-    notes, (header_line, header) = [], top[start]
+    notes, (header_line, header) = list[Note](), top[start]
     first = top[0 if len(top[0][1]) == len(header) else start]
     if has_header is None and _is_data(first, top, set(expected)):
         raise InputError(

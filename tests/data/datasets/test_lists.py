@@ -208,7 +208,7 @@ def test_an_accelerator_and_mixup_skip_the_same_pictures(damaged, monkeypatch):
 def test_an_encoder_gets_only_the_sound_pictures(damaged):
     dataset = pipeline.load(damaged["dataset"], hints=Hints(encoder="none"))
     assert (len(dataset.train), len(dataset.test)) == (17, 7) and "3.jpg" not in dataset.ids[1]
-    assert any("Left out 4 pictures" in note for note in dataset.notes)
+    assert any("Left out 4 pictures" in str(note) for note in dataset.notes)
 
 
 def test_a_folder_streams_at_a_given_size_and_skips_too(tmp_path):

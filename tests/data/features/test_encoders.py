@@ -19,7 +19,7 @@ def _own_cache(monkeypatch, tmp_path):
 def embed(folder, texts=tiny.TEXTS, **hints):
     notes = []
     encoder = embedding.choose(str(folder), texts, notes, Hints(**hints))
-    return embedding.of_texts(texts, encoder, notes), " ".join(notes)
+    return embedding.of_texts(texts, encoder, notes), " ".join(map(str, notes))
 
 
 def test_text_is_pooled_as_sentence_transformers_does_and_cuts_are_counted():

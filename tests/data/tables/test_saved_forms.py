@@ -48,7 +48,7 @@ def read(tmp_path):
 
 
 def warnings_of(dataset):
-    return " ".join(note for note in dataset.notes if note.startswith("Warning"))
+    return " ".join(note for note in map(str, dataset.notes) if note.startswith("Warning"))
 
 
 def packed(**members):
@@ -167,7 +167,7 @@ def test_units_currencies_and_times_are_numbers(read, form, scale):
 
 def test_units_are_never_mixed_silently(read, tmp_path):
     mixed = read(FRAME.assign(q=[f"{n} {'kg' if n % 2 else 'lb'}" for n in range(N)]))
-    assert "mixed units (lb, kg): 'q'" in " ".join(mixed.notes)
+    assert "mixed units (lb, kg): 'q'" in " ".join(map(str, mixed.notes))
     encoding = read(UNSORTED.assign(q=[f"{n * n} kg" for n in range(N)])).encoding
     (tmp_path / "new").write_text("a,q\n1,4 lb\n")
     with pytest.raises(InputError, match="numbers in kg, not '4 lb'"):

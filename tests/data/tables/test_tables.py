@@ -94,12 +94,12 @@ def test_grouped_numbers_round_trip(cents, marks):
 def test_an_ambiguous_number_is_settled_by_other_columns_or_named(read):
     settled = read("a;b;label\n1.234;0,5;x\n950;1,5;y\n")
     assert settled.train.store[:, 0].tolist() == [1234, 950]
-    assert "is read as 1234, but could be 1.234" in read('a,label\n"1,234",x\n950,y\n').notes[0]
+    assert "is read as 1234, but could be 1.234" in str(read('a,label\n"1,234",x\n950,y\n').notes)
 
 
 def test_blank_and_na_labels_gaps_and_a_constant_column_are_all_reported(read):
     dataset = read("a,b,label\n1,7,cat\n,7,dog\n3,7,\n4,7,NA\n5,7,cat\n")
-    notes = " ".join(dataset.notes)
+    notes = " ".join(map(str, dataset.notes))
     assert (dataset.classes, dataset.train.rows.tolist()) == (("NA", "cat", "dog"), [0, 1, 3, 4])
     for said in (
         "no label: row 2 (line 4)",
@@ -125,7 +125,7 @@ def test_each_column_is_named_with_how_it_was_taken_and_a_slip_is_reported(read)
         for i in range(30)
     ]
     dataset = read("\n".join(["customer_id,comment,when,x,label", *rows]))
-    notes = " ".join(dataset.notes)
+    notes = " ".join(map(str, dataset.notes))
     assert [column["name"] for column in dataset.encoding["columns"]] == ["when", "x"]
     assert dataset.ids[0] == "customer_id" and dataset.ids[1][7] == "007"
     for said in ("ids: 'customer_id'", "free text: 'comment'", "Dates: 'when'", "'1O' in row 3"):
@@ -168,7 +168,7 @@ def test_new_rows_may_have_reordered_extra_and_recased_columns_and_new_categorie
     path.write_text("TOWN;extra;size\nRome;x;1,5\noslo;y;\n")
     split, notes, _ = load_features(str(path), None, encoding, (5,))
     assert_array_equal(split.store, [[1.5, 0, 0, 0, 0], [np.nan, 1, 0, 1, 0]])
-    assert "'Rome'" in " ".join(notes)
+    assert "'Rome'" in " ".join(map(str, notes))
     path.write_text("town,extra\nOslo,1\n")
     with pytest.raises(InputError, match="no column 'size'"):
         load_features(str(path), None, encoding, (5,))
