@@ -9,10 +9,18 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from robust_clip._src.numerics import Elementwise, divide_or_zero, total, value_and_slope, widen
+from robust_clip._src.numerics import (
+    AxisName,
+    Elementwise,
+    divide_or_zero,
+    total,
+    value_and_slope,
+    widen,
+)
 
 _REMEDY = (
     "Pass it straight to an optax chain whose first stage is rc.cl_clip, rc.l_clip or "
@@ -48,7 +56,7 @@ class FactoredGrad(metaclass=_NamesTheRemedy):
         pullback: Callable[[jax.Array], Any],
         shares: jax.Array,
         classes: jax.Array | None,
-        axis_name: Any,
+        axis_name: AxisName,
     ) -> None:
         self._loss = loss
         self._margins = margins
@@ -83,7 +91,7 @@ def value_and_factored_grad(
     weights: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     has_aux: bool = False,
-    axis_name: Any = None,
+    axis_name: AxisName = None,
 ) -> Callable[..., tuple[Any, FactoredGrad]]:
     """Like `jax.value_and_grad` of mean(loss(margin_fn(params))), stopping short at eq. 3.
 
@@ -122,30 +130,45 @@ def value_and_factored_grad(
             return widen(margins), aux
 
         margins, model_pullback, aux = jax.vjp(forward, params, has_aux=True)
-        shares = _shares(weights, margins, axis_name)
-        counted = shares != 0
-        margins = jnp.where(counted, margins, 0)
-        values, slopes = value_and_slope(loss, margins)
-
-        def mean(x: jax.Array) -> jax.Array:
-            return total(jnp.where(counted, shares * x, 0).sum(), axis_name)
-
-        def pullback(clipped_slopes: jax.Array) -> Any:
-            # Through the psum and then a pmean: this is right whether or not the transformation
-            # in force already sums the gradients of replicated parameters, as shard_map does.
-            per_margin = jax.grad(mean)(margins)
-            (grads,) = model_pullback(jnp.where(counted, per_margin * clipped_slopes, 0))
-            return grads if axis_name is None else _pmean(grads, axis_name)
-
-        value = mean(values)
-        classes = None if labels is None else _classes(labels, margins)
-        grads = FactoredGrad(loss, margins, slopes, mean, pullback, shares, classes, axis_name)
+        value, grads = factor(
+            loss, margins, model_pullback, weights=weights, labels=labels, axis_name=axis_name
+        )
         return ((value, aux) if has_aux else value), grads
 
     return evaluate
 
 
-def _shares(weights: ArrayLike | None, margins: jax.Array, axis_name: Any) -> jax.Array:
+def factor(
+    loss: Elementwise,
+    margins: jax.Array,
+    model_pullback: Callable[[jax.Array], tuple[optax.Updates]],
+    *,
+    weights: ArrayLike | None,
+    labels: ArrayLike | None,
+    axis_name: AxisName,
+) -> tuple[jax.Array, FactoredGrad]:
+    """The mean loss of these margins and its factored gradient, given the model's backward pass."""
+    shares = _shares(weights, margins, axis_name)
+    counted = shares != 0
+    margins = jnp.where(counted, margins, 0)
+    values, slopes = value_and_slope(loss, margins)
+
+    def mean(x: jax.Array) -> jax.Array:
+        return total(jnp.where(counted, shares * x, 0).sum(), axis_name)
+
+    def pullback(clipped_slopes: jax.Array) -> Any:
+        # Through the psum and then a pmean: this is right whether or not the transformation
+        # in force already sums the gradients of replicated parameters, as shard_map does.
+        per_margin = jax.grad(mean)(margins)
+        (grads,) = model_pullback(jnp.where(counted, per_margin * clipped_slopes, 0))
+        return grads if axis_name is None else _pmean(grads, axis_name)
+
+    value = mean(values)
+    classes = None if labels is None else _classes(labels, margins)
+    return value, FactoredGrad(loss, margins, slopes, mean, pullback, shares, classes, axis_name)
+
+
+def _shares(weights: ArrayLike | None, margins: jax.Array, axis_name: AxisName) -> jax.Array:
     """Each margin's share of the mean, over all devices."""
     if weights is None:
         return jnp.full_like(margins, 1 / max(total(margins.size, axis_name), 1))
@@ -168,7 +191,7 @@ def _classes(labels: ArrayLike, margins: jax.Array) -> jax.Array:
     return jnp.where(classes == labels, classes, -2)  # A fraction is of no class.
 
 
-def _pmean(grads: Any, axis_name: Any) -> Any:
+def _pmean(grads: optax.Updates, axis_name: AxisName) -> optax.Updates:
     if jax.default_backend() != "cpu":
         return jax.lax.pmean(grads, axis_name)
     # CPU devices meet once per array, which costs a small model a tenth of its step.

@@ -51,11 +51,11 @@ class Supervised:
             if labels is not None:
                 return self.loss(logits, labels)
             every = jnp.broadcast_to(jnp.arange(logits.shape[-1]), logits.shape)
-            return jax.vmap(self.loss, (None, 1), 1)(logits, every)
+            return jax.vmap(self.loss, (None, -1), -1)(logits, every)
         if labels is None:
             return class_margins(logits)
         if logits.shape[-1] == 2:  # The same value, without an exponential.
-            return binary_margin(logits[:, 1] - logits[:, 0], labels)
+            return binary_margin(logits[..., 1] - logits[..., 0], labels)
         return margin(logits, labels)
 
     @property
