@@ -82,7 +82,7 @@ setuptools.setup(
             "tensorboard",
         ],
         "lint": ["import-linter", "mypy", "pre-commit", "ruff"],
-        "docs": ["jupytext", "mkdocs>=1.6,<2", "mkdocs-material", "mkdocstrings[python]"],
+        "docs": ["jupytext", "mkdocstrings[python]>=1.0", "zensical>=0.1.6,<0.2"],
     },
     entry_points={"console_scripts": ["robust-clip = robust_clip.cli.main:main"]},
 )
