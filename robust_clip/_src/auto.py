@@ -13,7 +13,7 @@ from robust_clip._src.clipping import clip_slopes, link_of
 from robust_clip._src.factored import FactoredGrad
 from robust_clip._src.margins import is_class
 from robust_clip._src.numerics import value_and_slope
-from robust_clip._src.tau_rule import DEFAULT_RULE, ClassClipState, TauRule, Terms
+from robust_clip._src.tau_rule import DEFAULT_RULE, ClassClipState, Observed, TauRule
 
 if TYPE_CHECKING:
     import optax
@@ -52,16 +52,18 @@ def auto_cl_clip(
         logits = None
         if num_classes > 2 and rule.counts_disputes:
             logits = _checked(extra.get("logits"), updates._margins.shape, num_classes)
-        terms = Terms(updates._margins, link(updates._margins), classes, updates._shares, logits)
+        observed = Observed(
+            updates._margins, link(updates._margins), classes, updates._shares, logits
+        )
         # A state from `upgrade_state` may not have known how many classes there are.
         state = state._replace(
             class_sum=jnp.broadcast_to(state.class_sum, num_classes),
             class_square=jnp.broadcast_to(state.class_square, num_classes),
         )
-        state = rule.weigh(state, terms, updates._axis_name)[1]
+        state = rule.weigh(state, observed, updates._axis_name)[1]
         grads, clipped = clip_slopes(updates, slope_bounds(updates, state))
         # A bad label's margin is NaN, but its gradient would be 0 and go unnoticed.
-        spoilt = updates._mean(jnp.isnan(terms.log_p) | ~is_class(classes, num_classes)) > 0
+        spoilt = updates._mean(jnp.isnan(observed.log_p) | ~is_class(classes, num_classes)) > 0
         grads = jax.tree.map(lambda leaf: jnp.where(spoilt, jnp.nan, leaf), grads)
         return grads, state._replace(clipped=clipped.astype(jnp.float32))
 

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from robust_clip._src import tau_rule
 from robust_clip._src.margins import check_logits, class_margins, is_class, log_probability, margin
 from robust_clip._src.numerics import AxisName, widen
-from robust_clip._src.tau_rule import DEFAULT_RULE, ClassClipState, TauRule, Terms
+from robust_clip._src.tau_rule import DEFAULT_RULE, ClassClipState, Observed, TauRule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,8 +41,8 @@ class _Softmax:
             targets = _shares(labels, weights[..., None])
             margins = class_margins(jnp.where(weights[..., None] != 0, logits, 0))
             classes = jnp.broadcast_to(jnp.arange(self.num_classes), logits.shape)
-            terms = _terms(margins, classes, targets, logits)
-            losses, state = _clipped(self.rule, state, terms, axis_name)
+            observed = _observed(margins, classes, targets, logits)
+            losses, state = _clipped(self.rule, state, observed, axis_name)
             return _loud(losses.sum(-1), logits), state
         logits, labels = check_logits(logits, labels)
         if ignore_label is not None:
@@ -54,8 +54,8 @@ class _Softmax:
         # Of many classes, the rule needs a margin only to tell whether its label is the top one.
         rough = log_p - jnp.log(-jnp.expm1(log_p))
         margins = margin(logits, labels) if self.num_classes == 2 else rough
-        terms = Terms(margins, jnp.where(weights != 0, log_p, 0), labels, weights, logits)
-        losses, state = _clipped(self.rule, state, terms, axis_name)
+        observed = Observed(margins, jnp.where(weights != 0, log_p, 0), labels, weights, logits)
+        losses, state = _clipped(self.rule, state, observed, axis_name)
         return _loud(losses, own[..., None]), state
 
 
@@ -90,8 +90,8 @@ class _Sigmoid:
         margins = jnp.where(weights != 0, logits, 0)[..., None] * jnp.array([-1, 1])
         classes = jnp.arange(2 * self.num_heads).reshape((-1, 2) if several else 2)
         classes = jnp.broadcast_to(classes, margins.shape)
-        terms = _terms(margins, classes, targets, None)
-        losses, state = _clipped(self.rule, state, terms, axis_name)
+        observed = _observed(margins, classes, targets, None)
+        losses, state = _clipped(self.rule, state, observed, axis_name)
         return _loud(losses.sum(-1), logits[..., None]), state
 
 
@@ -144,20 +144,20 @@ def _shares(labels: jax.Array, weights: jax.Array) -> jax.Array:
     return jnp.where(weights == 0, 0, weights * jnp.where(valid, labels, jnp.nan))
 
 
-def _terms(
+def _observed(
     margins: jax.Array, classes: jax.Array, shares: jax.Array, logits: jax.Array | None
-) -> Terms:
+) -> Observed:
     margins = jnp.where(shares != 0, margins, 0)
-    return Terms(margins, jax.nn.log_sigmoid(margins), classes, shares, logits)
+    return Observed(margins, jax.nn.log_sigmoid(margins), classes, shares, logits)
 
 
 def _clipped(
-    rule: TauRule, state: ClassClipState, terms: Terms, axis_name: AxisName
+    rule: TauRule, state: ClassClipState, observed: Observed, axis_name: AxisName
 ) -> tuple[jax.Array, ClassClipState]:
-    is_bad = jnp.isnan(terms.weights)
-    weights = jnp.where(is_bad, 0, terms.weights)
-    caps, state = rule.weigh(state, terms._replace(weights=weights), axis_name)
-    losses = -weights * _scale_gradient(terms.log_p, jnp.minimum(caps, 1))
+    is_bad = jnp.isnan(observed.weights)
+    weights = jnp.where(is_bad, 0, observed.weights)
+    caps, state = rule.weigh(state, observed._replace(weights=weights), axis_name)
+    losses = -weights * _scale_gradient(observed.log_p, jnp.minimum(caps, 1))
     # Added, since a NaN factor would spoil the gradient even where the caller masks the loss.
     return losses + jnp.where(is_bad, jnp.nan, 0), state
 

@@ -57,7 +57,7 @@ class ClassClipState(NamedTuple):
     log_likelihood: jax.Array
 
 
-class Terms(NamedTuple):
+class Observed(NamedTuple):
     """One batch as the rule sees it. The first four have one shape.
 
     Attributes:
@@ -129,17 +129,17 @@ class TauRule:
         return self.window / (count + self.window)
 
     def weigh(
-        self, state: ClassClipState, terms: Terms, axis_name: AxisName = None
+        self, state: ClassClipState, observed: Observed, axis_name: AxisName = None
     ) -> tuple[jax.Array, ClassClipState]:
         """Takes in a batch, but for labels that are NaN or of no class, and gives its `caps`."""
-        terms = jax.lax.stop_gradient(terms)
-        usable = is_class(terms.classes, len(state.class_sum)) & ~jnp.isnan(terms.log_p)
-        weights = jnp.where(usable, terms.weights, 0).astype(jnp.float32)
+        observed = jax.lax.stop_gradient(observed)
+        usable = is_class(observed.classes, len(state.class_sum)) & ~jnp.isnan(observed.log_p)
+        weights = jnp.where(usable, observed.weights, 0).astype(jnp.float32)
         rate = jnp.float32(self.rate(state.step.astype(jnp.float32)))
-        state = self._observe(state, terms._replace(weights=weights), rate, axis_name)
-        limits = _powers(state, terms.log_p, terms.classes)
+        state = self._observe(state, observed._replace(weights=weights), rate, axis_name)
+        limits = _powers(state, observed.log_p, observed.classes)
         kept = jnp.minimum(limits, 1)
-        measures = 1, 1 - kept, kept < 1 - 1e-5, kept * -jnp.expm1(terms.log_p)
+        measures = 1, 1 - kept, kept < 1 - 1e-5, kept * -jnp.expm1(observed.log_p)
         sums = jnp.stack([jnp.where(usable, weights * x, 0).sum() for x in measures])
         sums = total(sums.astype(jnp.float32), axis_name)
         is_empty, (muted, clipped, pull) = sums[0] == 0, divide_or_zero(sums[1:], sums[0])
@@ -153,9 +153,9 @@ class TauRule:
         return limits + state.floor, state
 
     def _observe(
-        self, state: ClassClipState, terms: Terms, rate: jax.Array, axis_name: AxisName
+        self, state: ClassClipState, observed: Observed, rate: jax.Array, axis_name: AxisName
     ) -> ClassClipState:
-        sums = *_sums(terms, len(state.class_sum)), self._evidence(terms)
+        sums = *_sums(observed, len(state.class_sum)), self._evidence(observed)
         weight, square_weight, sum_p, sum_square, evidence = total(sums, axis_name)
         # Weights come in any unit, so a batch's evidence is scaled to its effective size.
         evidence *= divide_or_zero(weight, square_weight)
@@ -171,7 +171,7 @@ class TauRule:
             log_knee = jnp.clip(log_knee + self.gain * (allowed - state.muted), _LOWEST_LOG_KNEE, 0)
         power = 1.0 if self.steepness is None else self.steepness * jnp.sqrt(disputed)
         tau = divide_or_zero(class_sum.sum(), class_square.sum()) * jnp.exp(-log_knee)
-        observed = state._replace(
+        updated = state._replace(
             tau=jnp.where(class_square.sum() > 0, tau, state.tau),
             disputed=disputed,
             log_knee=log_knee,
@@ -183,17 +183,17 @@ class TauRule:
         )
         # A batch that is all padding, or NaN, tells nothing.
         state = jax.tree.map(
-            lambda new, old: jnp.where(weight > 0, new, old).astype(old.dtype), observed, state
+            lambda new, old: jnp.where(weight > 0, new, old).astype(old.dtype), updated, state
         )
         return state._replace(step=state.step + (state.step < jnp.iinfo(jnp.int32).max))
 
-    def _evidence(self, terms: Terms) -> jax.Array:
+    def _evidence(self, observed: Observed) -> jax.Array:
         if not self.counts_disputes:
             return jnp.zeros((), jnp.float32)
-        margins = jnp.where(terms.weights != 0, terms.margins, 0)
-        if terms.logits is None or terms.logits.shape[-1] == 2:
-            return disputes.of_margins(margins, terms.weights)
-        return disputes.of_logits(terms.logits, margins, terms.weights)
+        margins = jnp.where(observed.weights != 0, observed.margins, 0)
+        if observed.logits is None or observed.logits.shape[-1] == 2:
+            return disputes.of_margins(margins, observed.weights)
+        return disputes.of_logits(observed.logits, margins, observed.weights)
 
 
 DEFAULT_RULE = TauRule()
@@ -248,10 +248,10 @@ def check_count(count: int, name: str, least: int) -> int:
     return int(count)
 
 
-def _sums(terms: Terms, num_classes: int) -> tuple[jax.Array, ...]:
+def _sums(observed: Observed, num_classes: int) -> tuple[jax.Array, ...]:
     """Those of the weight and its square; and by class, of the weight times p and p squared."""
     log_p, classes, weights = (
-        replicated(x).ravel() for x in (terms.log_p, terms.classes, terms.weights)
+        replicated(x).ravel() for x in (observed.log_p, observed.classes, observed.weights)
     )
     p = jnp.where(weights != 0, jnp.exp(log_p), 0).astype(jnp.float32)
     by_class = (jax.ops.segment_sum(weights * p**n, classes, num_classes) for n in (1, 2))

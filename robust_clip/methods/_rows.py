@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from robust_clip._src.margins import is_class, margin
-from robust_clip._src.tau_rule import ClassClipState, TauRule, Terms
+from robust_clip._src.tau_rule import ClassClipState, Observed, TauRule
 from robust_clip.methods._protocol import Batch
 
 
@@ -20,8 +20,8 @@ def clip_weights(
 ) -> tuple[jax.Array, ClassClipState]:
     """Each label's weight under the automatic tau, and the state after the `counted` rows."""
     margins = margin(logits, labels)
-    terms = Terms(margins, jax.nn.log_sigmoid(margins), labels, counted, logits)
-    caps, state = rule.weigh(state, terms)
+    observed = Observed(margins, jax.nn.log_sigmoid(margins), labels, counted, logits)
+    caps, state = rule.weigh(state, observed)
     return caps.clip(max=1), state
 
 
