@@ -19,7 +19,6 @@ from robust_clip.models.model import Inputs, Tree
 from robust_clip.training import devices, feed, step
 from robust_clip.training.job import Job
 from robust_clip.training.program import DeviceBatch, Program, TrainState
-from robust_clip.training.progress import Observer
 
 # How many calls an accelerator is given in a row. Between two such bursts it waits for the host,
 # and only there can a run be saved, since each call overwrites the state that it is given.
@@ -106,7 +105,7 @@ def of_job(
     program: Program,
     state: TrainState,
     first: int,
-    observer: Observer,
+    stop_signal: Callable[[], int],
     end_epoch: Callable[[TrainState, int], TrainState],
 ) -> Iterator[Burst]:
     """The run from step `first` on. A burst never passes the end of an epoch."""
@@ -117,9 +116,7 @@ def of_job(
         stack = (
             (_with_length(batches, count), None) if is_accelerator else (batches, _on_all(count))
         )
-        state, sums, signal = _in_place(
-            state, program, *stack, _on_all(observer.signal()), features
-        )
+        state, sums, signal = _in_place(state, program, *stack, _on_all(stop_signal()), features)
         steps_done += count
         tallies.append(sums)
         signals.append(signal)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from robust_clip.data.dataset import Split
 from robust_clip.models.model import Inputs, Weights
 from robust_clip.training import calibration, classifier, devices
 from robust_clip.training.job import Job
-from robust_clip.training.progress import Record
 
 
 def scores(logits: np.ndarray, labels: np.ndarray, prefix: str) -> dict[str, float]:
@@ -86,7 +86,7 @@ class Evaluator:
         return found
 
 
-def by_class(predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> Record:
+def by_class(predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
     """Each class's recall on the test set, and a warning for any class that is lost."""
     present = np.bincount(labels, minlength=len(classes)).tolist()
     right = np.bincount(labels, predicted == labels, len(classes)).tolist()

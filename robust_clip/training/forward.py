@@ -1,16 +1,18 @@
 """From the parameters to one term for each example, for each of the three kinds of method."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from robust_clip._src.margins import per_class
+from robust_clip._src.risks import gather
 from robust_clip.methods._protocol import Batch, MarginMethod, ModelMethod, calls_model
 from robust_clip.models.model import Inputs, Randomness, Tree
 from robust_clip.training import objectives, views
-from robust_clip.training.net import StepNet, whole_batch
+from robust_clip.training.net import StepNet
 from robust_clip.training.program import DeviceBatch, Program, TrainState
 
 
@@ -44,7 +46,7 @@ def losses(program: Program, state: TrainState, batch: DeviceBatch) -> tuple[jax
     """For any other. Every device runs it on the whole batch, so all keep the same state."""
     method, model = program.method, program.network.model
     if calls_model(method):
-        net = StepNet(program, state, batch)
+        net = step_net(program, state, batch)
         values, following = call_objective(program, method, net, batch, state.method)
         logits, batch_stats = _own_part(net.batch_logits(), batch), net.batch_stats
     else:
@@ -55,6 +57,20 @@ def losses(program: Program, state: TrainState, batch: DeviceBatch) -> tuple[jax
         values, following = method.apply(*everything)  # type: ignore[union-attr]
     following = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), following, state.method)
     return _own_part(values, batch), Seen(model.combine(logits), batch_stats, following)
+
+
+def step_net(program: Program, state: TrainState, batch: DeviceBatch) -> StepNet:
+    def whole_view(kind: str, draw: int) -> Inputs:
+        return whole_batch(program, views.view(program, batch, kind, draw))
+
+    keys = functools.partial(views.model_keys, program, batch)
+    model = program.network.model
+    return StepNet(model, state.weights, state.ema, whole_view, keys, program.axis_name)
+
+
+def whole_batch(program: Program, own: Tree) -> Tree:
+    """Joins the devices' parts. What evens them out is cut off, so no shape depends on them."""
+    return jax.tree.map(lambda part: part[: program.batch_size], gather(own, program.axis_name))
 
 
 def call_objective(

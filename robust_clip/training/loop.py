@@ -62,7 +62,7 @@ def train(
     started, predicted = time.monotonic() - progress.seconds, None
     evaluator = evaluation.Evaluator(job, program.network)
     end_epoch = functools.partial(epoch_end.run, job, evaluator)
-    for burst in calls.of_job(job, program, state, progress.step, observer, end_epoch):
+    for burst in calls.of_job(job, program, state, progress.step, observer.signal, end_epoch):
         state, (tallies, signal) = burst.state, devices.fetch((burst.tallies, burst.signal))
         _count(progress, burst.steps, tallies)
         last = progress.step == plan.steps

@@ -13,9 +13,7 @@ from flax.core import tracers
 
 from robust_clip._src.margins import per_class
 from robust_clip._src.risks import gather
-from robust_clip.models.model import Inputs, Tree, count_rows
-from robust_clip.training import views
-from robust_clip.training.program import DeviceBatch, Program, TrainState
+from robust_clip.models.model import Inputs, Model, Randomness, Tree, Weights, count_rows
 
 
 class StepNet:
@@ -26,22 +24,30 @@ class StepNet:
       used_average: Whether the method has read the averaged weights.
     """
 
-    def __init__(self, program: Program, state: TrainState, batch: DeviceBatch) -> None:
-        self._program, self._state, self._batch = program, state, batch
-        self._model = program.network.model
+    def __init__(
+        self,
+        model: Model,
+        weights: Weights,
+        average: Weights | None,
+        view: Callable[[str, int], Inputs],
+        keys: Callable[[jax.Array], Randomness],
+        axis_name: str | None,
+    ) -> None:
+        """`view` gives the whole batch's inputs, and `keys` the model's keys for some places."""
+        self._model, self._weights, self._average = model, weights, average
+        self._make_view, self._keys, self._axis_name = view, keys, axis_name
         self._trace = tracers.current_trace()
         self._views: dict[tuple[str, int], Inputs] = {}
         self._logits_of_views: dict[str, jax.Array] = {}
         self._calls = 0
-        self.batch_stats = state.batch_stats
+        self.batch_stats = weights["batch_stats"]
         self.used_average = False
 
     def view(self, kind: str, draw: int = 0) -> Inputs:
         """The whole batch's inputs."""
         if (kind, draw) in self._views:
             return self._views[kind, draw]
-        own = views.view(self._program, self._batch, kind, draw)
-        whole = whole_batch(self._program, own)
+        whole = self._make_view(kind, draw)
         if not self._is_nested():
             self._views[kind, draw] = whole
         return whole
@@ -56,8 +62,8 @@ class StepNet:
 
     def average(self, x: Inputs) -> jax.Array:
         self.used_average = True
-        # The trial that finds out whether the run needs an average has none yet.
-        logits = self._evaluate(self._state.ema or self._state.weights, x)
+        # The dry run that finds out whether the run needs an average has none yet.
+        logits = self._evaluate(self._average or self._weights, x)
         self._note("averaged", x, logits)
         return logits
 
@@ -66,28 +72,28 @@ class StepNet:
         for source in ("trained", "averaged"):
             if source in self._logits_of_views:
                 return self._logits_of_views[source]
-        return self._evaluate(self._state.weights, self.view("plain"))
+        return self._evaluate(self._weights, self.view("plain"))
 
     def _train(self, apply: Callable[..., tuple[jax.Array, Tree]], x: Inputs) -> jax.Array:
         rows = self._own_rows(count_rows(x))
-        keys = views.model_keys(self._program, self._batch, rows)
+        keys = self._keys(rows)
         if self._calls:
             keys = keys.fold_in(self._calls)
         self._calls += 1
-        weights = {"params": self._state.params, "batch_stats": self.batch_stats}
+        weights = {"params": self._weights["params"], "batch_stats": self.batch_stats}
         outputs, batch_stats = apply(weights, self._take(x, rows), keys)
         if not self._is_nested():
             self.batch_stats = jax.lax.stop_gradient(batch_stats)
-        return gather(outputs, self._program.axis_name)[: count_rows(x)]
+        return gather(outputs, self._axis_name)[: count_rows(x)]
 
     def _evaluate(self, weights: Tree, x: Inputs) -> jax.Array:
         weights, x = jax.lax.stop_gradient((weights, x))
         outputs = self._model.apply(weights, self._take(x, self._own_rows(count_rows(x))))[0]
-        return per_class(gather(outputs, self._program.axis_name)[: count_rows(x)])
+        return per_class(gather(outputs, self._axis_name)[: count_rows(x)])
 
     def _own_rows(self, count: int) -> jax.Array:
         """This device's share of `count` rows. Shares are evened out with the first rows again."""
-        axis = self._program.axis_name
+        axis = self._axis_name
         if axis is None:
             return jnp.arange(count)
         devices = jax.lax.axis_size(axis)
@@ -97,7 +103,7 @@ class StepNet:
         return (jax.lax.axis_index(axis) * share + jnp.arange(share)) % count
 
     def _take(self, x: Inputs, rows: jax.Array) -> Inputs:
-        if self._program.axis_name is None:
+        if self._axis_name is None:
             return x
         return jax.tree.map(lambda leaf: leaf[rows], x)
 
@@ -108,8 +114,3 @@ class StepNet:
     def _is_nested(self) -> bool:
         """Whether the method is inside a `jax.grad` or `lax.cond`, which no value may outlive."""
         return tracers.current_trace() != self._trace
-
-
-def whole_batch(program: Program, own: Tree) -> Tree:
-    """Joins the devices' parts. What evens them out is cut off, so no shape depends on them."""
-    return jax.tree.map(lambda part: part[: program.batch_size], gather(own, program.axis_name))

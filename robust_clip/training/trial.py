@@ -9,7 +9,6 @@ from robust_clip.methods._protocol import ModelMethod
 from robust_clip.models.model import Inputs, Tree
 from robust_clip.training import devices, feed, forward, step
 from robust_clip.training.job import Job
-from robust_clip.training.net import StepNet
 from robust_clip.training.program import DeviceBatch
 
 
@@ -38,7 +37,7 @@ def of_objective(job: Job, method: ModelMethod) -> Trial:
             learning_rate=jnp.float32(0),
             tau=jnp.float32(1),
         )
-        net = StepNet(program, state, batch)
+        net = forward.step_net(program, state, batch)
         result = forward.call_objective(program, method, net, batch, method_state)
         found.append(Trial(jax.tree.map(_shape_of, result), net.used_average))
 
