@@ -18,7 +18,7 @@ from robust_clip._src.numerics import total
 from robust_clip.models.model import Inputs, Tree
 from robust_clip.training import devices, feed, step
 from robust_clip.training.job import Job
-from robust_clip.training.program import DeviceBatch, Program, TrainState
+from robust_clip.training.step import DeviceBatch, Program, TrainState
 
 # How many calls an accelerator is given in a row. Between two such bursts it waits for the host,
 # and only there can a run be saved, since each call overwrites the state that it is given.

@@ -24,7 +24,7 @@ from robust_clip.training import devices
 from robust_clip.training.classifier import features
 from robust_clip.training.job import Data, Job
 from robust_clip.training.mixup import Partner
-from robust_clip.training.program import DeviceBatch
+from robust_clip.training.step import DeviceBatch
 
 _T = TypeVar("_T")
 

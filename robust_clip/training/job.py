@@ -24,8 +24,8 @@ from robust_clip.training.mixup import Mixup
 from robust_clip.training.objectives import OBJECTIVES, Objective
 from robust_clip.training.optimizers import Optimizer
 from robust_clip.training.perturbation import Perturbation
-from robust_clip.training.program import Program
 from robust_clip.training.schedules import Plan, Schedule
+from robust_clip.training.step import Program
 
 
 @dataclasses.dataclass(frozen=True)

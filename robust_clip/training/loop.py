@@ -5,18 +5,20 @@ import functools
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from robust_clip._src.errors import DivergenceError
+from robust_clip._src.errors import DivergenceError, InputError
+from robust_clip._src.progress_bar import ProgressBar
+from robust_clip.models.model import Tree
 from robust_clip.training import (
-    best_epoch,
     calls,
     cluster,
     devices,
-    epoch_end,
     evaluation,
     feed,
     method_state,
@@ -24,9 +26,51 @@ from robust_clip.training import (
     step,
 )
 from robust_clip.training.classifier import Classifier
+from robust_clip.training.evaluation import Evaluator
 from robust_clip.training.job import Job
-from robust_clip.training.program import Program, TrainState
-from robust_clip.training.progress import Arrays, Observer, Progress, Record, unflatten
+from robust_clip.training.named_arrays import Arrays, flatten, unflatten
+from robust_clip.training.step import TALLIES, Program, TrainState
+
+Record = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Progress:
+    """All that a run needs to go on, besides the arrays of its state."""
+
+    step: int = 0
+    seconds: float = 0.0
+    tallies: dict[str, float] = dataclasses.field(default_factory=lambda: dict.fromkeys(TALLIES, 0))
+    history: list[Record] = dataclasses.field(default_factory=list)
+    damaged: list[str] = dataclasses.field(default_factory=list)
+
+
+class Observer:
+    """Attaches saving, display and stopping to the loop. This one does nothing."""
+
+    def signal(self) -> int:
+        """The number of a signal that asks the run to stop, or 0."""
+        return 0
+
+    def stepped(self, progress: Progress, state: TrainState, selected: Arrays, final: bool) -> None:
+        """Called after each burst of steps. `state` is replicated, and is valid only now.
+
+        Args:
+          progress: Its history gains a record at the end of each epoch.
+          state: The weights, and the state of the optimiser and the method.
+          selected: The weights of the best epoch so far, if there is a validation split.
+          final: Whether the run ends or stops here.
+        """
+
+
+class StepBar(ProgressBar, Observer):
+    """Follows the training loop."""
+
+    def stepped(self, progress: Progress, state: TrainState, selected: Arrays, final: bool) -> None:
+        if progress.history and "test_accuracy" in (record := progress.history[-1]):
+            text = f"loss {record['train_loss']:.3f}, test accuracy {record['test_accuracy']:.1%}"
+            self._bar.set_postfix_str(text, refresh=False)
+        self.advance(progress.step - self._bar.n)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +105,7 @@ def train(
     selected = {name: array for name, array in saved.items() if name.startswith("selected")}
     started, predicted = time.monotonic() - progress.seconds, None
     evaluator = evaluation.Evaluator(job, program.network)
-    end_epoch = functools.partial(epoch_end.run, job, evaluator)
+    end_epoch = functools.partial(run, job, evaluator)
     for burst in calls.of_job(job, program, state, progress.step, observer.signal, end_epoch):
         state, (tallies, signal) = burst.state, devices.fetch((burst.tallies, burst.signal))
         _count(progress, burst.steps, tallies)
@@ -78,9 +122,7 @@ def train(
             progress.tallies = Progress().tallies
             progress.history.append(record)
             if job.data.validation:
-                selected |= best_epoch.weights_to_keep(
-                    progress.history, job.objective.metric, state
-                )
+                selected |= weights_to_keep(progress.history, job.objective.metric, state)
         progress.seconds = time.monotonic() - started
         # A lone process need not wait for the next call to agree on stopping.
         stop = int(signal) or (observer.signal() if jax.process_count() == 1 else 0)
@@ -182,3 +224,58 @@ def _means(tallies: dict[str, float]) -> Record:
         "train_accuracy_corrupted": mean(tallies["corrupted_correct"], corrupted),
         "clipped_fraction": mean(tallies["clipped"], examples),
     }
+
+
+def run(job: Job, evaluator: Evaluator, state: TrainState, epoch: int) -> TrainState:
+    """The replicated state after `epoch`, which counts from 1 as the history's does."""
+    end_epoch = getattr(job.method, "end_epoch", None)
+    if end_epoch is None:
+        return state
+    before = jax.tree.map(jnp.asarray, devices.view(state.method))
+    predict = functools.partial(evaluator.predict_training_rows, state.weights)
+    after = end_epoch(predict, epoch, before)
+    if describe_shapes(after) != describe_shapes(before):
+        raise InputError(
+            f"The method's end_epoch was given the state {describe_shapes(before)}, and gave "
+            f"{describe_shapes(after)}. It must return a state of the same shapes."
+        )
+    if not jax.tree.leaves(after):
+        return state
+    after = jax.tree.map(lambda new, old: np.asarray(new, old.dtype), after, before)
+    # Plain Python may draw at random, so every process takes the first one's result.
+    return state._replace(method=method_state.replicate(after))
+
+
+def describe_shapes(state: Tree) -> Tree:
+    return jax.tree.map(lambda leaf: f"array{list(np.shape(leaf))}", state)
+
+
+_PREFIXES = ("", "ema_")
+
+
+def select(history: list[Record], metric: str) -> Record:
+    """The test metrics at the best epoch, if any: for the weights, and apart for their average."""
+    result: Record = {}
+    for prefix in _PREFIXES:
+        if best := _best(history, prefix, metric):
+            names = "test_", "threshold", "logit_scale", f"validation_{metric}"
+            kept = tuple(prefix + name for name in names)
+            result[f"selected_{prefix}epoch"] = best["epoch"]
+            result |= {f"selected_{k}": v for k, v in best.items() if k.startswith(kept)}
+    return result
+
+
+def weights_to_keep(history: list[Record], metric: str, state: TrainState) -> Arrays:
+    """Whichever of the present weights the newest record shows to be the best so far."""
+    kept = {
+        f"selected_{prefix}".rstrip("_"): state.ema if prefix else state.weights
+        for prefix in _PREFIXES
+        if _best(history, prefix, metric) is history[-1]
+    }
+    return flatten(devices.fetch(kept))
+
+
+def _best(history: list[Record], prefix: str, metric: str) -> Record | None:
+    key = f"{prefix}validation_{metric}"
+    scored = [r for r in history if r.get(key) is not None and not math.isnan(r[key])]
+    return max(scored, key=lambda record: record[key], default=None)

@@ -12,7 +12,7 @@ import robust_clip as rc
 from robust_clip._src import blocks
 from robust_clip._src.errors import InputError, Stopped
 from robust_clip.runs import recorder
-from robust_clip.training import devices, memory
+from robust_clip.training import devices, dry_run
 
 
 @pytest.mark.parametrize("method", ["sop", pytest.param("forward", marks=pytest.mark.slow)])
@@ -79,7 +79,7 @@ def test_the_limits_of_containers_and_of_slurm_are_found(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert memory._group_limits(tmp_path) == [5000, 7000]
+    assert dry_run._group_limits(tmp_path) == [5000, 7000]
 
 
 @pytest.mark.slow
