@@ -6,7 +6,7 @@ import re
 import setuptools
 
 HERE = pathlib.Path(__file__).parent
-VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "robust_clip/__init__.py").read_text())[0]
+VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "robust_clip/_src/version.py").read_text())[0]
 # tokenizers 1.0 has another interface, which transformers does not take yet either.
 # Before 1.14, huggingface_hub's disable_progress_bars was no context manager.
 PRETRAINED = ["huggingface_hub>=1.14", "tokenizers>=0.22.1,<1"]

@@ -15,13 +15,13 @@ from robust_clip._src.huberize import huberize, partially_huberize, phuber_cross
 from robust_clip._src.margins import binary_margin, margin
 from robust_clip._src.risks import auc_risk, ber_risk
 from robust_clip._src.tau_rule import ClassClipState, TauRule
+from robust_clip._src.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from robust_clip import audit
     from robust_clip.estimator import RobustClassifier
     from robust_clip.experiment.api import Run, Sweep, load, sweep, train
 
-__version__ = "0.1.0"
 _accept_pickles()
 
 __all__ = [

@@ -3,8 +3,8 @@
 import importlib
 from typing import NoReturn
 
-import robust_clip
 from robust_clip._src.errors import InputError, suggestion
+from robust_clip._src.version import __version__
 from robust_clip.cli import runtime
 
 COMMANDS = {
@@ -23,7 +23,7 @@ def dispatch(arguments: list[str]) -> int | None:
     if name in COMMANDS:
         return importlib.import_module(f"robust_clip.cli.{name}").main(rest)
     if name == "--version":
-        print(robust_clip.__version__)
+        print(__version__)
     elif name in ("-h", "--help", "help"):
         print(f"usage: robust-clip COMMAND [--flag=value ...]\n\n{__doc__}\n")
         print("\n".join(f"  {command:<9}{text}" for command, text in COMMANDS.items()))
