@@ -16,7 +16,6 @@ from sklearn.metrics import mutual_info_score
 
 import robust_clip as rc
 from robust_clip._src.errors import DivergenceError
-from robust_clip.audit.posterior import rows_to_one
 from robust_clip.cli.experiment import Experiment
 from robust_clip.data.dataset import Split
 from robust_clip.experiment import task, train
@@ -136,4 +135,5 @@ class _Anchors:
 
     def matrix(self) -> np.ndarray:
         p = jax.nn.softmax(self._logits)
-        return rows_to_one(np.asarray(anchors(p), np.float64))
+        matrix = np.asarray(anchors(p), np.float64)
+        return matrix / matrix.sum(1, keepdims=True)

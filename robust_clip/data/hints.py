@@ -1,51 +1,100 @@
 """What a user may say of their data that the file itself cannot."""
 
+import codecs
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from typing import Annotated
 
-Names = str | tuple[str, ...]
+from robust_clip._src import fields
+from robust_clip._src.fields import Count, Flag, Must, Text, Values
+
+
+def _codec(name: object) -> str:
+    try:
+        b"".decode(str(name).strip())
+        return codecs.lookup(str(name).strip()).name
+    except LookupError as error:
+        raise ValueError(name) from error
+
+
+def _columns(given: object) -> str | tuple[str, ...]:
+    return fields.convert(tuple[str, ...] if isinstance(given, tuple | list) else str, given)
+
+
+Codec = Annotated[
+    str, Must("the name of a text encoding, such as utf-8, cp1251 or shift_jis", convert=_codec)
+]
+# Text is kept whole until the table is open, since one column's name may hold a colon.
+Names = Annotated[
+    str | tuple[str, ...], Must("names of columns", lambda names: names != "", _columns)
+]
 
 
 @dataclasses.dataclass(frozen=True)
 class Hints:
-    """Each is a flag of the same name. Several columns are a tuple, or text with colons.
+    """The settings that say how to read a file.
 
     Attributes:
-      encoding: That of a text file.
-      no_label: What the file writes where a row has no label, if that is not a blank.
-      header: Whether a table has one. With None it must, and one that looks like data is refused.
-      id: Names each row, and is no feature.
-      group: Rows that agree in any of these belong together. They are no features.
-      ignore: Left out.
-      categorical: Categories, whatever they look like.
-      weight: How much each row counts.
-      encoder: What makes features of text and pictures: auto, none, or a pretrained model.
-      prefix: What a pretrained model gets before each text.
-      max_length: The most tokens of a text that it reads.
-      image_size: The side of the square to which pictures are brought.
+      weight: The column that says how much each row counts.
       pretrained: The NAME of --model=hf:NAME. The data becomes that model's inputs.
-      as_given: No flag itself: whether arrays keep their shape, as --scale=none has it for a
-        user's model. Otherwise they are read as vectors or images.
+      as_given: Whether arrays keep their shape, as --scale=none has it for a user's model.
+        Otherwise they are read as vectors or images.
     """
 
-    encoding: str | None = None
-    header: bool | None = None
-    id: Names = ()
-    group: Names = ()
-    ignore: Names = ()
-    categorical: Names = ()
+    encoding: Annotated[
+        Codec | None, Flag("That of text files, if it is not Unicode: cp1251, shift_jis.")
+    ] = None
+    header: Annotated[
+        bool | None, Flag("With --noheader, a table's columns are column1, column2 and so on.")
+    ] = None
+    no_label: Annotated[
+        Text | None, Flag("The label that means no label, such as -1. A blank always does.")
+    ] = None
+    id: Annotated[Names, Flag("The column that names each row.")] = ()
+    ignore: Annotated[
+        Names, Flag("Columns to leave out, and never to show, separated by colons.")
+    ] = ()
+    group: Annotated[
+        Names,
+        Flag(
+            "Columns whose equal values keep rows on one side of the test and validation splits. "
+            "Copies, near-copies and columns such as customer_id do so unasked. With none, rows "
+            "are split one by one."
+        ),
+    ] = ()
+    categorical: Annotated[Names, Flag("Columns to read as categories, such as postcodes.")] = ()
+    encoder: Annotated[
+        Text | None,
+        Flag(
+            "Makes features of text and pictures: auto, none (no download), or a Hugging Face "
+            "model's name or folder. By default `fit` has auto, and `train` takes pixels and no "
+            "text."
+        ),
+    ] = None
+    prefix: Annotated[
+        str | None,
+        Must("text", convert=str),
+        Flag("What a pretrained model gets before each text, spaces included; default its own."),
+    ] = None
+    max_length: Annotated[
+        Count | None, Flag("The most tokens that it reads of a text; default its own.")
+    ] = None
+    image_size: Annotated[
+        Count | None,
+        Flag("The side in pixels at which pictures are streamed; default a pretrained model's."),
+    ] = None
     weight: Names = ()
-    encoder: str | None = None
-    prefix: str | None = None
-    max_length: int | None = None
-    image_size: int | None = None
     pretrained: str | None = None
     as_given: bool = False
-    no_label: str | None = None
+
+    def to_json(self) -> dict[str, object]:
+        """Several columns are stored as a command line writes them."""
+        return {
+            name: (":".join(value) or None) if isinstance(value, tuple) else value
+            for name, value in fields.values_of(self).items()
+        }
 
     @staticmethod
-    def of(settings: Mapping[str, Any]) -> "Hints":
+    def of(settings: Values) -> "Hints":  # SHIM
         names = (field.name for field in dataclasses.fields(Hints))
         return Hints(**{name: settings[name] for name in names if settings.get(name) is not None})
 

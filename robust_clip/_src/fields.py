@@ -1,0 +1,265 @@
+"""A setting is a typed field of a dataclass, or a typed parameter of a function.
+
+    epochs: Annotated[Count, Flag("Passes over the training set.")] = 30
+
+From that one line come the flag --epochs, its help, its entry in the manual, its keyword in Python
+and the check of its value.
+"""
+
+import dataclasses
+import functools
+import inspect
+import math
+import os
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, TypeVar, Union
+
+import numpy as np
+
+from robust_clip._src.errors import InputError, suggestion
+
+T = TypeVar("T")
+# Settings by name. Each has its own type, which its declaration gives.
+Values = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    """Marks a field or a parameter as a setting.
+
+    Attributes:
+      help: What it does, for --help and the manual.
+      name: The flag's name, if that is not the field's.
+      default_from: Gives its default from the other settings of the run.
+    """
+
+    help: str
+    name: str | None = None
+    default_from: Callable[[Values], object] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Must:
+    """Narrows a type to the values that a setting may take.
+
+    Attributes:
+      be: Those values, in words that follow "it must be".
+      test: Whether a value of the right type is one of them.
+      convert: Makes that type of what was given, where the usual conversion will not do.
+      choices: The names among which to suggest one, after a misspelling.
+    """
+
+    be: str
+    test: Callable[[Any], object] = lambda _: True
+    convert: Callable[[Any], object] | None = None
+    choices: tuple[str, ...] = ()
+
+
+def one_of(*choices: str) -> Must:
+    return Must(f"one of {', '.join(choices)}", choices.__contains__, choices=choices)
+
+
+Text = Annotated[str, Must("a name or path", bool)]
+Seed = Annotated[int, Must("a whole number from 0 to 4294967295", lambda x: 0 <= x < 2**32)]
+Count = Annotated[int, Must("a whole number of 1 or more", lambda x: 1 <= x < 2**31)]
+Counts = Annotated[
+    tuple[int, ...],
+    Must(
+        "whole numbers of 1 or more, separated by colons",
+        lambda counts: counts and all(1 <= x < 2**31 for x in counts),
+    ),
+]
+Names = Annotated[tuple[str, ...], Must("names separated by colons", lambda x: x and all(x))]
+Share = Annotated[float, Must("a number from 0 to 1", lambda x: 0 <= x <= 1)]
+Part = Annotated[float, Must("a number from 0 to below 1", lambda x: 0 <= x < 1)]
+Positive = Annotated[float, Must("a number above 0", lambda x: 0 < x < math.inf)]
+NonNegative = Annotated[float, Must("a number of 0 or more", lambda x: 0 <= x < math.inf)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What `settings_of` finds in one declaration.
+
+    Attributes:
+      name: That of the flag, and of the keyword.
+      field: That of the field or parameter which declares it.
+      type: That of its values, apart from None.
+      default: None if it has none.
+      required: Whether it must be given.
+    """
+
+    name: str
+    field: str
+    type: object
+    flag: Flag
+    must: Must
+    default: object
+    required: bool
+
+    @property
+    def help(self) -> str:
+        """What it does, its choices and its default."""
+        text = self.flag.help
+        if self.must.choices:
+            text += f" {self.must.be[0].upper()}{self.must.be[1:]}."
+        if self.default is not None and not isinstance(self.default, bool | tuple):
+            text += f" Default: {as_text(self.default)}."
+        return text
+
+    def read(self, given: object) -> Any:
+        """The checked value, from a Python value or from the text of a command line."""
+        try:
+            value = self.must.convert(given) if self.must.convert else convert(self.type, given)
+            if self.must.test(value):
+                return value
+        except ValueError:
+            pass
+        text = as_text(given)
+        hint = suggestion(text.lower(), self.must.choices)
+        if isinstance(given, str) and "," in given:
+            hint = " Commas cross values in `sweep` only; a list within one value uses colons."
+        raise InputError(f"--{self.name}={text}: it must be {self.must.be}.{hint}")
+
+
+def settings_of(declaration: Callable[..., object]) -> Mapping[str, Setting]:
+    """Those of a dataclass or a function, by name. A field that is a dataclass adds its own."""
+    found: dict[str, Setting] = {}
+    for parameter in inspect.signature(declaration).parameters.values():
+        kind, marks = _unwrap(parameter.annotation)
+        if flag := next((mark for mark in marks if isinstance(mark, Flag)), None):
+            must = next((mark for mark in marks if isinstance(mark, Must)), None) or _must(kind)
+            name, required = flag.name or parameter.name, parameter.default is parameter.empty
+            default = None if required else parameter.default
+            found[name] = Setting(name, parameter.name, kind, flag, must, default, required)
+        elif _is_section(parameter):
+            found |= settings_of(parameter.annotation)
+    return found
+
+
+def check(settings: Mapping[str, Setting], given: Mapping[str, object]) -> dict[str, Any]:
+    """The checked value of each setting that was given. None means that it was not."""
+    for name in given:
+        if name not in settings:
+            raise InputError(f"There is no setting {name}.{suggestion(name, settings)}")
+    return {name: settings[name].read(value) for name, value in given.items() if value is not None}
+
+
+def fill(declaration: Callable[..., T], values: Values, **others: object) -> T:
+    """Calls a dataclass or function with the checked values that it declares, and with `others`."""
+    arguments, settings = dict(others), settings_of(declaration)
+    by_field = {setting.field: setting for setting in settings.values()}
+    for parameter in inspect.signature(declaration).parameters.values():
+        if _is_section(parameter):
+            arguments[parameter.name] = fill(parameter.annotation, values)
+        elif setting := by_field.get(parameter.name):
+            if values.get(setting.name) is not None:
+                arguments[parameter.name] = values[setting.name]
+            elif setting.required:
+                raise InputError(f"--{setting.name} is required. {setting.flag.help}")
+    return declaration(**arguments)
+
+
+def values_of(filled: object) -> dict[str, Any]:
+    """The settings in a dataclass, by name. It undoes `fill`."""
+    values: dict[str, Any] = {}
+    names = {setting.field: setting.name for setting in settings_of(type(filled)).values()}
+    for parameter in inspect.signature(type(filled)).parameters.values():
+        if _is_section(parameter):
+            values |= values_of(getattr(filled, parameter.name))
+        elif parameter.name in names:
+            values[names[parameter.name]] = getattr(filled, parameter.name)
+    return values
+
+
+def as_json(value: object) -> Any:
+    """A setting as JSON holds it, which has lists but no infinity."""
+    if isinstance(value, tuple):
+        return list(value)
+    return as_text(value) if isinstance(value, str) or value == math.inf else value
+
+
+def as_text(value: object) -> str:
+    """A setting as it is written on the command line."""
+    if isinstance(value, tuple | list):
+        return ":".join(map(as_text, value))
+    if isinstance(value, float):
+        return str(value).removesuffix(".0")
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def convert(kind: object, given: object) -> Any:
+    """A value of this type, or ValueError. In text, colons separate the items of a tuple."""
+    if typing.get_origin(kind) is tuple:
+        if isinstance(given, str):
+            given = given.split(":")
+        items = given if isinstance(given, tuple | list) else [given]
+        return tuple(convert(typing.get_args(kind)[0], item) for item in items)
+    if isinstance(given, np.generic):
+        # float32(0.1) stands for 0.1, so that it names the same run as the number does.
+        given = float(str(given)) if isinstance(given, np.floating) else given.item()
+    if kind is str and isinstance(given, os.PathLike | int | float | tuple | list):
+        return as_text(given)  # A class or a column may be called 3.
+    if isinstance(given, bool) and kind is not bool:
+        raise ValueError(given)
+    return _validator(kind)(given.strip() if isinstance(given, str) else given)
+
+
+@functools.cache
+def _validator(kind: Any) -> Callable[[object], object]:
+    import pydantic  # noqa: PLC0415 - `import robust_clip` need not wait for it.
+
+    return pydantic.TypeAdapter(kind).validate_python
+
+
+def _unwrap(annotation: object) -> tuple[object, tuple[object, ...]]:
+    """The type inside any `Annotated` and `| None`, and the marks on it."""
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Annotated:
+        kind, marks = _unwrap(parts[0])
+        return kind, (*marks, *parts[1:])
+    if origin in (Union, types.UnionType) and parts[1:] == (type(None),):
+        return _unwrap(parts[0])
+    return annotation, ()
+
+
+def _must(kind: object) -> Must:
+    """For the types that need no narrowing."""
+    if typing.get_origin(kind) is Literal:
+        return one_of(*typing.get_args(kind))
+    words: dict[object, str] = {bool: "true or false", int: "a whole number", float: "a number"}
+    return Must(words.get(kind, "text"))
+
+
+def _is_section(parameter: inspect.Parameter) -> bool:
+    return dataclasses.is_dataclass(parameter.annotation) and bool(
+        settings_of(parameter.annotation)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """One value of a flag such as --loss.
+
+    Attributes:
+      build: Makes the object. The settings among its parameters apply only with this choice.
+      recipe: Its defaults for settings that are not its own.
+      enables: Settings that the trainer acts on, but only with this choice; and their defaults.
+    """
+
+    build: Callable[..., Any]
+    recipe: Values = dataclasses.field(default_factory=dict)
+    enables: Values = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def settings(self) -> Mapping[str, Setting]:
+        return settings_of(self.build)
+
+    @property
+    def defaults(self) -> dict[str, object]:
+        """Of every setting that applies only with this choice."""
+        return {name: setting.default for name, setting in self.settings.items()} | {**self.enables}
+
+    def make(self, values: Values, **others: object) -> Any:
+        return fill(self.build, values, **others)
