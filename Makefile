@@ -46,7 +46,7 @@ lint: install
 	$(BIN)/lint-imports --no-cache
 
 docs: install
-	PATH=$(abspath $(BIN)):$$PATH mkdocs build
+	PATH=$(abspath $(BIN)):$$PATH python docs/build.py
 
 # Running it also draws the page's figures again.
 notebook: install
