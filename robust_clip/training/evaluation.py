@@ -11,7 +11,8 @@ from robust_clip._src.errors import DivergenceError, listing
 from robust_clip._src.margins import per_class
 from robust_clip.data.dataset import Split
 from robust_clip.models.model import Inputs, Weights
-from robust_clip.training import calibration, classifier, devices
+from robust_clip.targets import calibration
+from robust_clip.training import classifier, devices
 from robust_clip.training.job import Job
 
 

@@ -9,7 +9,7 @@ from sklearn.metrics import log_loss
 import robust_clip as rc
 from robust_clip.experiment import task
 from robust_clip.experiment.config import Config
-from robust_clip.training import calibration
+from robust_clip.targets import calibration
 
 RANDOM = np.random.RandomState(0)
 X = RANDOM.randn(3400, 3).astype(np.float32)
