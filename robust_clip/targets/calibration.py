@@ -15,18 +15,18 @@ _BINS = 15
 
 
 def rows_to_hold_out(
-    labels: np.ndarray, random: np.random.RandomState, groups: np.ndarray | None
+    strata: np.ndarray, random: np.random.RandomState, groups: np.ndarray | None
 ) -> np.ndarray:
-    """At most 5% and 500 of the rows, with each class's share of them, and in whole groups."""
-    wanted = min(int(_MOST_SHARE * len(labels)), _MOST_ROWS)
-    group = np.arange(len(labels)) if groups is None else np.unique(groups, return_inverse=True)[1]
-    order = splits.stratified_order(splits.class_of_each_group(labels, group), random)
+    """At most 5% and 500 of the rows, in whole groups, with each of `Target.strata` its share."""
+    wanted = min(int(_MOST_SHARE * len(strata)), _MOST_ROWS)
+    group = np.arange(len(strata)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    order = splits.stratified_order(splits.class_of_each_group(strata, group), random)
     sizes = np.bincount(group)[order]
     # A large group would take the whole share, and tell no more than one row.
     order, sizes = order[2 * sizes <= wanted], sizes[2 * sizes <= wanted]
     held = np.isin(group, order[sizes.cumsum() <= wanted])
-    lost = np.setdiff1d(labels, labels[~held])
-    return np.flatnonzero(held & ~np.isin(group, group[np.isin(labels, lost)]))
+    lost = np.setdiff1d(strata, strata[~held])
+    return np.flatnonzero(held & ~np.isin(group, group[np.isin(strata, lost)]))
 
 
 def logit_scale(logits: np.ndarray, labels: np.ndarray, balanced: bool) -> float:

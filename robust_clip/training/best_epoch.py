@@ -1,2 +1,2 @@
 # SHIM
-from robust_clip.training.loop import select  # noqa: F401
+from robust_clip.training.loop import best_epoch_metrics as select  # noqa: F401

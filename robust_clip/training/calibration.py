@@ -1,2 +1,8 @@
 # SHIM
-from robust_clip.targets.calibration import rows_to_hold_out  # noqa: F401
+from typing import Any
+
+from robust_clip.targets import calibration
+
+
+def rows_to_hold_out(*arguments: Any) -> Any:
+    return calibration.rows_to_hold_out(*arguments)

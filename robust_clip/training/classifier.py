@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robust_clip._src.margins import per_class
 from robust_clip.data.dataset import Split
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.records import as_inputs
 from robust_clip.models.model import Inputs, Model, Tree, Weights, blank_inputs
+from robust_clip.targets import Classes, Target
 from robust_clip.training import devices
 from robust_clip.training.optimizers import static
 
@@ -54,22 +54,22 @@ class Network:
 
 @dataclasses.dataclass(frozen=True)
 class Classifier:
-    """A model and its weights, on the host. Of two classes, the second wins above `threshold`."""
+    """A model and its weights, on the host. `threshold` is what the target's `threshold` gave."""
 
     model: Model
     weights: Weights
     scaling: Scaling
     threshold: float = 0.0
+    target: Target = Classes(2)  # noqa: RUF009 - SHIM: no default, and before threshold
 
     def outputs(self, split: Split) -> np.ndarray:
         network = Network.of(self.model, self.scaling)
         network, weights = devices.replicate((network, self.weights))
         inputs = stacks(self.model, self.scaling, split)
-        return as_scores(read(combined_outputs, network, weights, inputs, split))
+        return read(combined_outputs, network, weights, inputs, split)
 
     def logits(self, split: Split) -> np.ndarray:
-        """One column for each class."""
-        return per_class(self.outputs(split).astype(np.float64) - self.threshold)
+        return self.target.decision_logits(self.outputs(split), self.threshold)
 
 
 def stacks(model: Model, scaling: Scaling, split: Split) -> Iterator[Inputs]:
@@ -90,11 +90,6 @@ def read(
     """What a replicated model gives for each row of a split's `stacks`, on every process."""
     found = np.stack([devices.fetch(reading(network, weights, x)) for x in inputs])
     return found.reshape(-1, *found.shape[3:])[np.argsort(split.by_length())]
-
-
-def as_scores(outputs: np.ndarray) -> np.ndarray:
-    """Two classes get one score."""
-    return np.diff(outputs) if outputs.shape[1] == 2 else outputs
 
 
 def features(split: Split, scaling: Scaling, rows: np.ndarray) -> Inputs:

@@ -14,25 +14,26 @@ from robust_clip.methods._protocol import ModelMethod
 from robust_clip.models.model import Inputs, Tree
 from robust_clip.training import classifier, devices, feed, step
 from robust_clip.training.job import Job
-from robust_clip.training.step import DeviceBatch
 
 
-class Trial(NamedTuple):
-    """The shapes of what the objective returned, and whether it read the averaged weights."""
+class ObjectiveTrace(NamedTuple):
+    """The shapes of what a method's `objective` returned, and whether it read `net.average`."""
 
     result: Tree
     used_average: bool
 
 
-def of_objective(job: Job, method: ModelMethod) -> Trial:
+def trace_objective(job: Job, method: ModelMethod) -> ObjectiveTrace:
+    """Traces the `objective` of a method that calls the model itself, on a blank batch."""
     program, size = job.program, job.plan.batch_size
     found = []
 
     def call(sample: Inputs, method_state: Tree) -> None:
-        state, places = step.initial_state(program, sample), jnp.arange(size)
-        batch = DeviceBatch(
+        state = step.initial_state(program, sample)._replace(method=method_state)
+        places = jnp.arange(size)
+        batch = step.DeviceBatch(
             x=jax.tree.map(lambda array: array[jnp.zeros_like(places)], sample),
-            labels=jnp.zeros_like(places),
+            labels=jnp.zeros((size, *job.data.train.labels.shape[1:]), jnp.int32),
             rows=places,
             mask=jnp.ones(size, bool),
             taught=jnp.ones(size, bool),
@@ -42,9 +43,8 @@ def of_objective(job: Job, method: ModelMethod) -> Trial:
             learning_rate=jnp.float32(0),
             tau=jnp.float32(1),
         )
-        net = step.step_net(program, state, batch)
-        result = step.call_objective(program, method, net, batch, method_state)
-        found.append(Trial(jax.tree.map(_shape_of, result), net.used_average))
+        result, net = step.call_objective(program, method, state, batch)
+        found.append(ObjectiveTrace(jax.tree.map(_shape_of, result), net.used_average))
 
     # The model and the net name the device axis, so one of size 1 stands in for it.
     on_one_device = jax.vmap(call, in_axes=None, axis_size=1, axis_name=devices.AXIS)
@@ -56,13 +56,16 @@ def _shape_of(value: jax.typing.ArrayLike) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(jnp.shape(value), jnp.result_type(value))
 
 
-def check(job: Job) -> None:
-    """It counts what is certain: the method's state, the weights and their gradient."""
+def check_memory(job: Job) -> None:
+    """Refuses a job whose arrays alone are more than its devices can hold.
+
+    It counts what is certain: the method's state, the weights and their gradient.
+    """
     weights = classifier.shapes(job.model, job.data.train.example_shape)
     of_method, of_model = _bytes(job.method_shapes), _bytes(weights) + _bytes(weights["params"])
     # A CPU's devices all draw on the one memory.
     copies = 1 if devices.is_accelerator() else jax.local_device_count()
-    needed, limit = copies * (of_method + of_model), available()
+    needed, limit = copies * (of_method + of_model), _available_memory()
     if needed <= limit:
         return
     cause, advice = f"the model and its gradient take {_gb(of_model)}", "Choose a smaller model."
@@ -80,7 +83,7 @@ def check(job: Job) -> None:
     )
 
 
-def available() -> int:
+def _available_memory() -> int:
     """The bytes of one accelerator, or those that this process may take of the machine's."""
     if devices.is_accelerator():
         return devices.accelerator_memory()

@@ -1,31 +1,20 @@
-"""Scores a model on every example of a split."""
+"""Runs a model on every example of a job's splits, and has the target score it."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from robust_clip import metrics
-from robust_clip._src.errors import DivergenceError, listing
-from robust_clip._src.margins import per_class
+from robust_clip._src.errors import DivergenceError
 from robust_clip.data.dataset import Split
 from robust_clip.models.model import Inputs, Weights
-from robust_clip.targets import calibration
+from robust_clip.targets import Classes
 from robust_clip.training import classifier, devices
 from robust_clip.training.job import Job
 
-
-def scores(logits: np.ndarray, labels: np.ndarray, prefix: str) -> dict[str, float]:
-    """Accuracy, balanced accuracy and, for two classes, AUC."""
-    predicted = logits.argmax(1)
-    found = {
-        f"{prefix}_accuracy": float(np.mean(predicted == labels)),
-        f"{prefix}_balanced_accuracy": metrics.balanced_accuracy(predicted, labels),
-    }
-    return found | (
-        {f"{prefix}_auc": metrics.auc(logits[:, 1], labels)} if logits.shape[1] == 2 else {}
-    )
+# An attribute of `job.Data`.
+SplitName = Literal["train", "calibration", "validation", "test"]
 
 
 class Evaluator:
@@ -33,47 +22,43 @@ class Evaluator:
 
     def __init__(self, job: Job, network: classifier.Network) -> None:
         self._job, self._network = job, network
-        self._kept: dict[str, list[Inputs]] = {}
+        self._kept: dict[SplitName, list[Inputs]] = {}
 
     def evaluate(self, weights: Weights) -> tuple[dict[str, float], np.ndarray | None]:
         """The test and validation metrics, and the test predictions."""
-        data, predicted = self._job.data, None
+        data, target = self._job.data, self._job.target
+        outputs = functools.partial(self._run, classifier.combined_outputs, weights)
         found: dict[str, float] = {}
-        # AUC training fixes no threshold, so the training labels do.
-        if self._job.objective.pairs and (data.test or data.validation):
-            outputs = self._outputs(weights, "train")[:, 0]
-            found["threshold"] = metrics.best_threshold(outputs, data.train.labels)
+        threshold, scale, predicted = None, 1.0, None
+        if data.test or data.validation:
+            threshold = target.threshold(lambda: outputs("train"), data.train.labels)
+        if threshold is not None:
+            found["threshold"] = threshold
 
         @functools.cache
-        def logits(name: str) -> np.ndarray:
-            return per_class(self._outputs(weights, name) - found.get("threshold", 0.0))
+        def logits(name: SplitName) -> np.ndarray:
+            return target.decision_logits(outputs(name), threshold or 0.0)
 
         if data.calibration:
             held = logits("calibration" if data.held_out else "validation")
-            balanced = self._job.objective.balanced
-            found["logit_scale"] = calibration.logit_scale(held, data.calibration.labels, balanced)
+            scale = found["logit_scale"] = target.logit_scale(held, data.calibration.labels)
         if data.test is not None:
-            found |= scores(logits("test"), data.test.labels, "test")
-            scaled = found.get("logit_scale", 1) * logits("test")
-            found |= {
-                f"test_{k}": v for k, v in calibration.scores(scaled, data.test.labels).items()
-            }
-            predicted = logits("test").argmax(1)
+            scores = target.metrics(logits("test"), data.test.labels)
+            scores |= target.probability_metrics(scale * logits("test"), data.test.labels)
+            found |= {f"test_{name}": value for name, value in scores.items()}
+            predicted = target.predict(logits("test"))
         if data.validation is not None:
-            found |= scores(logits("validation"), data.validation.labels, "validation")
+            scores = target.metrics(logits("validation"), data.validation.labels)
+            found |= {f"validation_{name}": value for name, value in scores.items()}
         return found, predicted
 
     def predict_training_rows(self, weights: Weights, features: bool = False) -> np.ndarray:
         """Logits, or the last layer's inputs. Of several networks, each keeps its own."""
         if features:
             return self._run(classifier.last_inputs, weights, "train")
-        return per_class(self._run(classifier.separate_outputs, weights, "train"))
+        return self._job.target.logits(self._run(classifier.separate_outputs, weights, "train"))
 
-    def _outputs(self, weights: Weights, name: str) -> np.ndarray:
-        found = self._run(classifier.combined_outputs, weights, name)
-        return classifier.as_scores(found).astype(np.float64)
-
-    def _run(self, reading: classifier.Reading, weights: Weights, name: str) -> np.ndarray:
+    def _run(self, reading: classifier.Reading, weights: Weights, name: SplitName) -> np.ndarray:
         split: Split = getattr(self._job.data, name)
         stacks = classifier.stacks(self._job.model, self._job.data.scaling, split)
         if name not in self._kept and devices.can_keep(len(split) * split.example_bytes):
@@ -87,14 +72,11 @@ class Evaluator:
         return found
 
 
-def by_class(predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
-    """Each class's recall on the test set, and a warning for any class that is lost."""
-    present = np.bincount(labels, minlength=len(classes)).tolist()
-    right = np.bincount(labels, predicted == labels, len(classes)).tolist()
-    recall = {name: right[i] / present[i] if present[i] else None for i, name in enumerate(classes)}
-    lost = [repr(classes[index]) for index in np.setdiff1d(labels, predicted)]
-    warning = (
-        f"{len(lost)} of the {len(classes)} classes {'is' if len(lost) == 1 else 'are'} never "
-        f"predicted on the test set: {listing(lost)}."
-    )
-    return {"test_recall": recall, "warnings": [warning] if lost else []}
+def scores(logits: np.ndarray, labels: np.ndarray, prefix: str) -> dict[str, float]:  # SHIM
+    found = Classes(logits.shape[1]).metrics(logits, labels)
+    return {f"{prefix}_{name}": value for name, value in found.items()}
+
+
+def by_class(predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> Any:  # SHIM
+    found = Classes(len(classes)).by_class(predicted, labels, classes)
+    return {"test_recall": found.recall, "warnings": found.warnings}

@@ -64,8 +64,10 @@ def stacks(
     def inputs(split: Split, rows: np.ndarray) -> Inputs:
         return features(split, data.scaling, rows) if held is None else held[rows]
 
-    def targets(rows: np.ndarray) -> np.ndarray | None:
-        return None if data.targets is None else data.targets[rows.ravel()].reshape(*rows.shape, -1)
+    def soft_labels(rows: np.ndarray) -> np.ndarray | None:
+        if data.soft_labels is None:
+            return None
+        return data.soft_labels[rows.ravel()].reshape(*rows.shape, *data.soft_labels.shape[1:])
 
     order, ordered_epoch = np.arange(0), -1
     while step < plan.steps:
@@ -86,7 +88,7 @@ def stacks(
             others = devices.local_share(order[(starts + other_places) % size])
             shares = data.mixup.shares(job.seed, epoch, steps - epoch * plan.steps_per_epoch)
             partner = Partner(
-                inputs(train, others), data.train.labels[others], shares, targets(others)
+                inputs(train, others), data.train.labels[others], shares, soft_labels(others)
             )
         x = inputs(train, rows)
         if data.damage:  # It is known only now that they have been read.
@@ -104,7 +106,7 @@ def stacks(
             learning_rate=job.schedule.learning_rates(steps, plan),
             tau=job.schedule.taus(steps, plan),
             partner=partner,
-            targets=targets(rows),
+            soft_labels=soft_labels(rows),
         )
         yield batches, taken
         step += taken

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +19,10 @@ from robust_clip.data.features.scaling import Scaling
 from robust_clip.methods._protocol import AnyMethod, Setup
 from robust_clip.models.augmentation import Shift
 from robust_clip.models.model import Model, Tree, Weights
+from robust_clip.targets import Target
 from robust_clip.training import devices
 from robust_clip.training.classifier import Network, examples_per_call
 from robust_clip.training.mixup import Mixup
-from robust_clip.training.objectives import OBJECTIVES, Objective
 from robust_clip.training.optimizers import Optimizer
 from robust_clip.training.perturbation import Perturbation
 from robust_clip.training.schedules import Plan, Schedule
@@ -40,7 +41,7 @@ class Data:
       strong: Whether methods that would train on the weak view get the strong one.
       mixup: If given, each example is blended with another.
       perturbation: Changes the features of each training batch, and may add to them.
-      targets: If given, each training example's share of each class, in place of its label.
+      soft_labels: If given, they are learnt in place of the labels of `train`. See `Labels.soft`.
       damage: If the training pictures are streamed, which could not be read. They are masked.
       calibrate: Whether probabilities are fitted, to `validation` or else to `held_out`.
       held_out: Places in `train`. They go through the model and the method, so that their labels
@@ -48,8 +49,8 @@ class Data:
     """
 
     train: Split
-    num_classes: int
-    scaling: Scaling
+    num_classes: int = 0  # SHIM
+    scaling: Scaling = None  # type: ignore[assignment]  # SHIM: no default
     corrupted: np.ndarray | None = None
     validation: Split | None = None
     test: Split | None = None
@@ -58,10 +59,16 @@ class Data:
     strong: bool = False
     mixup: Mixup | None = None
     perturbation: Perturbation | None = None
-    targets: Rows | None = None
+    soft_labels: Rows | None = None
     damage: Damage | None = None
     calibrate: bool = False
     held_out: tuple[int, ...] = ()
+    targets: object = ...  # SHIM
+
+    def __post_init__(self) -> None:  # SHIM
+        if self.targets is not ...:
+            object.__setattr__(self, "soft_labels", self.targets)
+        object.__setattr__(self, "targets", None if self.soft_labels is None else ...)
 
     @functools.cached_property
     def calibration(self) -> Split | None:
@@ -76,6 +83,7 @@ class Job:
     """One run.
 
     Attributes:
+      target: What a label is.
       start_from: Takes the model's fresh weights, and gives those that training starts from.
       example_history: Whether to sum each example's margin, and count how often it is clipped.
       average_decay: If given, the run keeps a moving average of the weights, with this decay.
@@ -87,12 +95,21 @@ class Job:
     optimizer: Optimizer
     data: Data
     schedule: Schedule
-    objective: Objective = OBJECTIVES["accuracy"]
+    target: Target
     seed: int = 0
     start_from: Callable[[Weights], Weights] | None = None
     example_history: bool = False
     average_decay: float | None = None
     evaluate_average: bool = False
+
+    def __post_init__(self) -> None:  # SHIM
+        if isinstance(self.target, type):
+            object.__setattr__(self, "target", self.target(self.data.num_classes))
+        object.__setattr__(self.data, "num_classes", self.target.num_classes)
+
+    @property
+    def objective(self) -> Any:  # SHIM
+        return self.target
 
     @functools.cached_property
     def plan(self) -> Plan:
@@ -114,7 +131,7 @@ class Job:
 
     @property
     def setup(self) -> Setup:
-        sizes = len(self.data.train), self.data.num_classes, self.plan.steps_per_epoch
+        sizes = len(self.data.train), self.target.num_classes, self.plan.steps_per_epoch
         return Setup(*sizes, self.plan.steps, self.seed, self.data.held_out)
 
     @functools.cached_property
@@ -137,8 +154,7 @@ class Job:
             perturbation=self.data.perturbation,
             average_decay=decay,
             method=self.method,
-            objective=self.objective,
-            num_classes=self.data.num_classes,
+            target=self.target,
             batch_size=self.plan.batch_size,
             shift=self.data.shift,
             strong=self.data.strong,

@@ -1,2 +1,2 @@
 # SHIM
-from robust_clip.training.dry_run import check  # noqa: F401
+from robust_clip.training.dry_run import check_memory as check  # noqa: F401

@@ -1,7 +1,6 @@
 """Mixup (Zhang et al., 2018): each example and its label are blended with another's."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import NamedTuple
 
 import chex
@@ -9,7 +8,7 @@ import jax
 import numpy as np
 
 from robust_clip._src.randomness import stream
-from robust_clip.models.model import Inputs, fold_each
+from robust_clip.models.model import Inputs
 
 
 class Partner(NamedTuple):
@@ -18,18 +17,15 @@ class Partner(NamedTuple):
     x: Inputs
     labels: chex.Array
     share: chex.Array
-    targets: chex.Array | None = None
+    soft_labels: chex.Array | None = None
 
-    def blend_inputs(
-        self, x: jax.Array, keys: jax.Array, view: Callable[[Inputs, jax.Array], jax.Array]
-    ) -> jax.Array:
-        """The partner is augmented by `view` as `x` was, but with other keys."""
-        return x + self.share * (view(self.x, fold_each(keys, 1)) - x)
+    @property
+    def targets(self) -> chex.Array | None:  # SHIM
+        return self.soft_labels
 
-    def blend_targets(self, targets: jax.Array) -> jax.Array:
-        own = self.targets
-        own = jax.nn.one_hot(self.labels, targets.shape[-1]) if own is None else own
-        return targets + self.share * (own - targets)
+    def blend(self, own: jax.Array, partners: jax.Array) -> jax.Array:
+        """The examples' inputs or soft labels, moved towards their partners' by `share`."""
+        return own + self.share * (partners - own)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from flax.core import tracers
 
-from robust_clip._src.margins import per_class
 from robust_clip._src.risks import gather
 from robust_clip.models.model import Inputs, Model, Randomness, Tree, Weights, count_rows
+from robust_clip.targets import Target
 
 
 class StepNet:
@@ -27,6 +27,7 @@ class StepNet:
     def __init__(
         self,
         model: Model,
+        target: Target,
         weights: Weights,
         average: Weights | None,
         view: Callable[[str, int], Inputs],
@@ -34,7 +35,8 @@ class StepNet:
         axis_name: str | None,
     ) -> None:
         """`view` gives the whole batch's inputs, and `keys` the model's keys for some places."""
-        self._model, self._weights, self._average = model, weights, average
+        self._model, self._target = model, target
+        self._weights, self._average = weights, average
         self._make_view, self._keys, self._axis_name = view, keys, axis_name
         self._trace = tracers.current_trace()
         self._views: dict[tuple[str, int], Inputs] = {}
@@ -53,7 +55,7 @@ class StepNet:
         return whole
 
     def __call__(self, x: Inputs) -> jax.Array:
-        logits = per_class(self._train(self._model.apply, x))
+        logits = self._target.logits(self._train(self._model.apply, x))
         self._note("trained", x, logits)
         return logits
 
@@ -89,7 +91,7 @@ class StepNet:
     def _evaluate(self, weights: Tree, x: Inputs) -> jax.Array:
         weights, x = jax.lax.stop_gradient((weights, x))
         outputs = self._model.apply(weights, self._take(x, self._own_rows(count_rows(x))))[0]
-        return per_class(gather(outputs, self._axis_name)[: count_rows(x)])
+        return self._target.logits(gather(outputs, self._axis_name)[: count_rows(x)])
 
     def _own_rows(self, count: int) -> jax.Array:
         """This device's share of `count` rows. Shares are evened out with the first rows again."""

@@ -1,4 +1,18 @@
-"""The one training step, built on the public clips. Everything here is a pure function."""
+"""One training step, from a batch to the next state. Everything here is a pure function.
+
+`train_step` does these things, in the order of this file:
+
+1. It takes the batch's labels. The target weighs each example, and the labels may be made soft.
+2. It scales and augments the inputs, and runs the model on them.
+3. It finds the gradient, in the form that the clip needs. Most clips take it factored: the loss's
+   slope at each margin and the model's backward pass, not yet multiplied.
+4. It runs the optax chain. The first stage is the clip, which caps the slopes, runs the backward
+   pass, and hands an ordinary gradient to Adam or SGD.
+5. It updates the moving average of the weights, each example's history and the tallies.
+
+Every random key derives from the seed, the step and an example's place in the whole batch, so a
+run is the same on any number of devices.
+"""
 
 import dataclasses
 import functools
@@ -9,9 +23,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-import robust_clip as rc
-from robust_clip._src.margins import per_class
-from robust_clip._src.numerics import divide_or_zero, total
+from robust_clip._src.factored import FactoredGrad, factor, value_and_factored_grad
+from robust_clip._src.margins import margin
+from robust_clip._src.numerics import divide_or_zero, total, widen
 from robust_clip._src.risks import gather
 from robust_clip.methods._protocol import (
     AnyMethod,
@@ -22,24 +36,30 @@ from robust_clip.methods._protocol import (
     gives_margins,
 )
 from robust_clip.models import augmentation
-from robust_clip.models.augmentation import Shift
 from robust_clip.models.model import Inputs, Randomness, Tree, Weights, fold_each
-from robust_clip.training import objectives
+from robust_clip.targets import Labels, Target, Terms
 from robust_clip.training.classifier import Network
 from robust_clip.training.mixup import Partner
 from robust_clip.training.net import StepNet
-from robust_clip.training.objectives import Objective
 from robust_clip.training.optimizers import Optimizer, static
 from robust_clip.training.perturbation import Perturbation
+
+# What each step sums over the examples that it learns from.
+TALLIES = ("examples", "loss", "clipped", "correct", "corrupted", "corrupted_correct")
+_VIEWS = ("plain", "weak", "strong")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """What is constant over a run. Runs that differ only in its numbers share one compilation.
+    """What is constant over a run.
+
+    The static fields are compiled in. The others are traced, so runs that differ only in those
+    share one compilation.
 
     Attributes:
       average_decay: That of the moving average of the weights, or None if the run keeps none.
+      batch_size: That of the whole batch, over all devices.
       shift: How the weak view moves an image, or None if it leaves the inputs as they are.
       strong: Whether the strong view takes the place of the weak one.
       axis_name: The device axis that splits each batch, or None on one device.
@@ -51,17 +71,16 @@ class Program:
     perturbation: Perturbation | None
     average_decay: chex.Numeric | None
     method: AnyMethod = static()
-    objective: Objective = static()
-    num_classes: int = static()
+    target: Target = static()
     batch_size: int = static()
-    shift: Shift | None = static()
+    shift: augmentation.Shift | None = static()
     strong: bool = static()
     axis_name: str | None = static()
 
     def chain(
         self, learning_rate: chex.Numeric, tau: chex.Numeric
     ) -> optax.GradientTransformationExtraArgs:
-        return self.optimizer.chain(learning_rate, tau, self.num_classes, self.axis_name)
+        return self.optimizer.chain(learning_rate, tau, self.target.num_classes, self.axis_name)
 
 
 class TrainState(NamedTuple):
@@ -72,8 +91,8 @@ class TrainState(NamedTuple):
       batch_stats: What the model keeps and does not learn, such as BatchNorm's statistics.
       optimizer: The state of each stage of the optimiser, by name. The first is "clip".
       method: The method's own state.
-      ema: The moving average of the weights, if --ema or the method asks for one.
-      examples: With --example_history, each row's visits, summed margin and times clipped.
+      ema: The moving average of the weights, if the run keeps one.
+      examples: Each row's visits, summed margin and times clipped, if the run records them.
     """
 
     params: Tree
@@ -93,7 +112,7 @@ class DeviceBatch(NamedTuple):
 
     Attributes:
       x: Features: raw if they are bytes, and otherwise already scaled.
-      labels: The given classes.
+      labels: The given labels, [examples, ...].
       rows: Each example's number in the training set, or for padding that set's size.
       mask: False for padding.
       taught: False for padding, and for the rows that are held out for calibration.
@@ -102,8 +121,8 @@ class DeviceBatch(NamedTuple):
       step: The number of steps before this one.
       learning_rate: The schedule's value at this step.
       tau: The clip's threshold at this step, unless it sets its own.
-      partner: With --mixup, the example that is blended into each.
-      targets: With --judge, each class's share of each example, in place of its label.
+      partner: Under mixup, the example that is blended into each.
+      soft_labels: If the data has them, they are learnt in place of `labels`.
     """
 
     x: Inputs
@@ -117,30 +136,29 @@ class DeviceBatch(NamedTuple):
     learning_rate: chex.Array
     tau: chex.Array
     partner: Partner | None = None
-    targets: chex.Array | None = None
+    soft_labels: chex.Array | None = None
 
-
-TALLIES = ("examples", "loss", "clipped", "correct", "corrupted", "corrupted_correct")
-
-
-class Seen(NamedTuple):
-    """What a forward pass leaves besides its terms: this device's logits, and the next states."""
-
-    logits: jax.Array
-    batch_stats: Tree
-    method: Tree
+    @property
+    def targets(self) -> chex.Array | None:  # SHIM
+        return self.soft_labels
 
 
 class Gradient(NamedTuple):
-    """The batch's mean loss, its gradient in the form that the clip needs, and what else was seen.
+    """What the forward pass gives.
 
-    `targets` is each class's share of each label, or None if the labels are hard.
+    Attributes:
+      loss: The whole batch's weighted mean, before any clipping.
+      grads: In the form that the clip needs: factored, or else one gradient for each example.
+      logits: This device's.
+      batch_stats: The model's next statistics.
+      method: The method's next state.
     """
 
     loss: jax.Array
-    grads: rc.FactoredGrad | Tree
-    seen: Seen
-    targets: jax.Array | None = None
+    grads: FactoredGrad | Tree
+    logits: jax.Array
+    batch_stats: Tree
+    method: Tree
 
 
 def initial_state(program: Program, sample: Inputs) -> TrainState:
@@ -160,219 +178,71 @@ def train_step(
     program: Program, state: TrainState, batch: DeviceBatch
 ) -> tuple[TrainState, jax.Array]:
     """Returns the next state, and this device's sums of the quantities named in TALLIES."""
-    chex.assert_equal_shape([batch.labels, batch.rows, batch.mask, batch.places])
-    weights = program.objective.weights(
-        batch.labels, batch.taught, program.num_classes, program.axis_name
-    )
-    if gives_margins(program.method):
-        gradient = _of_margins(program, program.method, state, batch, weights)
+    chex.assert_equal_shape_prefix([batch.labels, batch.rows, batch.mask, batch.places], 1)
+    labels, method = _labels(program, batch), program.method
+    if not gives_margins(method):
+        gradient = _gradient_of_losses(program, state, batch, labels)
+    elif program.optimizer.clip.needs == "examples":
+        gradient = _gradient_of_each_example(program, method, state, batch, labels)
     else:
-        gradient = _of_losses(program, state, batch, weights)
+        gradient = _gradient_of_margins(program, method, state, batch, labels)
 
-    updates, optimizer = program.chain(batch.learning_rate, batch.tau).update(
-        gradient.grads, state.optimizer, state.params, weights=weights, logits=gradient.seen.logits
+    chain = program.chain(batch.learning_rate, batch.tau)
+    updates, optimizer = chain.update(
+        gradient.grads,
+        state.optimizer,
+        state.params,
+        weights=labels.weights,
+        logits=gradient.logits,
     )
-    params = program.optimizer.apply_updates(state.params, updates)
     state = state._replace(
-        params=params,
-        batch_stats=gradient.seen.batch_stats,
+        params=program.optimizer.apply_updates(state.params, updates),
+        batch_stats=gradient.batch_stats,
         optimizer=optimizer,
-        method=gradient.seen.method,
+        method=gradient.method,
     )
-    if state.ema is not None:
-        state = state._replace(ema=_averaged(program, state.ema, state.weights, batch.step))
-    if state.examples is not None:
-        rows, visits = gather(
-            (batch.rows, _visits(program, state, batch, gradient)), program.axis_name
-        )
-        state = state._replace(examples=jnp.asarray(state.examples).at[rows].add(visits))
-    return state, _tallies(state, batch, gradient)
+    state = state._replace(
+        ema=_moving_average(program, state, batch),
+        examples=_example_history(program, state, batch, labels, gradient),
+    )
+    return state, _tallies(program, state, batch, labels, gradient)
 
 
-def _of_losses(
-    program: Program, state: TrainState, batch: DeviceBatch, weights: jax.Array
-) -> Gradient:
-    def of_params(params: Tree) -> tuple[jax.Array, Seen]:
-        own = state._replace(params=program.optimizer.hold_frozen(params))
-        return losses(program, own, batch)
-
-    (loss, seen), grads = rc.value_and_factored_grad(
-        of_params, lambda values: values, weights=weights, has_aux=True, axis_name=program.axis_name
-    )(state.params)
-    return Gradient(loss, grads, seen)
+# 1. The labels.
 
 
-def _of_margins(
-    program: Program,
-    method: MarginMethod,
-    state: TrainState,
-    batch: DeviceBatch,
-    weights: jax.Array,
-) -> Gradient:
-    """A factored gradient, whose slopes a clip can cap; or if it asks, one for each example."""
-    clip, axis = program.optimizer.clip, program.axis_name
-    x, keys = view(program, batch, "weak"), model_keys(program, batch, batch.places)
-    targets = _soft_targets(method, batch, program.num_classes)
+def _labels(program: Program, batch: DeviceBatch) -> Labels:
+    """They are soft if the data's are, or under mixup or label smoothing."""
+    target, method, given = program.target, program.method, jnp.asarray(batch.labels)
+    weights = target.weights(given, jnp.asarray(batch.taught), program.axis_name)
+    smoothing = method.label_smoothing if gives_margins(method) else 0.0
+    if batch.soft_labels is None and batch.partner is None and not smoothing:
+        return Labels(given, weights)
 
-    def terms(
-        params: Tree, x: Inputs, labels: jax.Array, example_keys: jax.Array
-    ) -> tuple[jax.Array, Seen]:
-        own = state._replace(params=program.optimizer.hold_frozen(params))
-        hard_labels = labels if targets is None else None
-        own_keys = keys._replace(examples=example_keys)
-        return margins(program, method, own, x, hard_labels, own_keys)
+    def as_soft(examples: DeviceBatch | Partner) -> jax.Array:
+        if examples.soft_labels is None:
+            return target.one_hot(jnp.asarray(examples.labels))
+        return jnp.asarray(examples.soft_labels)
 
-    def example_loss(params: Tree, target: Tree, example: Tree) -> tuple[jax.Array, jax.Array]:
-        values, seen = terms(params, *jax.tree.map(lambda part: part[None], example))
-        values = method.slope_loss(values)
-        return (values if target is None else values * target).sum(), seen.logits[0]
-
-    examples = x, batch.labels, keys.examples
-    if clip.needs == "examples":
-        of_each = jax.vmap(jax.value_and_grad(example_loss, has_aux=True), (None, 0, 0))
-        (values, logits), grads = of_each(state.params, targets, examples)
-        sums = jnp.where(batch.taught, weights * values, 0).sum(), weights.sum(dtype=jnp.float32)
-        seen = Seen(logits, state.batch_stats, state.method)
-        return Gradient(divide_or_zero(*total(sums, axis)), grads, seen)
-
-    classes = batch.labels
-    if targets is not None:
-        weights, classes = weights[:, None] * targets, jnp.indices(targets.shape)[1]
-    (loss, seen), grads = rc.value_and_factored_grad(
-        terms,
-        method.slope_loss,
-        weights=weights,
-        labels=None if program.objective.pairs else classes,
-        has_aux=True,
-        axis_name=axis,
-    )(state.params, *examples)
-    return Gradient(loss, grads, seen, targets)
+    soft = as_soft(batch)
+    if batch.partner:
+        soft = batch.partner.blend(soft, as_soft(batch.partner))
+    return Labels(given, weights, optax.smooth_labels(soft, smoothing))
 
 
-def _soft_targets(method: MarginMethod, batch: DeviceBatch, num_classes: int) -> jax.Array | None:
-    if batch.targets is None and batch.partner is None and not method.label_smoothing:
-        return None
-    targets = jax.nn.one_hot(batch.labels, num_classes) if batch.targets is None else batch.targets
-    if batch.partner is not None:
-        targets = batch.partner.blend_targets(targets)
-    return optax.smooth_labels(targets, method.label_smoothing)
+# 2. The inputs, their random keys, and the model.
 
 
-def _averaged(program: Program, average: Weights, weights: Weights, step: chex.Array) -> Weights:
-    decay = program.average_decay
-    assert decay is not None
-    # The shares of the steps so far sum to 1, so the starting weights leave no trace.
-    share = (1 - decay) / -jnp.expm1((step + 1) * jnp.log(decay))
-
-    def move(old: jax.Array, new: jax.Array) -> jax.Array:
-        is_counter = not jnp.issubdtype(new.dtype, jnp.inexact)
-        return new if is_counter else (old + share * (new - old)).astype(old.dtype)
-
-    return jax.tree.map(move, average, weights)
-
-
-def _visits(
-    program: Program, state: TrainState, batch: DeviceBatch, gradient: Gradient
-) -> jax.Array:
-    """What this step adds to each example's history: 1, its margin, and whether it was clipped."""
-    clipped = program.optimizer.clip.changed(gradient.grads, batch.tau, state.optimizer["clip"])
-    if gradient.targets is not None and clipped.ndim == 2:
-        clipped = (gradient.targets * clipped).sum(1)
-    margins = rc.margin(gradient.seen.logits, batch.labels)
-    return jnp.stack(jnp.broadcast_arrays(1.0, margins, clipped * batch.taught), 1)
-
-
-def _tallies(state: TrainState, batch: DeviceBatch, gradient: Gradient) -> jax.Array:
-    correct = gradient.seen.logits.argmax(-1) == batch.labels
-    clipped = state.optimizer["clip"].clipped
-    columns = (1, gradient.loss, clipped, correct, batch.corrupted, batch.corrupted & correct)
-    return jnp.stack([jnp.where(batch.taught, c, 0).sum(dtype=jnp.float32) for c in columns])
-
-
-def margins(
-    program: Program,
-    method: MarginMethod,
-    state: TrainState,
-    x: Inputs,
-    labels: jax.Array | None,
-    keys: Randomness,
-) -> tuple[jax.Array, Seen]:
-    """For a method that gives margins. With no `labels`, there is one for every class."""
-    outputs, batch_stats = program.network.model.apply(state.weights, x, keys)
-    logits = per_class(outputs)
-    if program.objective.pairs:
-        terms = objectives.pair_margins(logits, program.axis_name)
-    else:
-        terms = method.terms(logits, labels)
-    return terms, Seen(logits, batch_stats, state.method)
-
-
-def losses(program: Program, state: TrainState, batch: DeviceBatch) -> tuple[jax.Array, Seen]:
-    """For any other. Every device runs it on the whole batch, so all keep the same state."""
-    method, model = program.method, program.network.model
-    if calls_model(method):
-        net = step_net(program, state, batch)
-        values, following = call_objective(program, method, net, batch, state.method)
-        logits, batch_stats = _own_part(net.batch_logits(), batch), net.batch_stats
-    else:
-        x, keys = view(program, batch, "weak"), model_keys(program, batch, batch.places)
-        outputs, batch_stats = model.apply(state.weights, x, keys)
-        logits = per_class(outputs)
-        everything = whole_batch(program, logits), _method_batch(program, batch), state.method
-        values, following = method.apply(*everything)  # type: ignore[union-attr]
-    following = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), following, state.method)
-    return _own_part(values, batch), Seen(model.combine(logits), batch_stats, following)
-
-
-def step_net(program: Program, state: TrainState, batch: DeviceBatch) -> StepNet:
-    def whole_view(kind: str, draw: int) -> Inputs:
-        return whole_batch(program, view(program, batch, kind, draw))
-
-    keys = functools.partial(model_keys, program, batch)
-    model = program.network.model
-    return StepNet(model, state.weights, state.ema, whole_view, keys, program.axis_name)
-
-
-def whole_batch(program: Program, own: Tree) -> Tree:
-    """Joins the devices' parts. What evens them out is cut off, so no shape depends on them."""
-    return jax.tree.map(lambda part: part[: program.batch_size], gather(own, program.axis_name))
-
-
-def call_objective(
-    program: Program, method: ModelMethod, net: StepNet, batch: DeviceBatch, state: Tree
-) -> tuple[jax.Array, Tree]:
-    with_views = dataclasses.replace(_method_batch(program, batch), view=net.view)
-    return method.objective(net, with_views, state)
-
-
-def _method_batch(program: Program, batch: DeviceBatch) -> Batch:
-    labels, rows, mask = whole_batch(program, (batch.labels, batch.rows, batch.mask))
-    return Batch(labels, rows, batch.step, mask, method_key(program, batch))
-
-
-def _own_part(whole: jax.Array, batch: DeviceBatch) -> jax.Array:
-    return whole.at[batch.places].get(mode="fill", fill_value=0)
-
-
-KINDS = ("plain", "weak", "strong")
-
-
-def view(program: Program, batch: DeviceBatch, kind: str, draw: int = 0) -> Inputs:
+def _view(program: Program, batch: DeviceBatch, kind: str, draw: int = 0) -> Inputs:
     """This device's inputs. Each `draw` of a kind is augmented independently of the others."""
-    if kind not in KINDS:
-        raise ValueError(f"batch.view takes one of {', '.join(KINDS)}, not {kind!r}.")
+    if kind not in _VIEWS:
+        raise ValueError(f"batch.view takes one of {', '.join(_VIEWS)}, not {kind!r}.")
     if kind == "plain":
         return program.network.inputs(batch.x)
-    keys = _example_keys(program, batch, batch.places)[:, 0]
 
     def strong(x: Inputs, keys: jax.Array) -> Inputs:
         x = program.network.inputs(x)
         return program.network.model.strong_view(x, keys, weak_mirrors=program.shift is not None)
-
-    if kind == "strong":
-        return strong(batch.x, fold_each(keys, 2 * draw + 3))
-    if draw:
-        keys = fold_each(keys, 2 * draw)
 
     def weak(x: Inputs, keys: jax.Array) -> Inputs:
         if program.shift:
@@ -382,20 +252,17 @@ def view(program: Program, batch: DeviceBatch, kind: str, draw: int = 0) -> Inpu
             x = program.perturbation.apply(x, batch.step, batch.places)
         return x
 
+    # Further weak draws fold in even numbers, a partner 1, and strong draws odd ones from 3.
+    keys = _example_keys(program, batch, batch.places)[:, 0]
+    if kind == "strong":
+        return strong(batch.x, fold_each(keys, 2 * draw + 3))
+    if draw:
+        keys = fold_each(keys, 2 * draw)
     augment = strong if program.strong else weak
     x = augment(batch.x, keys)
-    return batch.partner.blend_inputs(x, keys, augment) if batch.partner else x
-
-
-def model_keys(program: Program, batch: DeviceBatch, places: chex.Array) -> Randomness:
-    """What the model draws from, as for dropout, for the examples at these places."""
-    shared = jax.random.fold_in(_step_key(program, batch), program.batch_size)
-    return Randomness(shared, _example_keys(program, batch, places)[:, 1])
-
-
-def method_key(program: Program, batch: DeviceBatch) -> jax.Array:
-    """`Batch.key`. Folding in 2 keeps it apart from the keys of the examples and the model."""
-    return jax.random.fold_in(jax.random.fold_in(jax.random.key(program.seed), 2), batch.step)
+    if batch.partner:
+        x = batch.partner.blend(x, augment(batch.partner.x, fold_each(keys, 1)))
+    return x
 
 
 def _step_key(program: Program, batch: DeviceBatch) -> jax.Array:
@@ -403,7 +270,186 @@ def _step_key(program: Program, batch: DeviceBatch) -> jax.Array:
     return jax.random.fold_in(jax.random.fold_in(jax.random.key(program.seed), 1), batch.step)
 
 
+def _method_key(program: Program, batch: DeviceBatch) -> jax.Array:
+    # Folding in 2 keeps it apart from the keys of the examples and the model.
+    return jax.random.fold_in(jax.random.fold_in(jax.random.key(program.seed), 2), batch.step)
+
+
 def _example_keys(program: Program, batch: DeviceBatch, places: chex.Array) -> jax.Array:
     """Two for each example: one to augment it, and one for the model."""
     key = _step_key(program, batch)
     return jax.vmap(lambda place: jax.random.split(jax.random.fold_in(key, place)))(places)
+
+
+def _model_keys(program: Program, batch: DeviceBatch, places: chex.Array) -> Randomness:
+    """What the model draws from, as for dropout, for the examples at these places."""
+    shared = jax.random.fold_in(_step_key(program, batch), program.batch_size)
+    return Randomness(shared, _example_keys(program, batch, places)[:, 1])
+
+
+def _forward(
+    program: Program, params: Tree, batch_stats: Tree, x: Inputs, keys: Randomness
+) -> tuple[jax.Array, Tree]:
+    """The logits in training mode, and the model's next statistics."""
+    weights = {"params": program.optimizer.hold_frozen(params), "batch_stats": batch_stats}
+    outputs, batch_stats = program.network.model.apply(weights, x, keys)
+    return program.target.logits(outputs), batch_stats
+
+
+# 3. The gradient, in one of three ways.
+
+
+def _gradient_of_margins(
+    program: Program, method: MarginMethod, state: TrainState, batch: DeviceBatch, labels: Labels
+) -> Gradient:
+    """The usual way: a factored gradient with a slope for each of the target's terms."""
+    x, keys = _view(program, batch, "weak"), _model_keys(program, batch, batch.places)
+
+    def margins_of(params: Tree) -> tuple[jax.Array, tuple[Terms, jax.Array, Tree]]:
+        logits, batch_stats = _forward(program, params, state.batch_stats, x, keys)
+        terms = program.target.terms(logits, labels, method.terms, program.axis_name)
+        return widen(terms.margins), (terms, logits, batch_stats)
+
+    margins, backward, seen = jax.vjp(margins_of, state.params, has_aux=True)
+    terms, logits, batch_stats = seen
+    loss, grads = factor(
+        method.slope_loss,
+        margins,
+        backward,
+        weights=terms.weights,
+        labels=terms.classes,
+        axis_name=program.axis_name,
+    )
+    return Gradient(loss, grads, logits, batch_stats, state.method)
+
+
+def _gradient_of_each_example(
+    program: Program, method: MarginMethod, state: TrainState, batch: DeviceBatch, labels: Labels
+) -> Gradient:
+    """For a clip that bounds each example's whole gradient, and only then weighs the examples."""
+    x, keys = _view(program, batch, "weak"), _model_keys(program, batch, batch.places)
+
+    def loss_of(
+        params: Tree, example: tuple[Inputs, Labels, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        x, labels, key = jax.tree.map(lambda part: part[None], example)  # A batch of one.
+        logits, _ = _forward(program, params, state.batch_stats, x, Randomness(keys.step, key))
+        terms = program.target.terms(logits, labels, method.terms, None)
+        return (method.slope_loss(terms.margins) * terms.weights).sum(), logits[0]
+
+    unweighted = labels._replace(weights=jnp.ones_like(labels.weights))
+    of_each = jax.vmap(jax.value_and_grad(loss_of, has_aux=True), (None, 0))
+    (losses, logits), grads = of_each(state.params, (x, unweighted, keys.examples))
+    summed_loss = jnp.where(batch.taught, labels.weights * losses, 0).sum()
+    summed_weight = labels.weights.sum(dtype=jnp.float32)
+    loss = divide_or_zero(*total((summed_loss, summed_weight), program.axis_name))
+    return Gradient(loss, grads, logits, state.batch_stats, state.method)
+
+
+def _gradient_of_losses(
+    program: Program, state: TrainState, batch: DeviceBatch, labels: Labels
+) -> Gradient:
+    """For a method that gives each example's loss itself.
+
+    Every device runs the method on the whole batch, so that all keep the same state, and then
+    takes its own part of the losses.
+    """
+    method, model = program.method, program.network.model
+
+    def own_part(whole: jax.Array) -> jax.Array:
+        return whole.at[batch.places].get(mode="fill", fill_value=0)
+
+    def losses_of(params: Tree) -> tuple[jax.Array, tuple[jax.Array, Tree, Tree]]:
+        if calls_model(method):
+            held = state._replace(params=program.optimizer.hold_frozen(params))
+            (losses, next_state), net = call_objective(program, method, held, batch)
+            logits, batch_stats = own_part(net.batch_logits()), net.batch_stats
+        else:
+            x, keys = _view(program, batch, "weak"), _model_keys(program, batch, batch.places)
+            logits, batch_stats = _forward(program, params, state.batch_stats, x, keys)
+            losses, next_state = method.apply(  # type: ignore[union-attr]
+                _whole_batch(program, logits), _method_batch(program, batch), state.method
+            )
+        next_state = jax.tree.map(
+            lambda new, old: jnp.asarray(new, old.dtype), next_state, state.method
+        )
+        return own_part(losses), (model.combine(logits), batch_stats, next_state)
+
+    (loss, (logits, batch_stats, next_state)), grads = value_and_factored_grad(
+        losses_of,
+        lambda losses: losses,
+        weights=labels.weights,
+        has_aux=True,
+        axis_name=program.axis_name,
+    )(state.params)
+    return Gradient(loss, grads, logits, batch_stats, next_state)
+
+
+def call_objective(
+    program: Program, method: ModelMethod, state: TrainState, batch: DeviceBatch
+) -> tuple[tuple[jax.Array, Tree], StepNet]:
+    """What a method that calls the model itself returns, and the net that noted those calls."""
+    net = StepNet(
+        program.network.model,
+        program.target,
+        state.weights,
+        state.ema,
+        view=lambda kind, draw: _whole_batch(program, _view(program, batch, kind, draw)),
+        keys=functools.partial(_model_keys, program, batch),
+        axis_name=program.axis_name,
+    )
+    with_views = dataclasses.replace(_method_batch(program, batch), view=net.view)
+    return method.objective(net, with_views, state.method), net
+
+
+def _method_batch(program: Program, batch: DeviceBatch) -> Batch:
+    labels, rows, mask = _whole_batch(program, (batch.labels, batch.rows, batch.mask))
+    return Batch(labels, rows, batch.step, mask, _method_key(program, batch))
+
+
+def _whole_batch(program: Program, own: Tree) -> Tree:
+    """Joins the devices' parts. What evens them out is cut off, so no shape depends on them."""
+    return jax.tree.map(lambda part: part[: program.batch_size], gather(own, program.axis_name))
+
+
+# 5. What is recorded, once the optax chain (4, in optimizers.py) has given the next state.
+
+
+def _moving_average(program: Program, state: TrainState, batch: DeviceBatch) -> Weights | None:
+    decay = program.average_decay
+    if decay is None:
+        return None
+    # The shares of the steps so far sum to 1, so the starting weights leave no trace.
+    share = (1 - decay) / -jnp.expm1((batch.step + 1) * jnp.log(decay))
+
+    def move(old: jax.Array, new: jax.Array) -> jax.Array:
+        is_counter = not jnp.issubdtype(new.dtype, jnp.inexact)
+        return new if is_counter else (old + share * (new - old)).astype(old.dtype)
+
+    return jax.tree.map(move, state.ema, state.weights)
+
+
+def _example_history(
+    program: Program, state: TrainState, batch: DeviceBatch, labels: Labels, gradient: Gradient
+) -> jax.Array | None:
+    """Adds to each example's row 1, its margin, and whether it was clipped."""
+    if state.examples is None:
+        return None
+    target, hard = program.target, labels._replace(soft=None)
+    margins = target.example_means(margin(gradient.logits, labels.given), hard)
+    clipped = program.optimizer.clip.changed(gradient.grads, batch.tau, state.optimizer["clip"])
+    if clipped.ndim > 1:  # A clip of slopes answers for each term.
+        clipped = target.example_means(clipped, labels)
+    visits = jnp.stack(jnp.broadcast_arrays(1.0, margins, clipped * batch.taught), 1)
+    rows, visits = gather((batch.rows, visits), program.axis_name)
+    return jnp.asarray(state.examples).at[rows].add(visits)
+
+
+def _tallies(
+    program: Program, state: TrainState, batch: DeviceBatch, labels: Labels, gradient: Gradient
+) -> jax.Array:
+    target, hard = program.target, labels._replace(soft=None)
+    correct = target.example_means(target.predict(gradient.logits) == labels.given, hard)
+    clipped = state.optimizer["clip"].clipped
+    columns = (1, gradient.loss, clipped, correct, batch.corrupted, batch.corrupted * correct)
+    return jnp.stack([jnp.where(batch.taught, c, 0).sum(dtype=jnp.float32) for c in columns])

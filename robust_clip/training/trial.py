@@ -1,2 +1,2 @@
 # SHIM
-from robust_clip.training.dry_run import of_objective  # noqa: F401
+from robust_clip.training.dry_run import trace_objective as of_objective  # noqa: F401

@@ -18,7 +18,6 @@ from robust_clip.fit.candidates import Candidate
 from robust_clip.fit.cross_validation import CrossValidation
 from robust_clip.runs import recorder
 from robust_clip.training import calls, classifier, devices, feed, loop
-from robust_clip.training.progress import Observer
 
 
 @pytest.fixture
@@ -78,7 +77,7 @@ def test_every_call_overwrites_its_state(blobs, accelerate, monkeypatch):
     assert len(made) == 2 and all(arguments[0].method.is_deleted() for arguments in made)
 
 
-class Watcher(Observer):
+class Watcher(loop.Observer):
     """Notes where the run pauses, and has a signal from its `signal_at`th call on."""
 
     def __init__(self, signal_at=math.inf):

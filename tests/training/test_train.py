@@ -12,8 +12,7 @@ from robust_clip._src.errors import DivergenceError, InputError
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.experiment import defaults, task, train
 from robust_clip.experiment.config import Config
-from robust_clip.training import best_epoch as selection
-from robust_clip.training import feed, step
+from robust_clip.training import feed, loop, step
 
 CE = rc.losses.cross_entropy()
 
@@ -150,7 +149,7 @@ def test_validation_labels_are_noisy_and_selection_never_sees_the_test_set(blobs
     assert_array_equal(part.validation.labels, whole.train.labels[part.validation.rows])
     scores = zip((1, 2, 3), (0.5, 0.6, 0.55), (0.7, 0.75, 0.8), strict=True)
     records = [{"epoch": e, "validation_accuracy": v, "test_accuracy": t} for e, v, t in scores]
-    assert selection.select(records, "accuracy")["selected_test_accuracy"] == 0.75
+    assert loop.best_epoch_metrics(records, "accuracy")["selected_test_accuracy"] == 0.75
 
 
 @pytest.mark.parametrize(
