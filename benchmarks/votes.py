@@ -15,7 +15,7 @@ import robust_clip as rc
 from robust_clip._src.settings import TEXT
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment
-from robust_clip.fit import fit, fitted
+from robust_clip.fit import cross_validation, fit
 from robust_clip.fit.inputs import encode, read_labelled
 
 
@@ -46,7 +46,7 @@ def compare(settings: dict[str, Any], truth: Any) -> dict[str, float]:
     votes, classes, size = inputs.votes, inputs.dataset.classes, len(truth)
     assert votes is not None
     truth = np.array([classes.index(str(label)) for label in truth])
-    p = fitted.fit(inputs.dataset, "accuracy", 0, None).probabilities
+    p = cross_validation.fit(inputs.dataset, "accuracy", 0, None).probabilities
     long = pd.DataFrame({"task": votes.items, "worker": votes.annotators, "label": votes.labels})
     wide = long.pivot_table("label", "task", "worker", "last").astype("Int64")
     tally = votes.tally((size, len(classes)))

@@ -21,7 +21,7 @@ from robust_clip.data.hints import Hints
 from robust_clip.data.labels import MAX_CLASSES
 from robust_clip.data.tables import frames
 from robust_clip.experiment.config import Config
-from robust_clip.fit import fitted
+from robust_clip.fit import cross_validation, evidence
 from robust_clip.fit.ensemble import Ensemble
 from robust_clip.runs import storage, version1
 
@@ -123,14 +123,14 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
             dataset = dataclasses.replace(dataset, groups=(*dataset.groups, codes))
         rows, weights = _to_learn_from(dataset.train, sample_weight)
         learnt = dataclasses.replace(dataset, train=dataset.train.take(rows), weights=weights)
-        result = fitted.fit(learnt, config.objective, config.seed, config.epochs)
+        result = cross_validation.fit(learnt, config.objective, config.seed, config.epochs)
 
         probabilities, group = np.zeros((len(y), len(classes))), -1 - np.arange(len(y))
         probabilities[rows], group[rows] = result.probabilities, result.validation.folds.groups
         if (unseen := group < 0).any():
             probabilities[unseen] = result.model.probabilities(dataset.train.take(unseen))
-        evidence = fitted.judge(dataset, labels, probabilities, group)
-        found = fitted.with_features(evidence, result)[0].conclude()
+        audited = evidence.judge(dataset, labels, probabilities, group)
+        found = evidence.with_features(audited, result)[0].conclude()
         self._model, self._encoding = result.model, dataset.encoding
         self._example_shape = dataset.train.example_shape
         self.classes_, self.notes_ = classes, list(map(str, dataset.notes))

@@ -1,4 +1,11 @@
-"""Dawid and Skene's (1979) model of annotators, fitted by EM, with room for a model's belief."""
+"""Models of the annotators behind a table of votes.
+
+`fit` is Dawid and Skene's (1979) model, fitted by EM, with room for a classifier's belief.
+
+`find_factions` looks for sets of annotators who agree within themselves, and not with each other.
+At most one faction can be reading the items. Another may be copies of one set of answers, and if it
+is the larger, the votes alone will take it to be right.
+"""
 
 import dataclasses
 import functools
@@ -6,9 +13,10 @@ from collections.abc import Iterator
 
 import numpy as np
 from scipy import sparse, special
+from scipy.sparse import csgraph
 
+from robust_clip.audit.arrays import rows_to_one
 from robust_clip.audit.blend import BLOCK_VALUES, EPSILON, LEAST_ROWS, TOLERANCE
-from robust_clip.audit.posterior import rows_to_one
 
 # How many imagined votes pull an annotator's accuracy towards everyone's, and each row of their
 # confusions towards everyone's pattern at their own accuracy.
@@ -18,6 +26,8 @@ _MOST_SLIPS = 0.97
 _ROUNDS = 30
 # The model's probabilities are raised to the likeliest of these powers.
 _POWERS = np.linspace(0, 2, 9)
+# Chance gives a pair this many standard errors of agreement about once in three million.
+_CLEAR_AGREEMENT = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,3 +134,49 @@ def _evidence(ballots: Ballots, belief: np.ndarray) -> tuple[np.ndarray, np.ndar
         touched = np.unique(items_of.indices)
         evidence[touched] += items_of[:, touched].T @ logs
     return evidence, accuracy
+
+
+def find_factions(ballots: Ballots) -> list[np.ndarray]:
+    """The annotators of each faction, the busiest first; or nothing, if all agree as one."""
+    columns = np.unique(ballots.item * ballots.classes + ballots.given, return_inverse=True)[1]
+    marks = sparse.csr_array((np.ones(len(columns)), (ballots.who, columns)))
+    shared = sparse.triu(ballots.seen @ ballots.seen.T, 1).tocoo()
+    # Fewer shared items than this cannot show clear agreement between two classes.
+    first, second, both = (
+        x[shared.data > _CLEAR_AGREEMENT**2] for x in (*shared.coords, shared.data)
+    )
+    if not len(both):
+        return []
+    habits = ballots.answers.multiply(1 / ballots.cast[:, None]).tocsr()
+    chance = habits[first].multiply(habits[second]).sum(1)
+    excess = (marks @ marks.T)[first, second] - both * chance
+    variance = both * chance * (1 - chance)
+    linked = excess > _CLEAR_AGREEMENT * np.sqrt(variance) + 1
+    links = sparse.coo_array((both[linked], (first[linked], second[linked])), shared.shape)
+    faction = csgraph.connected_components(links, directed=False)[1]
+    candidates = np.flatnonzero(np.bincount(faction) > 1)
+    if len(candidates) < 2:
+        return []
+    main, *others = candidates[np.argsort(-np.bincount(faction, ballots.cast)[candidates])]
+
+    def stands_apart(other: int) -> bool:
+        """Whether it shows clearly under half the agreement with `main` that each has within."""
+        inside = np.isin(faction[first], (main, other)) & np.isin(faction[second], (main, other))
+        across, room = inside & (faction[first] != faction[second]), both * (1 - chance)
+        kappa = excess[inside & ~across].sum() / room[inside & ~across].sum()
+        most = excess[across].sum() + _CLEAR_AGREEMENT * np.sqrt(variance[across].sum())
+        return bool(most < kappa / 2 * room[across].sum())
+
+    apart = list(filter(stands_apart, others))
+    return [np.flatnonzero(faction == number) for number in (main, *apart)] if apart else []
+
+
+def likeliest_faction(ballots: Ballots, factions: list[np.ndarray], reference: np.ndarray) -> int:
+    """The faction whose votes most often match `reference`, which is -1 for items that it lacks."""
+    known = reference[ballots.item]
+
+    def matches(faction: np.ndarray) -> float:
+        own = np.isin(ballots.who, faction) & (known >= 0)
+        return np.sum(own & (known == ballots.given)) / (own.sum() + 1)
+
+    return int(np.argmax(list(map(matches, factions))))

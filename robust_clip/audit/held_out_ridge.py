@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 from scipy import linalg
 
-from robust_clip.audit.posterior import one_hot
+from robust_clip.audit.arrays import one_hot
 
 _CHUNK_VALUES = 2**21
 

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
+from robust_clip.audit.arrays import one_hot
 from robust_clip.audit.blend import TINY
 from robust_clip.audit.held_out_ridge import Features, HeldOutRidge
-from robust_clip.audit.posterior import one_hot
 
 # Rows have unit length, so these run from almost no shrinkage to that of a class's mean direction.
 PENALTIES = tuple(np.logspace(-2, 3, 11).tolist())

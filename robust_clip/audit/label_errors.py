@@ -8,15 +8,20 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robust_clip._src.errors import InputError, listing
-from robust_clip.audit import blend, doubts, inputs, noise_rate
+from robust_clip.audit import arguments, blend, noise_rate
 from robust_clip.audit.blend import LEAST_ROWS
-from robust_clip.audit.posterior import Evidence
+from robust_clip.audit.noise_rate import Evidence
+from robust_clip.audit.proportions import clopper_pearson
 
 OK, DOUBTFUL, CANNOT_JUDGE = "ok", "doubtful", "cannot_judge"
 # In nats. Chance gives a blend of many candidates about this much.
 _LEAST_GAIN = 8.0
 # With fewer examples than this, a model knows too little of a class to say what is not in it.
 _FEW_ROWS = 15
+# A forest on clean labels can be ten times too modest. One that has seen the labels is far more so.
+_TOO_MODEST = 30
+# Of a class that it finds less often than this, a model disputes more right labels than it accepts.
+_LEAST_RECALL = 0.4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,12 +136,12 @@ def audit(
     reviewed: ArrayLike | None = None,
 ) -> Audit:
     """All of `find_label_errors` but its conclusion."""
-    p = inputs.as_probabilities(probabilities, classes)
+    p = arguments.as_probabilities(probabilities, classes)
     size, count = p.shape
-    given, truth = inputs.as_indices(labels, classes, count), np.full(size, inputs.NO_LABEL)
+    given, truth = arguments.as_indices(labels, classes, count), np.full(size, arguments.NO_LABEL)
     if reviewed is not None:
-        truth = inputs.as_indices(reviewed, classes, count, "reviewed")
-    group = np.arange(size) if groups is None else inputs.as_groups(groups)
+        truth = arguments.as_indices(reviewed, classes, count, "reviewed")
+    group = np.arange(size) if groups is None else arguments.as_groups(groups)
     if not len(given) == len(truth) == len(group) == size:
         raise InputError(f"probabilities has {size:,} rows, so each other array needs as many.")
     names = np.arange(count) if classes is None else np.asarray(classes)
@@ -160,7 +165,7 @@ def audit(
     evidence = Evidence(given, p, truth, _floor(p)).take(slice(None) if judged.all() else judged)
     estimate = noise_rate.estimate(evidence, len(np.unique(group[judged])))
     scores[judged] = np.where(evidence.truth < 0, estimate.posterior.scores, 0)
-    crossed = doubts.crossed(evidence.labels, evidence.probabilities.argmax(1), count)
+    crossed = _crossed(evidence.labels, evidence.probabilities.argmax(1), count)
     if estimate.gain < _LEAST_GAIN:
         np.minimum(scores, 1 / 2, out=scores)
         found = _refused(
@@ -170,7 +175,7 @@ def audit(
 
     suggested[judged] = estimate.posterior.suggested
     # A class that the model cannot find looks like noise, whether or not it is.
-    lost = doubts.unrecognised(evidence.labels, estimate.predicted, 1 - scores[judged], count)
+    lost = _unrecognised(evidence.labels, estimate.predicted, 1 - scores[judged], count)
     silenced = lost | np.isin(np.arange(count), [label for _, label in crossed])
     flagged[:] = (scores > 1 / 2) & (suggested != given) & ~silenced[given]
     found = dataclasses.replace(
@@ -181,7 +186,7 @@ def audit(
     )
     if crossed:
         found = found.doubting(_crossing(names, crossed))
-    if doubts.seem_in_sample(evidence.labels, evidence.probabilities):
+    if _seem_in_sample(evidence.labels, evidence.probabilities):
         found = found.doubting(_IN_SAMPLE)
     return found
 
@@ -223,3 +228,34 @@ def _too_little(lost: np.ndarray, sizes: np.ndarray) -> Iterator[str]:
 
 def _quoted(names: np.ndarray) -> str:
     return listing(map(repr, names.tolist()))
+
+
+def _seem_in_sample(labels: np.ndarray, probabilities: np.ndarray) -> bool:
+    """Whether the model is unsure of many rows, and still almost never differs from a label."""
+    expected = np.sum(1 - probabilities.max(1))
+    return bool(expected > _TOO_MODEST * (np.sum(probabilities.argmax(1) != labels) + 1))
+
+
+def _crossed(labels: np.ndarray, predicted: np.ndarray, count: int) -> list[tuple[int, int]]:
+    """Pairs of a class that the model predicts, and another that most of those rows are labelled.
+
+    Slips and overlap leave a class its own commonest label. Columns in the wrong order do not.
+    """
+    table = np.bincount(predicted * count + labels, minlength=count * count).reshape(count, count)
+    sizes, commonest = table.sum(1), table.argmax(1)
+    # A class that is mostly predicted rightly is only spilling over into the other.
+    displaced = table.argmax(0)[commonest] != commonest
+    return [
+        (int(k), int(commonest[k]))
+        for k in np.flatnonzero(displaced & (commonest != np.arange(count)) & (sizes > 0))
+        if clopper_pearson(table[k].max() / sizes[k], sizes[k])[0] > table[k, k] / sizes[k]
+        and table[k].max() >= LEAST_ROWS
+    ]
+
+
+def _unrecognised(
+    labels: np.ndarray, predicted: np.ndarray, believed: np.ndarray, count: int
+) -> np.ndarray:
+    """The classes of which the model finds few, even among the labels that are `believed`."""
+    found = np.bincount(labels, believed * (predicted == labels), count)
+    return found < np.bincount(labels, believed, count) * _LEAST_RECALL

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robust_clip._src.errors import InputError
-from robust_clip.audit import inputs
+from robust_clip.audit import arguments
 from robust_clip.audit.proportions import Interval, Tally
 from robust_clip.audit.sampling import Sample
 
@@ -131,7 +131,7 @@ def _first_part(
 ) -> tuple[np.ndarray, list[str]]:
     """The true classes up to the first gap, with one past the last for no class; and a warning."""
     count = len(sample.classes)
-    truth = inputs.as_indices(checked, sample.classes, count, "checked")
+    truth = arguments.as_indices(checked, sample.classes, count, "checked")
     if len(truth) > len(sample.rows):
         raise InputError(
             f"checked has {len(truth):,} labels, and the sample only {len(sample.rows):,} rows. "
@@ -141,7 +141,7 @@ def _first_part(
         if np.shape(no_class) != truth.shape:
             raise InputError("no_class must have True or False for each label in checked.")
         truth = np.where(no_class, count, truth)
-    size = int(np.append(truth, inputs.NO_LABEL).argmin())
+    size = int(np.append(truth, arguments.NO_LABEL).argmin())
     if not (later := np.count_nonzero(truth[size:] >= 0)):
         return truth[:size], []
     return truth[:size], [

@@ -5,12 +5,13 @@ if the model's best class is another. docs/verdicts.md explains how these give t
 """
 
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 from scipy import optimize, special, stats
 
-from robust_clip.audit import blend, posterior
-from robust_clip.audit.posterior import Evidence, Posterior
+from robust_clip.audit import blend
+from robust_clip.audit.arrays import one_hot, rows_to_one
 from robust_clip.audit.proportions import DEVIATIONS
 
 # A row is clear unless it is in the quarter of its class that the model is least sure of.
@@ -20,6 +21,63 @@ _CLEAR = 0.75
 _GAP = 0.125
 # For each class, imagined rows with random slips steady the confusions that few real rows inform.
 _IMAGINED_ROWS = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Evidence:
+    """Given labels and a model's probabilities.
+
+    Attributes:
+      truth: The true class where it is known or must be assumed, and otherwise -1.
+      floor: The least that a probability is taken to be.
+    """
+
+    labels: np.ndarray
+    probabilities: np.ndarray
+    truth: np.ndarray
+    floor: float
+
+    def take(self, rows: np.ndarray | slice) -> "Evidence":
+        return Evidence(self.labels[rows], self.probabilities[rows], self.truth[rows], self.floor)
+
+    def blocks(self) -> Iterator["Evidence"]:
+        size = max(1, blend.BLOCK_VALUES // self.probabilities.shape[1])
+        return (self.take(slice(at, at + size)) for at in range(0, len(self.labels), size))
+
+    def logits(self) -> np.ndarray:
+        logits = np.log(np.maximum(self.probabilities, self.floor, dtype=np.float64))
+        return np.diff(logits) if logits.shape[1] == 2 else logits
+
+
+@dataclasses.dataclass(frozen=True)
+class Posterior:
+    """Each row's chance of a wrong label and likeliest class; counts by true and given class."""
+
+    scores: np.ndarray
+    suggested: np.ndarray
+    joint: np.ndarray
+
+
+def _random_noise(mix: blend.Blend) -> np.ndarray:
+    """The chance of each given class for each true one, if wrong labels are random."""
+    return (1 - mix.replaced.sum()) * np.eye(len(mix.replaced)) + mix.replaced
+
+
+def _infer(evidence: Evidence, mix: blend.Blend, noise: np.ndarray) -> Posterior:
+    classes, scores, suggested = len(noise), [], []
+    joint, by_label = np.zeros((classes, classes)), np.ascontiguousarray(noise.T)
+    for block in evidence.blocks():
+        rows, labels, known = np.arange(len(block.labels)), block.labels, block.truth >= 0
+        prior = special.softmax(mix.logits([block.logits()]), axis=1)
+        posterior = rows_to_one(prior * by_label[labels] + blend.TINY)
+        posterior[known] = block.truth[known, None] == np.arange(classes)
+        joint += one_hot(labels, classes).T @ posterior
+        own = posterior[rows, labels]
+        posterior[rows, labels] = 0
+        # Summed, since 1 - own would round the most trusted rows into ties.
+        scores.append(np.minimum(posterior.sum(1), 1))
+        suggested.append(np.where(own >= scores[-1], labels, posterior.argmax(1)))
+    return Posterior(np.concatenate(scores), np.concatenate(suggested), joint.T)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +143,7 @@ def estimate(evidence: Evidence, size: float) -> Estimate:
         disputed=float(np.mean(believed != part.labels)),
     )
     noise = _noise(part, mix, shares, believed[clear], part.labels[clear])
-    return Estimate(posterior.infer(evidence, mix, noise), predicted, gain)
+    return Estimate(_infer(evidence, mix, noise), predicted, gain)
 
 
 def _likeliest(
@@ -117,7 +175,7 @@ def _fewest_slips(likelihood: blend.Likelihood, best: blend.Blend, size: float) 
 
 
 def _scores(evidence: Evidence, mix: blend.Blend) -> np.ndarray:
-    return posterior.infer(evidence, mix, posterior.random_noise(mix)).scores
+    return _infer(evidence, mix, _random_noise(mix)).scores
 
 
 def _clarity(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
@@ -143,15 +201,15 @@ def _noise(
     the likelihood then misses it. So confusions are counted on the clear rows, whose classes are
     `true` and `given`, and the odds of a wrong label are raised until they give those rows' rate.
     """
-    random = posterior.random_noise(mix)
+    random = _random_noise(mix)
     # Overlap shows mostly on unclear rows. With two classes, slips already cover every confusion.
     is_overlap = len(random) == 2 or shares.clear < shares.disputed * _CLEAR
     if is_overlap and not shares.least_slips:
         return random
     counts = _IMAGINED_ROWS * len(random) * random
     np.add.at(counts, (true, given), 1)
-    noise = posterior.rows_to_one(counts)
-    log_odds = special.logit(posterior.infer(evidence, mix, noise).scores)
+    noise = rows_to_one(counts)
+    log_odds = special.logit(_infer(evidence, mix, noise).scores)
     # Some of the clear rows' disputes are the model's own errors, if slips explain most of them.
     rate = (shares.clear + shares.slips) / 2 if shares.mostly_slips else shares.clear
     shift = optimize.minimize_scalar(

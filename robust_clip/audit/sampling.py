@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robust_clip._src.errors import InputError
-from robust_clip.audit import inputs
+from robust_clip.audit import arguments
 from robust_clip.audit.label_errors import LabelErrors, find_label_errors
 
 # More strata gain little, and leave too few rows in each for someone who stops early.
@@ -79,8 +79,8 @@ def draw_sample(
     for name, value, least in (("size", size, 1), ("seed", seed, 0)):
         if not isinstance(value, numbers.Integral) or value < least:
             raise InputError(f"{name} must be a whole number of {least} or more, not {value!r}.")
-    p = inputs.as_probabilities(probabilities, classes)
-    given = inputs.as_indices(labels, classes, p.shape[1])
+    p = arguments.as_probabilities(probabilities, classes)
+    given = arguments.as_indices(labels, classes, p.shape[1])
     if found is None:
         found = find_label_errors(labels, p, classes=classes)
     if not len(p) == len(given) == len(found.scores):
@@ -99,7 +99,9 @@ def draw_sample(
     rows = shuffled[drawn]
     return Sample(
         rows=rows,
-        classes=np.arange(p.shape[1]) if classes is None else np.array(inputs.as_values(classes)),
+        classes=np.arange(p.shape[1])
+        if classes is None
+        else np.array(arguments.as_values(classes)),
         given=given[rows],
         predicted=p[rows].argmax(1),
         flagged=found.flagged[rows],

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip.audit import annotators as annotator_model
-from robust_clip.audit import blocs, inputs
+from robust_clip.audit import arguments
 from robust_clip.audit.blend import LEAST_ROWS
 
 
@@ -75,19 +75,19 @@ def combine_votes(
     >>> found.labels.tolist(), int(found.annotator_accuracy.argmin())
     ([0, 1, 1, 0], 2)
     """
-    p = None if probabilities is None else inputs.as_probabilities(probabilities, classes)
+    p = None if probabilities is None else arguments.as_probabilities(probabilities, classes)
     warnings: list[str] = []
     if p is None and classes is None:
         classes = np.array(_classes_voted_for(labels, warnings))
     names = np.arange(p.shape[1]) if classes is None and p is not None else np.asarray(classes)
-    given = inputs.as_indices(labels, classes, len(names) if p is None else p.shape[1])
+    given = arguments.as_indices(labels, classes, len(names) if p is None else p.shape[1])
     item, person = np.asarray(items), np.asarray(annotators)
     if item.dtype.kind not in "iu" or not item.shape == person.shape == given.shape:
         raise InputError("items must be whole numbers, with an annotator and a label for each.")
     size = int(item.max(initial=-1)) + 1 if p is None else len(p)
     truth = np.full(size, -1)
     if reviewed is not None:
-        truth = inputs.as_indices(reviewed, classes, len(names), "reviewed")
+        truth = arguments.as_indices(reviewed, classes, len(names), "reviewed")
         size = max(size, len(truth)) if p is None else size
         if len(truth) != size:
             raise InputError(f"reviewed must have a value for each of the {size:,} items.")
@@ -115,7 +115,7 @@ def combine_votes(
         warnings.append(f"Annotators with one vote are taken to be about average: {listing(lone)}.")
 
     ballots, doubts = annotator_model.Ballots(item, who, given, size, len(names)), list[str]()
-    trusted = _bloc_to_trust(ballots, people, p, truth, doubts)
+    trusted = _faction_to_trust(ballots, people, p, truth, doubts)
     belief, accuracy = annotator_model.fit(ballots, p, truth, trusted)
     confidence = belief.max(1)
     # An item with few votes gains more from another than one on which many already differ.
@@ -136,9 +136,9 @@ def combine_votes(
 
 
 def _classes_voted_for(labels: ArrayLike, warnings: list[str]) -> list[object]:
-    found = set(inputs.as_values(labels)) - {None}
-    if inputs.NO_LABEL in found:
-        found.remove(inputs.NO_LABEL)
+    found = set(arguments.as_values(labels)) - {None}
+    if arguments.NO_LABEL in found:
+        found.remove(arguments.NO_LABEL)
         advice = "If -1 is a class, list it with the others in classes=."
         if len(found) < 2:
             raise InputError(f"A vote of -1 is no vote, which leaves under two classes. {advice}")
@@ -149,7 +149,7 @@ def _classes_voted_for(labels: ArrayLike, warnings: list[str]) -> list[object]:
         raise InputError("labels mixes numbers with text. Give them all as one type.") from error
 
 
-def _bloc_to_trust(
+def _faction_to_trust(
     ballots: annotator_model.Ballots,
     people: np.ndarray,
     p: np.ndarray | None,
@@ -157,19 +157,22 @@ def _bloc_to_trust(
     doubts: list[str],
 ) -> np.ndarray | bool:
     """The votes from whose majority the search starts. Usually that is all of them."""
-    if not (found := blocs.find(ballots)):
+    if not (found := annotator_model.find_factions(ballots)):
         return True
-    names = [listing(people[bloc]) for bloc in found]
+    names = [listing(people[faction]) for faction in found]
     doubt = (
         "These sets of annotators each agree closely, but with each other no more than chance "
         f"would give: {'; '.join(names)}. All but one set may be copies of the same answers."
     )
     ask = "Check some items to see who is right"
     if np.count_nonzero(truth >= 0) >= LEAST_ROWS:
-        best, reason = blocs.likeliest(ballots, found, truth), "whom the checked items bear out"
+        best, reason = (
+            annotator_model.likeliest_faction(ballots, found, truth),
+            "whom the checked items bear out",
+        )
     elif p is not None:
         best, reason = (
-            blocs.likeliest(ballots, found, p.argmax(1)),
+            annotator_model.likeliest_faction(ballots, found, p.argmax(1)),
             f"with whom the model agrees most. {ask}",
         )
     else:

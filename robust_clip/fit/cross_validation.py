@@ -1,4 +1,4 @@
-"""Cross-validates every candidate on the given labels, and builds the ensemble."""
+"""Cross-validates every candidate on the given labels, and blends them into one model."""
 
 import concurrent.futures
 import contextlib
@@ -11,15 +11,16 @@ from typing import Any
 import jax
 import numpy as np
 import threadpoolctl
+from scipy import special
 
 from robust_clip import metrics
 from robust_clip._src.errors import InputError
 from robust_clip._src.progress_bar import ProgressBar
 from robust_clip._src.randomness import stream
 from robust_clip.audit import blend
-from robust_clip.data.dataset import Split
+from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.features.preprocessing import Preprocessing
-from robust_clip.fit import candidate_training, candidates, ensemble, learners
+from robust_clip.fit import candidates, ensemble, learners
 from robust_clip.fit.candidates import Candidate
 from robust_clip.fit.folds import FOLDS, divide
 from robust_clip.fit.learners import Learner
@@ -64,7 +65,7 @@ class CrossValidation:
         self.raw, self.num_classes, self.objective = split, num_classes, OBJECTIVES[objective]
         self.weights = None if weights is None else weights / weights.mean()
         dense, self.sparse = split.parts()
-        self.budget = candidate_training.Budget.of(dense, objective, seed, epochs)
+        self.budget = candidates.Budget.of(dense, objective, seed, epochs)
         self.preprocessing = Preprocessing.fit(dense)
         self.split, self.scaling = self.preprocessing.apply(dense)
         self.folds = divide(self.split, self.sparse, groups, seed)
@@ -84,7 +85,7 @@ class CrossValidation:
         loose, tight = zip(first, second, strict=True)
         lead = self.weigh(tight).loss - self.weigh(loose).loss
         more = candidates.MORE_LOOSE if lead > _CLEAR_LEAD else candidates.MORE_TIGHT
-        more = more[: 1 if candidate_training.is_wide(self.split) else None]
+        more = more[: 1 if candidates.is_wide(self.split) else None]
         return [*loose, *tight, *self.try_all(more, parts, "fit, last networks"), *learnt]
 
     def try_all(
@@ -208,10 +209,8 @@ class CrossValidation:
             budget = dataclasses.replace(self.budget, seed=seeds[fold], **changes)
             rows = self.folds.of_row != fold
             weights = None if self.weights is None else self.weights[rows]
-            jobs.append(
-                candidate_training.job(candidate, budget, self.split.take(rows), *shared, weights)
-            )
-        members = candidate_training.train(jobs, candidate.name)
+            jobs.append(candidates.job(candidate, budget, self.split.take(rows), *shared, weights))
+        members = candidates.train(jobs, candidate.name)
         # AUC leaves the offset free, and the folds' scores must be comparable.
         for member, fold in zip(members, folds, strict=True) if self.objective.pairs else ():
             (bias,) = (name for name in member if name.endswith("output.bias"))
@@ -254,7 +253,7 @@ class CrossValidation:
         return self._blend(before, rows).loss - after.loss > least or after.shares[-1] > 0.2
 
     def _outputs(self, member: Arrays, rows: np.ndarray) -> np.ndarray:
-        model = candidate_training.network(self.budget.architecture, self.num_classes)
+        model = candidates.network(self.budget.architecture, self.num_classes)
         inputs = self.split.take(rows), self.scaling, self.preprocessing.pieces
         return ensemble.member_outputs(
             model, member, *inputs, None if self.sparse is None else self.sparse[rows]
@@ -270,6 +269,55 @@ class CrossValidation:
         return Trial(
             candidate, members, np.concatenate(found)[np.argsort(np.argsort(fold, kind="stable"))]
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class Fitted:
+    """Arrays have a value for each training example.
+
+    Attributes:
+      probabilities: Of the true classes, from models that did not see that example.
+      comparison: The candidates' scores, as result.json has them.
+    """
+
+    model: ensemble.Ensemble
+    validation: CrossValidation
+    probabilities: np.ndarray
+    comparison: dict[str, Any]
+
+
+def fit(
+    dataset: Dataset,
+    objective: str,
+    seed: int,
+    epochs: int | None,
+    parts: RunDirectory | None = None,
+) -> Fitted:
+    train = dataset.train
+    groups = [codes[train.rows] for codes in dataset.groups]
+    weights = None if dataset.weights is None else dataset.weights[train.rows]
+    validation = CrossValidation(
+        train, len(dataset.classes), objective, seed, epochs, groups, weights
+    )
+    trials = validation.run(parts)
+    mix, outputs = validation.weigh(trials), [trial.outputs for trial in trials]
+    # A blend for BER or AUC takes the classes to be equally common, and a verdict must not.
+    plain = validation.weigh(trials, evenly=True) if validation.objective.balanced else mix
+    logits = _pooled(plain.logits(outputs), validation.folds.groups, train.labels)
+    probabilities = special.softmax(logits, axis=1)
+    return Fitted(
+        validation.assemble(trials, mix), validation, probabilities, validation.compare(trials, mix)
+    )
+
+
+def _pooled(logits: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Where each group has one label, that label is judged on all the group's rows at once."""
+    sizes = np.bincount(groups)
+    if len(np.unique(groups * logits.shape[1] + labels)) > len(sizes) or sizes.max() == 1:
+        return logits
+    sums = np.zeros((len(sizes), logits.shape[1]))
+    np.add.at(sums, groups, logits)
+    return (sums / sizes[:, None])[groups]
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from robust_clip.data.tables import table_files
 from robust_clip.data.tables.table import Table, as_texts
 from robust_clip.fit import decisions
 from robust_clip.fit.decisions import COLUMNS, DROP, DROPPED, SUSPECTS, Decision
-from robust_clip.fit.fingerprints import Fingerprint
+from robust_clip.fit.identity import Fingerprint
 from robust_clip.reports import exports
 from robust_clip.runs import version3
 

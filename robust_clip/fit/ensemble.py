@@ -21,7 +21,7 @@ from robust_clip.data.dataset import Split
 from robust_clip.data.features.pieces import Piece, append
 from robust_clip.data.features.preprocessing import Preprocessing
 from robust_clip.data.features.scaling import Scaling
-from robust_clip.fit import candidate_training, learners
+from robust_clip.fit import candidates, learners
 from robust_clip.models.model import Model
 from robust_clip.runs import storage
 from robust_clip.training import classifier
@@ -49,7 +49,7 @@ class Ensemble:
     offset: float
 
     def logits(self, split: Split) -> np.ndarray:
-        model = candidate_training.network(self.architecture, self.num_classes)
+        model = candidates.network(self.architecture, self.num_classes)
         dense, sparse = split.parts()
         inputs = *self.preprocessing.apply(dense), self.preprocessing.pieces, sparse
         outputs = (member_outputs(model, member, *inputs) for member in self.members)

@@ -1,17 +1,16 @@
-"""The verdict on every row of a fitted file, and the tables and figures that report it."""
+"""The verdict on every row of a fitted file, in its training split or its test split."""
 
 import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
 
-from robust_clip._src.errors import listing
 from robust_clip.audit import Consensus, LabelErrors, combine_votes
 from robust_clip.audit.label_errors import CANNOT_JUDGE, Audit
 from robust_clip.data.dataset import Dataset, Split
-from robust_clip.data.features import grouping
 from robust_clip.data.labels import UNLABELLED
-from robust_clip.fit.fitted import Fitted, judge, with_features
+from robust_clip.fit.cross_validation import Fitted
+from robust_clip.fit.evidence import judge, with_features
 from robust_clip.fit.identity import RowIndex
 from robust_clip.fit.inputs import Ids, Inputs
 from robust_clip.reports import exports
@@ -19,7 +18,6 @@ from robust_clip.runs.run_directory import Record
 from robust_clip.training import evaluation
 
 UNLIKE_ANY_CLASS = "unlike any class"
-_MOST_CONFLICTS = 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,76 +159,6 @@ def of_test(
     return findings, scores | findings.summary("test_") | evaluation.by_class(
         logits.argmax(1), test.labels, dataset.classes
     )
-
-
-def by_class(findings: Findings, train: Split, probabilities: np.ndarray) -> Record:
-    errors, names, classes = findings.errors, findings.classes, []
-    sizes = np.bincount(train.labels, minlength=len(names))
-    found = np.bincount(train.labels, probabilities.argmax(1) == train.labels, len(names))
-    for index, name in enumerate(names):
-        rows = findings.given == index
-        known = errors.judged[rows].any() and errors.verdict != CANNOT_JUDGE
-        classes.append(
-            {
-                "name": name,
-                "rows": int(rows.sum()),
-                "flagged": int(errors.flagged[rows].sum()),
-                "estimated_noise_rate": float(errors.scores[rows].mean()) if known else None,
-                "recall": float(found[index] / sizes[index]) if sizes[index] else None,
-            }
-        )
-    wrong = errors.joint - np.diag(np.diag(errors.joint))
-    worst = zip(*np.unravel_index(np.argsort(-wrong, axis=None)[:10], wrong.shape), strict=True)
-    return {
-        "majority_baseline": float(sizes.max() / sizes.sum()),
-        "out_of_fold_accuracy": float(found.sum() / sizes.sum()),
-        "classes": classes,
-        "confusions": [
-            {
-                "true_label": names[true],
-                "given_label": names[given],
-                "rows": float(wrong[true, given]),
-                "share": float(wrong[true, given] / errors.joint[true].sum()),
-            }
-            for true, given in worst
-            if wrong[true, given] >= 1
-        ],
-    }
-
-
-def conflicts(dataset: Dataset, test_ids: Ids | None) -> list[list[Record]]:
-    """The sets of rows, of either split, that have the same features and different labels."""
-    splits = {"train": (dataset.train, dataset.ids), "test": (dataset.test, test_ids)}
-    sets: dict[bytes, list[tuple[str, int, int]]] = {}
-    for name, (split, _) in splits.items():
-        for key, row, label in (
-            zip(grouping.digests(*split.parts()), split.rows, split.labels, strict=True)
-            if split
-            else ()
-        ):
-            sets.setdefault(key, []).append((name, int(row), label))
-    clashing = [rows for rows in sets.values() if len({label for *_, label in rows}) > 1]
-    return [
-        [
-            {
-                "split": name,
-                "row": row,
-                "id": (ids := splits[name][1]) and ids[1][row],
-                "label": dataset.classes[label],
-            }
-            for name, row, label in rows[:20]
-        ]
-        for rows in clashing[:_MOST_CONFLICTS]
-    ]
-
-
-def conflict_warning(found: list[list[Record]]) -> str:
-    def name(row: Record) -> str:
-        return row["id"] or f"{'test row' if row['split'] == 'test' else 'row'} {row['row']}"
-
-    count = f"{len(found)} or more" if len(found) == _MOST_CONFLICTS else len(found)
-    sets = "; ".join(listing(map(name, rows), 3) for rows in found[:5])
-    return f"Conflicts, where the same example has different labels: {count} ({sets})."
 
 
 def _with_votes(found: Audit, agreed: Consensus, labels: np.ndarray) -> Audit:

@@ -2,24 +2,25 @@
 
 import contextlib
 import dataclasses
-import itertools
 import logging
 import os
 import time
 
-import numpy as np
-
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import log_notes
 from robust_clip.data import sources
-from robust_clip.fit import decisions, findings, fitted, measuring, rounds, sample, suspects_file
+from robust_clip.fit import (
+    cross_validation,
+    decisions,
+    results,
+    rounds,
+    sample,
+    suspects_file,
+)
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.ensemble import Ensemble
-from robust_clip.fit.fitted import Fitted
 from robust_clip.fit.inputs import Encoded, Inputs, Settings, access, encode, read_labelled
-from robust_clip.fit.review import has_media, page
 from robust_clip.fit.rounds import Review
-from robust_clip.reports import exports
 from robust_clip.runs import ownership, storage, version3
 from robust_clip.runs.access import Access
 from robust_clip.runs.run_directory import (
@@ -125,7 +126,7 @@ def _carry_out(
     if this.is_new or not stored or stored["format_version"] > 3:
         # Another round's candidates must not be taken for these.
         parts /= inputs.fingerprint()[:16]
-    model = fitted.fit(
+    model = cross_validation.fit(
         inputs.dataset,
         settings["objective"],
         settings["seed"],
@@ -133,7 +134,9 @@ def _carry_out(
         RunDirectory(parts, directory.access),
     )
     _log.info("Judging the labels.")
-    result, files = _outputs(this, model, directory)
+    result, files = results.of_round(
+        inputs, this.review, this.description, this.fitted, model, directory
+    )
     if rounds.edited_copy(directory) != this.edited:
         raise InputError(f"{rounds.TABLE} was edited meanwhile. Run the command again to read it.")
     records: dict[str, str | bytes] = {
@@ -214,58 +217,6 @@ def _description(settings: Settings, inputs: Inputs) -> Record:
         del named["dataset"]
     paths = {name: str(storage.as_folder(path)) for name, path in named.items()}
     return {"command": "fit", "config": dict(settings), "paths": paths, "data": data}
-
-
-def _outputs(
-    this: _Round, model: Fitted, directory: RunDirectory
-) -> tuple[Record, dict[str, str | bytes]]:
-    """result.json, and the contents of the other files by name."""
-    inputs, review, description = this.inputs, this.review, this.description
-    dataset, found = inputs.dataset, findings.of_training(inputs, model)
-    earlier, seed = sample.NamedSample.of(directory), description["config"]["seed"]
-    checking = measuring.advanced(earlier, review.decisions, this.fitted, inputs, found, seed)
-    found = measuring.informed(found, checking, inputs)
-    files: dict[str, str | bytes] = {**model.model.files(), "suspects.csv": found.suspects_csv()}
-    files |= checking.sample.files(inputs.index)
-    result = model.comparison | findings.by_class(found, dataset.train, model.probabilities)
-    if dataset.test:
-        tested, scores = findings.of_test(dataset, dataset.test, model, inputs.test_ids)
-        files["test_suspects.csv"], result = tested.suspects_csv(), result | scores
-    conflicts = findings.conflicts(dataset, inputs.test_ids) if has_media(inputs) else []
-    warnings = checking.warnings + found.errors.warnings + result.get("warnings", [])
-    warnings += [findings.conflict_warning(conflicts)] if conflicts else []
-    shown = int(np.clip(found.errors.flagged.sum(), 6, 24))
-    result |= found.summary() | checking.summary(inputs)
-    result |= {
-        "warnings": warnings,
-        "conflicts": conflicts,
-        "id_column": inputs.index.id_column,
-        "columns": inputs.index.columns,
-        "top_suspects": list(itertools.islice(found.to_review(), shown)),
-        "decisions": [d.to_json() for d in review.decisions if d.row is not None],
-        "notes": _notes(inputs, model),
-    }
-    if annotators := found.annotators():
-        files["annotators.csv"] = exports.as_csv([annotators[0], *(a.values() for a in annotators)])
-    files["report.html"] = page(inputs, model, found, checking, description, result, directory.path)
-    return result | {"files": sorted(files)}, files
-
-
-def _notes(inputs: Inputs, model: Fitted) -> list[str]:
-    folds, notes = model.validation.folds, []
-    if repeats := len(folds.identical) - len(np.unique(folds.identical)):
-        notes.append(f"Rows that repeat the features of another, and share its fold: {repeats:,}.")
-    if folds.near_copies > len(folds.identical) / 50:
-        notes.append(
-            f"Rows that are near-copies of another, and share its fold: {folds.near_copies:,}."
-        )
-    if count := len(model.validation.preprocessing.ranks):
-        notes.append(f"Heavy-tailed features replaced by their ranks: {count:,}.")
-    if inputs.votes:
-        notes.append("A row's given label is the majority of its votes, and the rate is of those.")
-    if inputs.decisions:
-        notes.append(f"Reviewed rows, which are trusted: {len(inputs.decisions):,}.")
-    return notes
 
 
 def _is_whole(directory: RunDirectory, result: Record) -> bool:

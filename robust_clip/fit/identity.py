@@ -1,21 +1,44 @@
-"""Tells which row is which, after rows have been sorted, added or removed."""
+"""Tells which row is which, after rows have been sorted, added or removed.
+
+Each row has a fingerprint, which stays the same when its file is sorted or saved again. It is
+written as hexadecimal hashes, joined by hyphens: of the columns' names; of the row's cells, or its
+photograph's bytes; of its id, if it has one; and, among identical rows, its rank, their counts and
+its label. Numbers count by their value, to about 12 digits.
+"""
 
 import collections
+import dataclasses
 import functools
 import hashlib
 import itertools
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from robust_clip.data.dataset import Rows
 from robust_clip.data.datasets.images import Pictures
-from robust_clip.data.names import tidy
+from robust_clip.data.names import fold, tidy
 from robust_clip.data.tables.table import Table, as_texts, cell_text
-from robust_clip.fit import fingerprints
-from robust_clip.fit.fingerprints import Examples, Fingerprint
 
+# What a reader finds in a file, apart from the labels.
+Examples = Table | Pictures | Rows
+
+_BLOCK_CELLS = 2**22
+# A longer run of digits is an id, of which a float would lose the end.
+_NUMBER = r"^[+-]?(\d{1,15}([.,]\d*)?|[.,]\d+)([eE][+-]?\d{1,3})?$"
+_BLANK = r"^(NA|N/A|NaN|nan|NULL|null|None|<NA>)$"
+# About 12 digits. Programs that save a table again, as Excel does with 15, agree on that many.
+_KEPT_BITS = 40
+_FORM = re.compile(
+    r"(?P<columns>[0-9a-f]{4})-(?P<contents>[0-9a-f]{14})"
+    r"(-(?P<id_column>[0-9a-f]{4})(?P<id>[0-9a-f]{12}))?"
+    r"(-(?P<rank>\d+)\.(?P<alike>\d+)\.(?P<twins>\d+)\.(?P<label>[0-9a-f]{4}))?"
+)
 # pandas and R write these afresh with each save, so they say nothing of a row.
 _INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 # How a spreadsheet saves a number of 12 digits or more.
@@ -23,6 +46,57 @@ _ROUNDED = re.compile(r"\d([.,]\d+)?E\+\d+", re.I)
 _ITEM_LENGTH, _ITEM_COLUMNS = 80, 4
 # A hash of column names has 65,536 values, so among many more guesses one would fit by chance.
 _MOST_GUESSES = 1000
+
+
+@dataclasses.dataclass(frozen=True)
+class Fingerprint:
+    """What one row is, apart from where it stands. Twins are rows with the same contents.
+
+    >>> Fingerprint.parse("00aa-0123456789abcd-0.2.3.ffff").twins
+    3
+
+    Attributes:
+      columns: A hash of the names of the columns that `contents` covers.
+      contents: A hash of its cells, other than the label and the id; or of its file's bytes.
+      id_column: A hash of the name of the id column, if the row has an id of its own.
+      id: A hash of that id, or of the name of its file.
+      rank: Its place, from 0, among the twins that have its label.
+      alike: How many those are.
+      twins: How many twins there are, of any label. All these counts include the row itself.
+      label: A hash of its label, if it has twins.
+    """
+
+    columns: str
+    contents: str
+    id_column: str = ""
+    id: str = ""
+    rank: int = 0
+    alike: int = 1
+    twins: int = 1
+    label: str = ""
+
+    def __str__(self) -> str:
+        among = f"{self.rank}.{self.alike}.{self.twins}.{self.label}" if self.twins > 1 else ""
+        return "-".join(
+            filter(None, (self.columns, self.contents, self.id_column + self.id, among))
+        )
+
+    @staticmethod
+    def parse(text: str) -> "Fingerprint | None":
+        found = _FORM.fullmatch(text)
+        if not found:
+            return None
+        parsed = Fingerprint(
+            found["columns"],
+            found["contents"],
+            found["id_column"] or "",
+            found["id"] or "",
+            int(found["rank"] or 0),
+            int(found["alike"] or 1),
+            int(found["twins"] or 1),
+            found["label"] or "",
+        )
+        return parsed if parsed.rank < parsed.alike <= parsed.twins else None
 
 
 class Unplaced(Exception):
@@ -78,9 +152,9 @@ class RowIndex:
     def fingerprints(self) -> list[str]:
         """For each row, a text that no other row has, and by which `find` knows it again."""
         columns = tuple(self._content_columns(self.id_column))
-        layout, id_hashes = fingerprints.of_columns(columns), [("", "")] * len(self)
+        layout, id_hashes = _hash_of_columns(columns), [("", "")] * len(self)
         if self.id_column:
-            column_hash = fingerprints.of_columns([self.id_column])
+            column_hash = _hash_of_columns([self.id_column])
             for id_hash, rows in self._rows_by_id(self.id_column).items():
                 if len(rows) == 1:
                     id_hashes[rows[0]] = column_hash, id_hash
@@ -122,7 +196,7 @@ class RowIndex:
         assert self.id_column
         by_id = self._rows_by_id(self.id_column)
         # Our own files put an apostrophe before what looks like a formula.
-        spellings = (fingerprints.of_id(tidy(t)) for t in (text, text.removeprefix("'")))
+        spellings = (_hash_of_id(tidy(t)) for t in (text, text.removeprefix("'")))
         rows = next((by_id[spelling] for spelling in spellings if spelling in by_id), [])
         if not rows and _ROUNDED.fullmatch(text):
             raise Unplaced(f"a spreadsheet has rounded its {self.id_column} past knowing")
@@ -209,7 +283,7 @@ class RowIndex:
         twins = self._twins(wanted, columns)
         if len(twins) == wanted.twins == 1:
             return twins[0]
-        label = fingerprints.of_label(given) if wanted.twins == 1 else wanted.label
+        label = _hash_of_label(given) if wanted.twins == 1 else wanted.label
         alike = self._twins_by_label(columns, wanted.contents).get(label, [])
         if len(alike) == wanted.alike:
             return alike[wanted.rank]
@@ -224,14 +298,14 @@ class RowIndex:
         )
 
     def _has_label(self, row: int, wanted: Fingerprint) -> bool:
-        return fingerprints.of_label(self.labels[row]) == wanted.label
+        return _hash_of_label(self.labels[row]) == wanted.label
 
     def _content_columns(self, id_column: str | None) -> list[str]:
         return [name for name in self.columns if name != id_column and not _INDEX.fullmatch(name)]
 
     def _find_id_column(self, wanted: str) -> str | None:
         names = filter(None, (self.id_column, *self.columns))
-        return next((name for name in names if fingerprints.of_columns([name]) == wanted), None)
+        return next((name for name in names if _hash_of_columns([name]) == wanted), None)
 
     def _find_columns(self, wanted: str, id_column: str | None) -> tuple[str, ...] | None:
         """The columns with this hash. A few may have been added since, such as one for notes."""
@@ -245,7 +319,7 @@ class RowIndex:
             ),
         )
         guesses = (tuple(name for name in names if name not in added) for added in additions)
-        return next((guess for guess in guesses if fingerprints.of_columns(guess) == wanted), None)
+        return next((guess for guess in guesses if _hash_of_columns(guess) == wanted), None)
 
     def _read_ids(self, column: str) -> list[str]:
         if isinstance(self.examples, Table):
@@ -267,13 +341,13 @@ class RowIndex:
 
     def _group_by_id(self, column: str) -> dict[str, list[int]]:
         ids = map(tidy, self._ids(column))
-        return _grouped([fingerprints.of_id(text) if text else "" for text in ids])
+        return _grouped([_hash_of_id(text) if text else "" for text in ids])
 
     def _group_by_number(self, column: str) -> dict[str, list[int]]:
         return _grouped([_unpadded(text) for text in self._ids(column)])
 
     def _hash_contents(self, columns: tuple[str, ...]) -> list[str]:
-        return fingerprints.of_contents(self.examples, columns)
+        return _hash_of_contents(self.examples, columns)
 
     def _group_by_contents(self, columns: tuple[str, ...]) -> dict[str, list[int]]:
         return _grouped(self._contents(columns))
@@ -282,7 +356,7 @@ class RowIndex:
         """The rows with these contents, by the hash of their label."""
         rows: dict[str, list[int]] = {}
         for row in self._rows_by_contents(columns).get(contents, ()):
-            rows.setdefault(fingerprints.of_label(self.labels[row]), []).append(row)
+            rows.setdefault(_hash_of_label(self.labels[row]), []).append(row)
         return rows
 
 
@@ -312,3 +386,75 @@ def _previews(table: Table, names: list[str]) -> list[str]:
         text = " ".join(pairs.split())
         previews.append(text if len(text) <= _ITEM_LENGTH else text[: _ITEM_LENGTH - 3] + "...")
     return previews or [""] * len(table)
+
+
+def _hash_of_columns(names: Iterable[str]) -> str:
+    """A short hash of some columns' names, in any order and case."""
+    return _digest("\x1f".join(sorted(map(fold, names))).encode(), 4)
+
+
+@functools.lru_cache(4096)
+def _hash_of_label(name: str) -> str:
+    return _digest(name.encode(), 4)
+
+
+def _hash_of_id(text: str) -> str:
+    return _digest(text.encode(errors="backslashreplace"), 12)
+
+
+def _hash_of_contents(examples: Examples, columns: Sequence[str]) -> list[str]:
+    """A hash for each row: of these columns of a table, of a picture's file, or of an array."""
+    if isinstance(examples, Pictures):
+        return [_digest(file.read_bytes()) for file in examples.files]
+    count, width = examples.shape[0], math.prod(examples.shape[1:])
+    step, hashes = max(1, _BLOCK_CELLS // max(1, width)), []
+    for start in range(0, count, step):
+        rows = np.arange(start, min(count, start + step))
+        if isinstance(examples, Table):
+            names = sorted(columns, key=lambda name: (fold(name), name))
+            hashes += _hash_of_cells([examples.columns[name] for name in names], rows)
+        else:
+            hashes += [_digest(row.tobytes()) for row in _rounded(examples[rows])]
+    return hashes
+
+
+def _hash_of_cells(columns: list[pd.Series], rows: np.ndarray) -> list[str]:
+    """A number counts by its value, so 0.50, 0,5 and a typed 0.5 are one."""
+    numbers = np.full((len(rows), len(columns)), np.nan)
+    blanks = pa.array([""] * len(rows), pa.large_string())
+    texts = [blanks]
+    for place, column in enumerate(columns):
+        cells = column.iloc[rows[0] : rows[-1] + 1]
+        if cells.dtype.kind == "f":
+            numbers[:, place] = cells
+            texts.append(blanks)
+            continue
+        text = pc.utf8_trim_whitespace(pc.utf8_normalize(pa.array(cells, pa.large_string()), "NFD"))
+        numeric = pc.match_substring_regex(text, _NUMBER)
+        decimals = pc.replace_substring(pc.if_else(numeric, text, "nan"), ",", ".")
+        numbers[:, place] = pc.cast(decimals, pa.float64()).to_numpy()
+        text = pc.if_else(pc.or_(numeric, pc.match_substring_regex(text, _BLANK)), "", text)
+        truth = pc.match_substring_regex(text, "^(?i:true|false)$")
+        texts.append(pc.replace_substring(pc.if_else(truth, pc.utf8_lower(text), text), "\r", ""))
+    joined = pc.binary_join_element_wise(*texts, pa.scalar("\x1f", pa.large_string()))
+    return [
+        _digest(values.tobytes() + text)
+        for values, text in zip(
+            _rounded(numbers), joined.cast(pa.large_binary()).to_pylist(), strict=True
+        )
+    ]
+
+
+def _rounded(values: np.ndarray) -> np.ndarray:
+    """Whole numbers stay exact. Every NaN, and each zero, gets one spelling."""
+    if values.dtype == np.uint8:
+        return values
+    values = values.astype("<f8")
+    fraction, exponent = np.frexp(values)
+    rounded = np.ldexp(np.round(fraction * 2.0**_KEPT_BITS), exponent - _KEPT_BITS)
+    rounded = np.where(values == np.round(values), values, rounded)
+    return np.where(np.isnan(values), np.nan, rounded + 0.0)
+
+
+def _digest(content: bytes, length: int = 14) -> str:
+    return hashlib.blake2b(content, digest_size=length // 2).hexdigest()

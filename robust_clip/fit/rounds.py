@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Caution, Note
-from robust_clip.fit import decision_files, decisions, vanished
+from robust_clip.fit import decision_files, decisions
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.identity import RowIndex
 from robust_clip.runs import ownership, storage
@@ -92,7 +92,7 @@ def advanced(
     for file in news.files:
         decisions.check_positions(file, index.labels)
     placed = decisions.place([review.decisions, *news.files], index, classes, ADVICE)
-    vanished.check(review.decisions, lines, placed, index, fitted)
+    decisions.check_vanished(review.decisions, lines, placed, index, fitted)
     notes = news.notes + decisions.notes_on_gone(placed)
     if fitted and not review.rows_moved:
         notes += _notes_on_rows(lines, fitted)

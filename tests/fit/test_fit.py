@@ -17,7 +17,7 @@ from robust_clip.data.dataset import Split
 from robust_clip.data.features import pieces
 from robust_clip.data.features.preprocessing import Preprocessing
 from robust_clip.estimator import RobustClassifier
-from robust_clip.fit import candidate_training, candidates
+from robust_clip.fit import candidates
 from robust_clip.fit.cross_validation import CrossValidation
 
 NAMES = np.array(["<b>ant</b>", "=bee", "cow"])
@@ -81,7 +81,7 @@ def test_predict_finds_columns_by_name_and_replaces_only_predictions(fitted, com
 
 @pytest.mark.slow
 def test_a_stopped_fit_keeps_its_finished_candidates(fitted, command, tmp_path, monkeypatch):
-    real, trained = candidate_training.train, []
+    real, trained = candidates.train, []
 
     def train(jobs, candidate):
         if candidate == candidates.TIGHT[0].name and "stop" not in trained:
@@ -89,7 +89,7 @@ def test_a_stopped_fit_keeps_its_finished_candidates(fitted, command, tmp_path, 
         trained.append(candidate)
         return real(jobs, candidate)
 
-    monkeypatch.setattr(candidate_training, "train", train)
+    monkeypatch.setattr(candidates, "train", train)
     flags = {"dataset": fitted / "train.csv", "label": "kind", "workdir": tmp_path}
     with pytest.raises(Stopped):
         command("fit", **flags)

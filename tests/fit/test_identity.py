@@ -9,7 +9,7 @@ import pytest
 
 from robust_clip._src.errors import InputError
 from robust_clip.data.tables import frames, table_files
-from robust_clip.fit import decisions, fingerprints
+from robust_clip.fit import decisions, identity
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.identity import RowIndex
 
@@ -140,8 +140,8 @@ def test_arrays_are_followed_by_their_values():
 
 def test_deciding_every_twin_takes_one_look_at_each(monkeypatch):
     frame = pd.DataFrame({"a": [1] * 500, "label": ["no", "yes"] * 250})
-    before, looks, real = index_of(frame), [], fingerprints.of_label
+    before, looks, real = index_of(frame), [], identity._hash_of_label
     lines = [flip(before, row) for row in range(500)]
-    monkeypatch.setattr(fingerprints, "of_label", lambda name: looks.append(name) or real(name))
+    monkeypatch.setattr(identity, "_hash_of_label", lambda name: looks.append(name) or real(name))
     assert [d.row for d in decisions.place([lines], index_of(frame), CLASSES, "")] == [*range(500)]
     assert len(looks) < 5 * 500

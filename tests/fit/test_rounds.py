@@ -13,7 +13,7 @@ from PIL import Image
 
 import robust_clip as rc
 from robust_clip._src.errors import InputError, RunError, Stopped
-from robust_clip.fit import fitted, rounds
+from robust_clip.fit import cross_validation, rounds
 
 
 def decide(name, labels, workdir="run"):
@@ -79,7 +79,7 @@ def test_a_stopped_round_forgets_no_earlier_one(tickets, command, monkeypatch):
         raise Stopped("", 15)
 
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(fitted, "fit", stop)
+        patch.setattr(cross_validation, "fit", stop)
         refit(command, decisions="b.csv")
     refit(command, decisions="b.csv")
     assert standing() == {0: "delivery", 1: "delivery"}
@@ -284,14 +284,14 @@ def test_an_edit_to_the_table_during_a_fit_is_not_written_over(tickets, command,
     decide("a.csv", {0: "delivery"})
     decide("b.csv", {1: "delivery"})
     refit(command, decisions="a.csv")
-    table, real = pathlib.Path("run/all_decisions.csv"), fitted.fit
+    table, real = pathlib.Path("run/all_decisions.csv"), cross_validation.fit
 
     def meanwhile(*arguments):
         table.write_text(table.read_text().replace("delivery", "<drop>"))
         return real(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="edited meanwhile"):
-        patch.setattr(fitted, "fit", meanwhile)
+        patch.setattr(cross_validation, "fit", meanwhile)
         refit(command, decisions="b.csv")
     refit(command, decisions="b.csv")
     assert standing() == {0: "", 1: "delivery"}

@@ -1,5 +1,5 @@
 "use strict";
-// The data, from fit/review.py:
+// The data, from fit/page.py:
 //   lists    The lists of rows to go through, each {name, title, noun, entries}. An entry has a
 //            `row`, and may have `suggested`, `score`, `flagged` and `similar` rows. What it lacks
 //            is not shown. A decision records its list's name. The random sample's list also has

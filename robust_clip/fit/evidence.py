@@ -1,70 +1,24 @@
-"""From a data set to a model and a verdict on each label, for `fit` and the estimator alike."""
+"""The evidence on each label, for `fit` and the estimator alike.
+
+The auditor sees only labels and probabilities. This adds what the features show: columns or
+neighbours that leak the labels, and rows that belong to no class.
+"""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
-from scipy import special
 
 from robust_clip._src.errors import listing
 from robust_clip._src.notes import cautions
 from robust_clip.audit.label_errors import Audit, audit
+from robust_clip.audit.proportions import clopper_pearson
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.features import grouping
 from robust_clip.data.features.scaling import Scaling
-from robust_clip.fit import caveats
-from robust_clip.fit.cross_validation import CrossValidation
-from robust_clip.fit.ensemble import Ensemble
-from robust_clip.runs.run_directory import RunDirectory
+from robust_clip.fit.cross_validation import Fitted
 
-
-@dataclasses.dataclass(frozen=True)
-class Fitted:
-    """Arrays have a value for each training example.
-
-    Attributes:
-      probabilities: Of the true classes, from models that did not see that example.
-      comparison: The candidates' scores, as result.json has them.
-    """
-
-    model: Ensemble
-    validation: CrossValidation
-    probabilities: np.ndarray
-    comparison: dict[str, Any]
-
-
-def fit(
-    dataset: Dataset,
-    objective: str,
-    seed: int,
-    epochs: int | None,
-    parts: RunDirectory | None = None,
-) -> Fitted:
-    train = dataset.train
-    groups = [codes[train.rows] for codes in dataset.groups]
-    weights = None if dataset.weights is None else dataset.weights[train.rows]
-    validation = CrossValidation(
-        train, len(dataset.classes), objective, seed, epochs, groups, weights
-    )
-    trials = validation.run(parts)
-    mix, outputs = validation.weigh(trials), [trial.outputs for trial in trials]
-    # A blend for BER or AUC takes the classes to be equally common, and a verdict must not.
-    plain = validation.weigh(trials, evenly=True) if validation.objective.balanced else mix
-    logits = _pooled(plain.logits(outputs), validation.folds.groups, train.labels)
-    probabilities = special.softmax(logits, axis=1)
-    return Fitted(
-        validation.assemble(trials, mix), validation, probabilities, validation.compare(trials, mix)
-    )
-
-
-def _pooled(logits: np.ndarray, groups: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Where each group has one label, that label is judged on all the group's rows at once."""
-    sizes = np.bincount(groups)
-    if len(np.unique(groups * logits.shape[1] + labels)) > len(sizes) or sizes.max() == 1:
-        return logits
-    sums = np.zeros((len(sizes), logits.shape[1]))
-    np.add.at(sums, groups, logits)
-    return (sums / sizes[:, None])[groups]
+# A row is far if it is over this many times the usual distance from the nearest class's mean.
+_FAR = 2
 
 
 def judge(
@@ -98,13 +52,13 @@ def with_features(found: Audit, fitted: Fitted) -> tuple[Audit, np.ndarray]:
     # Not the networks' inputs, whose ranks would hide how far out a row lies.
     points = grouping.sketch(dense, terms, Scaling.fit(dense))
     order = np.argsort(train.rows, kind="stable")
-    if caveats.neighbours_leak(points[order], train.labels[order], groups[order]):
+    if neighbours_leak(points[order], train.labels[order], groups[order]):
         found = found.doubting(
             "Neighbouring rows have like features and mostly the same label, as in a log, so they "
             "leak their labels to each other. The model may do far worse on later rows. Add a "
             "column that numbers long blocks of time, and name it with --group.",
         )
-    far = caveats.unlike_any_class(points, train.labels, fitted.probabilities.argmax(1))
+    far = unlike_any_class(points, train.labels, fitted.probabilities.argmax(1))
     strays = np.unique(train.rows[far])
     if strays.size:
         found = found.doubting(
@@ -115,3 +69,38 @@ def with_features(found: Audit, fitted: Fitted) -> tuple[Audit, np.ndarray]:
         scores[strays] = np.where(found.reviewed[strays], 0, np.maximum(scores[strays], 1 / 2))
         found = dataclasses.replace(found, scores=scores)
     return found, strays
+
+
+def neighbours_leak(x: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> bool:
+    """Whether, in the file's order, labels come in spells and the features drift.
+
+    A held-out row's label can then be read off its neighbours, whatever the features mean.
+    """
+    shares, same = np.bincount(labels) / len(labels), labels[1:] == labels[:-1]
+    # A file that is merely sorted by label has one spell for each class.
+    has_spells = len(shares) < np.sum(~same) < (1 - shares @ shares) * len(same) / 2
+    pairs = np.flatnonzero(same & (groups[1:] != groups[:-1]))
+    if not has_spells or 2 * len(pairs) < same.sum():
+        return False
+    # Two unrelated rows of a class are twice its variance apart, so this is half of that.
+    variance = np.square(x - _class_means(x, labels)[labels]).sum(1).mean()
+    return bool(np.square(x[pairs + 1] - x[pairs]).sum(1).mean() < variance)
+
+
+def unlike_any_class(x: np.ndarray, labels: np.ndarray, predicted: np.ndarray) -> np.ndarray:
+    """The rows that lie far from every class, if together their labels are little above guesses.
+
+    Most tables have outliers whose class is plain, and those are left alone.
+    """
+    means = _class_means(x, labels)[np.unique(labels)].astype(x.dtype)
+    squares = np.square(x).sum(1) + (np.square(means).sum(1) - 2 * x @ means.T).min(1)
+    far, agrees = squares > _FAR**2 * np.median(squares), predicted == labels
+    if not far.any() or far.all():
+        return np.zeros(len(x), bool)
+    halfway = (agrees[~far].mean() + 1 / len(means)) / 2
+    return far & (clopper_pearson(agrees[far].mean(), far.sum())[1] < halfway)
+
+
+def _class_means(x: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    sums = np.stack([np.bincount(labels, column) for column in x.T], 1)
+    return sums / np.maximum(np.bincount(labels), 1)[:, None]

@@ -1,16 +1,30 @@
-"""The page of a `fit`, on which each suspect can be seen beside similar rows and decided."""
+"""report.html of a `fit`, on which each suspect can be seen beside similar rows and decided.
+
+The page holds three lists of rows to go through, each row's cells and picture, and the commands
+that follow a review. templates/review.js describes the data that it is given.
+"""
 
 import hashlib
+import itertools
+import math
+import pathlib
+import shlex
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
 
-from robust_clip.data.tables.table import Table
-from robust_clip.fit import decisions, next_commands, page_rows, rounds, sample
+from robust_clip._src.settings import as_text
+from robust_clip.data.datasets.images import Pictures
+from robust_clip.data.datasets.pixels import upright
+from robust_clip.data.features import pictures, tables
+from robust_clip.data.tables import packed
+from robust_clip.data.tables.table import Table, cell_text
+from robust_clip.fit import decisions, rounds, sample
+from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.findings import Findings
-from robust_clip.fit.fitted import Fitted
 from robust_clip.fit.inputs import Inputs
-from robust_clip.fit.measuring import Measuring
+from robust_clip.fit.sample import Measuring
 from robust_clip.reports import pages
 from robust_clip.runs import storage
 from robust_clip.runs.run_directory import Record
@@ -19,17 +33,12 @@ from robust_clip.training.objectives import OBJECTIVES
 MOST_SUSPECTS, _NEIGHBOURS, _SEARCHED_ROWS = 2000, 3, 30_000
 # In one round. They give an interval ten points wide, whatever the rate.
 _MOST_CHECKS = 400
+# The page is one file, which a browser must open at once. These keep it to some tens of megabytes.
+_MOST_CELLS, _MOST_CHARACTERS, _MOST_PIXELS = 2_000_000, 20_000_000, 100_000_000
+_SMALLEST_SIDE, _LARGEST_SIDE = 160, 1000
 
 
-def has_media(inputs: Inputs) -> bool:
-    """Whether examples are texts or pictures, which should not have two labels."""
-    examples = inputs.index.examples
-    if isinstance(examples, Table):
-        return any(c["type"] in ("text", "picture") for c in inputs.dataset.encoding["columns"])
-    return len(examples.shape) != 2
-
-
-def page(
+def render(
     inputs: Inputs,
     fitted: Fitted,
     findings: Findings,
@@ -38,7 +47,6 @@ def page(
     result: Record,
     workdir: storage.Folder,
 ) -> str:
-    """report.html. Its script, review.js, describes the data that it is given."""
     lists = [_suspects(inputs, fitted, findings), _sample(measuring), _earlier(inputs)]
     lists = [one for one in lists if one["entries"]]
     state = description["review"]
@@ -62,9 +70,9 @@ def page(
         data=description["data"],
         result=result,
         review=review,
-        fit_command=next_commands.fit(description, workdir),
-        clean_command=next_commands.clean(description, workdir, inputs),
-        rewrites_table=next_commands.rewrites_table(inputs),
+        fit_command=_fit_command(description, workdir),
+        clean_command=_clean_command(description, workdir, inputs),
+        rewrites_table=_rewrites_table(inputs),
         decisions_table=rounds.TABLE,
         most_suspects=MOST_SUSPECTS,
         annotators=findings.annotators(),
@@ -123,8 +131,8 @@ def _rows(inputs: Inputs, entries: list[Record]) -> Record:
     index, classes = inputs.index, inputs.dataset.classes
     listed = sorted({entry["row"] for entry in entries})
     beside = sorted({row for entry in entries for row in entry.get("similar", ())} - set(listed))
-    columns, cells, left_out = page_rows.cells(inputs, listed + beside)
-    pictures = page_rows.pictures_of(inputs, listed) + page_rows.pictures_of(inputs, beside)
+    columns, cells, left_out = _cells(inputs, listed + beside)
+    urls = _pictures(inputs, listed) + _pictures(inputs, beside)
     rows: dict[int, Record] = {
         row: {
             "given": index.labels[row],
@@ -133,7 +141,7 @@ def _rows(inputs: Inputs, entries: list[Record]) -> Record:
             "cells": values,
             "picture": picture,
         }
-        for row, values, picture in zip(listed + beside, cells, pictures, strict=True)
+        for row, values, picture in zip(listed + beside, cells, urls, strict=True)
     }
     if inputs.votes:
         tally = inputs.votes.tally((len(index), len(classes)))
@@ -170,3 +178,94 @@ def _similar(fitted: Fitted, rows: np.ndarray, suspects: list[int]) -> list[list
         [other for other in near if other != row][:_NEIGHBOURS] if rows[place] == row else []
         for row, place, near in zip(suspects, places, found, strict=True)
     ]
+
+
+def _cells(inputs: Inputs, rows: Sequence[int]) -> tuple[list[str], list[list[str]], int]:
+    """The headings, with free text first; each row's values; and how many columns did not fit."""
+    examples, encoding = inputs.index.examples, inputs.dataset.encoding
+    if not rows or isinstance(examples, Pictures) or len(examples.shape) != 2:
+        return [], [[] for _ in rows], 0
+    most = _MOST_CELLS // len(rows)
+    if not isinstance(examples, Table):
+        x = examples[np.array(rows)][:, :most]
+        headings = [f"feature {place}" for place in range(x.shape[1])]
+        values = [[f"{value:.4g}" for value in row] for row in x.tolist()]
+        return headings, values, examples.shape[1] - len(headings)
+    kinds = {column["name"]: column["type"] for column in encoding["columns"]}
+    unseen = (inputs.index.id_column, *inputs.index.hidden)
+    names = [name for name in examples.columns if name not in unseen]
+    names.sort(key=lambda name: kinds.get(name) != "text")
+    columns = [examples.columns[name].iloc[list(rows)].tolist() for name in names[:most]]
+    values = [[cell_text(column[place]) for column in columns] for place in range(len(rows))]
+    return names[:most], _within_budget(values), len(names[most:])
+
+
+def _pictures(inputs: Inputs, rows: Sequence[int]) -> list[str | None]:
+    """Each row's picture as a data URL. The fewer the rows, the larger their pictures."""
+    examples, encoding = inputs.index.examples, inputs.dataset.encoding
+    side = int(np.clip(math.sqrt(_MOST_PIXELS / max(1, len(rows))), _SMALLEST_SIDE, _LARGEST_SIDE))
+
+    def of_file(file: pathlib.Path) -> str:
+        return pictures.with_image(
+            file,
+            lambda image: pages.inline_picture(upright(image, side, encoding.get("range")), side),
+        )
+
+    if isinstance(examples, Pictures):
+        return [of_file(examples.files[row]) for row in rows]
+    if isinstance(examples, Table):
+        files = tables.pictures_of(examples, encoding)
+        return [of_file(file) if files and (file := files[row]) else None for row in rows]
+    if len(examples.shape) == 4 and rows:
+        return [pages.inline_pixels(pixels, side) for pixels in examples[np.array(rows)]]
+    return [None] * len(rows)
+
+
+def _within_budget(values: list[list[str]]) -> list[list[str]]:
+    """If the texts are too much for a page, the longest are cut, and say so."""
+    lengths = np.array([len(text) for row in values for text in row], int)
+    limit = int(lengths.max(initial=0))
+    while np.minimum(lengths, limit).sum() > _MOST_CHARACTERS and limit > 1000:
+        limit = max(1000, limit // 2)
+
+    def cut(text: str) -> str:
+        rest = len(text) - limit
+        return text if rest <= 0 else f"{text[:limit]}… [the file has {rest:,} more characters]"
+
+    return [list(map(cut, row)) for row in values]
+
+
+def _fit_command(description: Record, workdir: storage.Folder) -> str:
+    """Its paths are absolute, so it works from any folder."""
+    settings = description["config"] | description["paths"] | {"decisions": None}
+    return _command("fit", settings | {"workdir": str(workdir)})
+
+
+def _clean_command(description: Record, workdir: storage.Folder, inputs: Inputs) -> str:
+    """Its output is a free name beside the data."""
+    source = pathlib.Path(description["paths"].get("dataset", "labels")).absolute()
+    if not _rewrites_table(inputs):
+        stem, ending = f"{source.stem}_corrections", ".csv"
+    else:
+        endings = source.suffixes[-2:] if source.suffix in packed.SUFFIXES else source.suffixes[-1:]
+        ending = ".parquet" if source.is_dir() else "".join(endings)
+        stem = f"{source.name.removesuffix(ending)}_clean"
+    numbers = itertools.chain([""], itertools.count(2))
+    outputs = (source.parent / f"{stem}{number}{ending}" for number in numbers)
+    output = next(output for output in outputs if not output.exists())
+    return _command("clean", {"workdir": str(workdir), "output": str(output)})
+
+
+def _rewrites_table(inputs: Inputs) -> bool:
+    """Whether `clean` writes the data again, and not only a table of corrections."""
+    return isinstance(inputs.index.examples, Table) and not inputs.votes
+
+
+def _command(name: str, settings: Record) -> str:
+    words = ["robust-clip", name]
+    for flag, value in settings.items():
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no{flag}")
+        elif value not in (None, ()):
+            words.append(f"--{flag}={shlex.quote(as_text(value))}")
+    return " ".join(words)

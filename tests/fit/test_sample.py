@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from scipy import special
 
-from robust_clip.fit.calibration import calibrated
+from robust_clip.fit.sample import calibrated
 
 
 def to_check():

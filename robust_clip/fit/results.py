@@ -1,0 +1,164 @@
+"""What a finished `fit` reports: the figures of result.json, and the files beside it."""
+
+import itertools
+
+import numpy as np
+
+from robust_clip._src.errors import listing
+from robust_clip.audit.label_errors import CANNOT_JUDGE
+from robust_clip.data.dataset import Dataset, Split
+from robust_clip.data.features import grouping
+from robust_clip.data.tables.table import Table
+from robust_clip.fit import (
+    findings,
+    page,
+    sample,
+)
+from robust_clip.fit.cross_validation import Fitted
+from robust_clip.fit.decisions import Decision
+from robust_clip.fit.findings import Findings
+from robust_clip.fit.inputs import Ids, Inputs
+from robust_clip.fit.rounds import Review
+from robust_clip.reports import exports
+from robust_clip.runs.run_directory import (
+    Record,
+    RunDirectory,
+)
+
+_MOST_CONFLICTS = 200
+
+
+def of_round(
+    inputs: Inputs,
+    review: Review,
+    description: Record,
+    fitted_rows: list[Decision],
+    model: Fitted,
+    directory: RunDirectory,
+) -> tuple[Record, dict[str, str | bytes]]:
+    """result.json, and the contents of the other files by name."""
+    dataset, found = inputs.dataset, findings.of_training(inputs, model)
+    earlier, seed = sample.NamedSample.of(directory), description["config"]["seed"]
+    checking = sample.advanced(earlier, review.decisions, fitted_rows, inputs, found, seed)
+    found = sample.informed(found, checking, inputs)
+    files: dict[str, str | bytes] = {**model.model.files(), "suspects.csv": found.suspects_csv()}
+    files |= checking.sample.files(inputs.index)
+    result = model.comparison | _by_class(found, dataset.train, model.probabilities)
+    if dataset.test:
+        tested, scores = findings.of_test(dataset, dataset.test, model, inputs.test_ids)
+        files["test_suspects.csv"], result = tested.suspects_csv(), result | scores
+    conflicts = _conflicts(dataset, inputs.test_ids) if _has_media(inputs) else []
+    warnings = checking.warnings + found.errors.warnings + result.get("warnings", [])
+    warnings += [_conflict_warning(conflicts)] if conflicts else []
+    shown = int(np.clip(found.errors.flagged.sum(), 6, 24))
+    result |= found.summary() | checking.summary(inputs)
+    result |= {
+        "warnings": warnings,
+        "conflicts": conflicts,
+        "id_column": inputs.index.id_column,
+        "columns": inputs.index.columns,
+        "top_suspects": list(itertools.islice(found.to_review(), shown)),
+        "decisions": [d.to_json() for d in review.decisions if d.row is not None],
+        "notes": _notes(inputs, model),
+    }
+    if annotators := found.annotators():
+        files["annotators.csv"] = exports.as_csv([annotators[0], *(a.values() for a in annotators)])
+    files["report.html"] = page.render(
+        inputs, model, found, checking, description, result, directory.path
+    )
+    return result | {"files": sorted(files)}, files
+
+
+def _notes(inputs: Inputs, model: Fitted) -> list[str]:
+    folds, notes = model.validation.folds, []
+    if repeats := len(folds.identical) - len(np.unique(folds.identical)):
+        notes.append(f"Rows that repeat the features of another, and share its fold: {repeats:,}.")
+    if folds.near_copies > len(folds.identical) / 50:
+        notes.append(
+            f"Rows that are near-copies of another, and share its fold: {folds.near_copies:,}."
+        )
+    if count := len(model.validation.preprocessing.ranks):
+        notes.append(f"Heavy-tailed features replaced by their ranks: {count:,}.")
+    if inputs.votes:
+        notes.append("A row's given label is the majority of its votes, and the rate is of those.")
+    if inputs.decisions:
+        notes.append(f"Reviewed rows, which are trusted: {len(inputs.decisions):,}.")
+    return notes
+
+
+def _by_class(findings: Findings, train: Split, probabilities: np.ndarray) -> Record:
+    errors, names, classes = findings.errors, findings.classes, []
+    sizes = np.bincount(train.labels, minlength=len(names))
+    found = np.bincount(train.labels, probabilities.argmax(1) == train.labels, len(names))
+    for index, name in enumerate(names):
+        rows = findings.given == index
+        known = errors.judged[rows].any() and errors.verdict != CANNOT_JUDGE
+        classes.append(
+            {
+                "name": name,
+                "rows": int(rows.sum()),
+                "flagged": int(errors.flagged[rows].sum()),
+                "estimated_noise_rate": float(errors.scores[rows].mean()) if known else None,
+                "recall": float(found[index] / sizes[index]) if sizes[index] else None,
+            }
+        )
+    wrong = errors.joint - np.diag(np.diag(errors.joint))
+    worst = zip(*np.unravel_index(np.argsort(-wrong, axis=None)[:10], wrong.shape), strict=True)
+    return {
+        "majority_baseline": float(sizes.max() / sizes.sum()),
+        "out_of_fold_accuracy": float(found.sum() / sizes.sum()),
+        "classes": classes,
+        "confusions": [
+            {
+                "true_label": names[true],
+                "given_label": names[given],
+                "rows": float(wrong[true, given]),
+                "share": float(wrong[true, given] / errors.joint[true].sum()),
+            }
+            for true, given in worst
+            if wrong[true, given] >= 1
+        ],
+    }
+
+
+def _conflicts(dataset: Dataset, test_ids: Ids | None) -> list[list[Record]]:
+    """The sets of rows, of either split, that have the same features and different labels."""
+    splits = {"train": (dataset.train, dataset.ids), "test": (dataset.test, test_ids)}
+    sets: dict[bytes, list[tuple[str, int, int]]] = {}
+    for name, (split, _) in splits.items():
+        for key, row, label in (
+            zip(grouping.digests(*split.parts()), split.rows, split.labels, strict=True)
+            if split
+            else ()
+        ):
+            sets.setdefault(key, []).append((name, int(row), label))
+    clashing = [rows for rows in sets.values() if len({label for *_, label in rows}) > 1]
+    return [
+        [
+            {
+                "split": name,
+                "row": row,
+                "id": (ids := splits[name][1]) and ids[1][row],
+                "label": dataset.classes[label],
+            }
+            for name, row, label in rows[:20]
+        ]
+        for rows in clashing[:_MOST_CONFLICTS]
+    ]
+
+
+def _conflict_warning(found: list[list[Record]]) -> str:
+    def name(row: Record) -> str:
+        return row["id"] or f"{'test row' if row['split'] == 'test' else 'row'} {row['row']}"
+
+    count = f"{len(found)} or more" if len(found) == _MOST_CONFLICTS else len(found)
+    sets = "; ".join(listing(map(name, rows), 3) for rows in found[:5])
+    return f"Conflicts, where the same example has different labels: {count} ({sets})."
+
+
+def _has_media(inputs: Inputs) -> bool:
+    """Whether examples are texts or pictures, which should not have two labels."""
+    examples = inputs.index.examples
+    if isinstance(examples, Table):
+        return any(c["type"] in ("text", "picture") for c in inputs.dataset.encoding["columns"])
+    return len(examples.shape) != 2
