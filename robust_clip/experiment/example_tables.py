@@ -1,52 +1,106 @@
 """The tables that have a row for each training example."""
 
+import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Protocol, runtime_checkable
 
+import chex
 import numpy as np
+from numpy.typing import ArrayLike
 
 from robust_clip._src.errors import InputError
 from robust_clip.experiment.task import Task
-from robust_clip.reports import exports
+from robust_clip.reports import exports, suspects
 from robust_clip.runs import storage
 from robust_clip.training.job import Job
 from robust_clip.training.program import TrainState
 
 
+@runtime_checkable
+class _HasSuspects(Protocol):
+    """A method that gives each row's chance of a wrong label, and its likeliest class."""
+
+    def suspects(
+        self, state: chex.ArrayTree, labels: np.ndarray
+    ) -> tuple[ArrayLike, ArrayLike]: ...
+
+
+@runtime_checkable
+class _HasColumns(Protocol):
+    """A method that adds to examples.csv."""
+
+    def columns(self, state: chex.ArrayTree) -> Mapping[str, ArrayLike]: ...
+
+
 def names(job: Job) -> list[str]:
     """The files that a run of this job ends with."""
-    judges = job.data.targets is not None or hasattr(job.method, "suspects")
-    wanted = {"examples.csv": job.example_history, "suspects.csv": judges}
+    judges = job.data.targets is not None or isinstance(job.method, _HasSuspects)
+    wanted = {"examples.csv": job.example_history, suspects.FILE: judges}
     return [name for name, is_written in wanted.items() if is_written]
 
 
 def of_run(task: Task, job: Job, state: TrainState) -> dict[str, str]:
     """Each of `names`, as CSV text."""
-    method: Any = job.method
-    train, classes, files = task.train, np.array(task.dataset.classes, object), {}
-    first: dict[str, Any] = {"row": train.rows, "given_label": classes[train.labels]}
-    last: dict[str, Any] = {"clean_label": classes[task.truth(train)]} if task.knows_truth else {}
-    if task.dataset.ids:
-        heading, ids = task.dataset.ids
-        last[heading if heading not in first | last else f"your_{heading}"] = np.array(ids, object)[
-            train.rows
-        ]
-    if job.example_history:
-        visits, margins, clipped = np.asarray(state.examples).T
-        visits = np.where(visits > 0, visits, np.nan)
-        history = {"mean_margin": margins / visits, "clipped_fraction": clipped / visits}
-        theirs = method.columns(state.method) if hasattr(method, "columns") else {}
-        files["examples.csv"] = _as_csv(first | history | theirs | last, np.argsort(train.rows))
+    files = {"examples.csv": _history(task, job, state)} if job.example_history else {}
     if task.judged:
         found = task.judged.verdicts
-        verdict = {"suggested_label": classes[found.suggested], "score": found.doubt}
-        order = np.lexsort((found.belief, -found.doubt))
-        files["suspects.csv"] = _as_csv(first | verdict | {"belief": found.belief} | last, order)
-    elif hasattr(method, "suspects"):
-        scores, suggested = map(np.asarray, method.suspects(state.method, train.labels))
-        verdict = {"suggested_label": classes[suggested], "score": scores}
-        files["suspects.csv"] = _as_csv(first | verdict | last, np.argsort(-scores, kind="stable"))
+        files[suspects.FILE] = _suspects(task, found.doubt, found.suggested, found.belief)
+    elif isinstance(job.method, _HasSuspects):
+        scores, suggested = job.method.suspects(state.method, task.train.labels)
+        files[suspects.FILE] = _suspects(task, np.asarray(scores), np.asarray(suggested), None)
     return files
+
+
+def _suspects(
+    task: Task, scores: np.ndarray, suggested: np.ndarray, belief: np.ndarray | None
+) -> str:
+    train, classes = task.train, np.array(task.dataset.classes, object)
+    id_heading, ids = task.dataset.ids or ("", None)
+    table = suspects.Suspects(
+        row=train.rows,
+        given_label=classes[train.labels],
+        suggested_label=classes[suggested],
+        score=scores,
+        flagged=(scores > 1 / 2) & (suggested != train.labels),
+        id=None if ids is None else [ids[row] for row in train.rows],
+        note=[""] * len(train),
+        belief=belief,
+        clean_label=classes[task.truth(train)] if task.knows_truth else None,
+    )
+    # A judge that finds no noise scores every row 0, and its belief still ranks them.
+    order = np.lexsort((-scores,) if belief is None else (belief, -scores))
+    return table.as_csv(order, id_heading)
+
+
+def _history(task: Task, job: Job, state: TrainState) -> str:
+    """examples.csv: what became of each example in training, in the data's order."""
+    train, classes = task.train, np.array(task.dataset.classes, object)
+    visits, margins, clipped = np.asarray(state.examples).T
+    visits = np.where(visits > 0, visits, np.nan)
+    columns: dict[str, ArrayLike] = {
+        "row": train.rows,
+        "given_label": classes[train.labels],
+        "mean_margin": margins / visits,
+        "clipped_fraction": clipped / visits,
+    }
+    if isinstance(job.method, _HasColumns):
+        columns |= job.method.columns(state.method)
+    if task.knows_truth:
+        columns["clean_label"] = classes[task.truth(train)]
+    if task.dataset.ids:
+        heading, ids = task.dataset.ids
+        heading = f"your_{heading}" if heading in columns else heading
+        columns[heading] = np.array(ids, object)[train.rows]
+    order = np.argsort(train.rows)
+    cells = (map(_cell, np.asarray(values)[order].tolist()) for values in columns.values())
+    return exports.as_csv([list(columns), *zip(*cells, strict=True)])
+
+
+def _cell(value: object) -> object:
+    """A float has the seven digits that training computes, and NaN is a blank."""
+    if not isinstance(value, float):
+        return value
+    return "" if math.isnan(value) else float(f"{value:.7g}")
 
 
 def export_labels(task: Task, folder: storage.Folder) -> None:
@@ -63,13 +117,3 @@ def export_labels(task: Task, folder: storage.Folder) -> None:
     if path.exists() and path.read_bytes() != text.encode():
         raise InputError(f"{path} exists and holds something else. Move it, and export again.")
     storage.write(path, text, task.access)
-
-
-def _as_csv(columns: Mapping[str, Any], order: np.ndarray) -> str:
-    def cell(value: Any) -> Any:
-        return (
-            (float(f"{value:.7g}") if value == value else "") if isinstance(value, float) else value
-        )
-
-    cells = (map(cell, np.asarray(values)[order].tolist()) for values in columns.values())
-    return exports.as_csv([list(columns), *zip(*cells, strict=True)])

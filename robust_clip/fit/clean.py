@@ -17,13 +17,12 @@ from robust_clip.data.hints import Hints
 from robust_clip.data.tables import relabel_workbook, relabelling, table_files
 from robust_clip.data.tables.edits import Copies, Unfaithful
 from robust_clip.data.tables.table import Table, as_texts
-from robust_clip.fit import decision_files, decisions, inputs, rounds, suspects_file
+from robust_clip.fit import decision_files, decisions, inputs, rounds
 from robust_clip.fit.decisions import DROP, WITHDRAWN, Decision
 from robust_clip.fit.identity import RowIndex
 from robust_clip.fit.inputs import Labelled, Settings
 from robust_clip.fit.rounds import Review
-from robust_clip.fit.suspects_file import FittedRow
-from robust_clip.reports import exports
+from robust_clip.reports import exports, suspects
 from robust_clip.runs import storage
 from robust_clip.runs.access import Access
 from robust_clip.runs.run_directory import Record, RunDirectory
@@ -55,18 +54,19 @@ def clean(
     labelled = inputs.read_labelled(settings)
     classes = list(dict.fromkeys([*stored["data"]["classes"], *labelled.source.classes]))
     index = labelled.index(settings, result.get("id_column"), result.get("columns", ()))
-    fitted = suspects_file.read(directory, classes)
+    lines = suspects.read(directory.path, classes)
+    fitted = list(map(decisions.suggested, lines))
     _check_data(labelled, index, fitted, settings, stored)
 
-    review, lines = Review.of(directory), [row.suggestion for row in fitted]
+    review = Review.of(directory)
     encoding = settings.get("encoding")
     news = rounds.news(review, directory, decided, index.id_column, classes, encoding)
-    news = dataclasses.replace(news, files=[_as_fitted(file, lines) for file in news.files])
-    review, notes = rounds.advanced(review, news, index, classes, lines)
+    news = dataclasses.replace(news, files=[_as_fitted(file, fitted) for file in news.files])
+    review, notes = rounds.advanced(review, news, index, classes, fitted)
 
     spoken = {d.fingerprint or d.row for file in news.files for d in file if d.label != WITHDRAWN}
     spoken |= {d.fingerprint for d in review.decisions if d.fingerprint}
-    flags = [row.suggestion for row in fitted if row.flagged]
+    flags = [fitted[line.row] for line in lines if line.flagged]
     flags = [flag for flag in flags if (flag.fingerprint or flag.row) not in spoken]
     if flags and not use_flags:
         notes.append(
@@ -99,11 +99,11 @@ def _whereabouts(flag: str, stored: Record, directory: RunDirectory) -> str | No
 
 
 def _check_data(
-    labelled: Labelled, index: RowIndex, fitted: list[FittedRow], settings: Settings, stored: Record
+    labelled: Labelled, index: RowIndex, fitted: list[Decision], settings: Settings, stored: Record
 ) -> None:
     """Refuses data that has nothing to do with the fit."""
-    if fitted[0].suggestion.fingerprint:
-        if not any(decisions.row_of(row.suggestion, index) is not None for row in fitted):
+    if fitted[0].fingerprint:
+        if not any(decisions.row_of(row, index) is not None for row in fitted):
             raise InputError(
                 f"{settings['dataset']} has none of the rows that were fitted. If its columns "
                 "have changed, or how it writes its dates or numbers, fit it again."

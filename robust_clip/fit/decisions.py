@@ -9,6 +9,7 @@ from robust_clip.data.labels import UNLABELLED
 from robust_clip.data.names import fold
 from robust_clip.data.noise_files import class_of
 from robust_clip.fit.identity import Fingerprint, RowIndex, Unplaced
+from robust_clip.reports import suspects
 
 # The labels by which a file takes a decision back, and drops a row. The brackets keep them apart
 # from any likely class.
@@ -67,6 +68,18 @@ def spelt(line: Decision, classes: Sequence[str]) -> Decision:
     if fold(label) == DROP and label not in classes:
         label = DROPPED
     return dataclasses.replace(line, label=label, given_label=_spelling(line.given_label, classes))
+
+
+def suggested(line: suspects.Line) -> Decision:
+    """The decision that a line of suspects.csv suggests."""
+    return Decision(
+        row=line.row,
+        label=line.suggested_label,
+        given_label=line.given_label,
+        item=line.item,
+        fingerprint=line.fingerprint,
+        source=f"flagged as row {line.row}",
+    )
 
 
 def is_check(decision: Decision) -> bool:

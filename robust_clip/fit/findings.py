@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,11 +14,31 @@ from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.evidence import judge, with_features
 from robust_clip.fit.identity import RowIndex
 from robust_clip.fit.inputs import Ids, Inputs
-from robust_clip.reports import exports
+from robust_clip.reports import suspects
 from robust_clip.runs.run_directory import Record
 from robust_clip.training import evaluation
 
 UNLIKE_ANY_CLASS = "unlike any class"
+
+
+class Suspect(NamedTuple):
+    """One row to review. `reports.suspects.Suspects` says what each field means."""
+
+    row: int
+    given_label: str
+    suggested_label: str
+    score: float
+    flagged: bool
+    id: str | None
+    note: str
+
+
+class Annotator(NamedTuple):
+    """A line of annotators.csv: who gave how many votes, and the estimated share that are right."""
+
+    annotator: str
+    votes: int
+    accuracy: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,56 +62,52 @@ class Findings:
     consensus: Consensus | None = None
     index: RowIndex | None = None
 
-    def ranking(self) -> Iterator[Record]:
+    def ranking(self) -> np.ndarray:
         """Every row, likeliest error first. Rows that are not judged come last."""
-        errors, names = self.errors, (*self.classes, "")
-        for row in np.lexsort((self.given < 0, ~errors.judged, -errors.scores)).tolist():
-            yield {
-                "row": row,
-                "given_label": names[self.given[row]],
-                "suggested_label": names[errors.suggested[row]],
-                "score": float(errors.scores[row]),
-                "flagged": bool(errors.flagged[row]),
-                "id": self.ids and self.ids[1][row],
-                "note": self.notes.get(row, ""),
-            }
+        return np.lexsort((self.given < 0, ~self.errors.judged, -self.errors.scores))
 
-    def to_review(self) -> Iterator[Record]:
-        """The same, without the rows that are decided already or cannot be judged."""
-        return (row for row in self.ranking() if row["note"] in ("", UNLIKE_ANY_CLASS))
+    def to_review(self) -> Iterator[Suspect]:
+        """The ranking, without the rows that are decided already or cannot be judged."""
+        errors, names = self.errors, (*self.classes, "")
+        for row in self.ranking().tolist():
+            if (note := self.notes.get(row, "")) in ("", UNLIKE_ANY_CLASS):
+                yield Suspect(
+                    row=row,
+                    given_label=names[self.given[row]],
+                    suggested_label=names[errors.suggested[row]],
+                    score=float(errors.scores[row]),
+                    flagged=bool(errors.flagged[row]),
+                    id=self.ids[1][row] if self.ids else None,
+                    note=note,
+                )
 
     def suspects_csv(self) -> str:
-        fields = ["row", "given_label", "suggested_label", "score", "flagged", "note"]
-        more: dict[str, list[float] | list[str]] = {}
-        if agreed := self.consensus:
-            more["confidence"], more["votes"] = agreed.confidence.tolist(), agreed.votes.tolist()
-            more["ask_again"] = (agreed.ask_again.argsort() + 1).tolist()
-        if self.index is not None:
-            if not self.ids:
-                more["item"] = self.index.items
-            more["fingerprint"] = self.index.fingerprints
-        headings = [*fields, *more]
-        if self.ids:
-            name = self.ids[0]
-            fields.insert(5, "id")
-            headings.insert(5, f"your_{name}" if name in headings else name)
-        rows: Iterator[Record] = (
-            row | {"flagged": str(row["flagged"]).lower()} for row in self.ranking()
+        names, rows = np.array([*self.classes, ""], object), np.arange(len(self.given))
+        agreed, index = self.consensus, self.index
+        id_heading, ids = self.ids or ("", None)
+        table = suspects.Suspects(
+            row=rows,
+            given_label=names[self.given],
+            suggested_label=names[self.errors.suggested],
+            score=self.errors.scores,
+            flagged=self.errors.flagged,
+            id=ids,
+            note=[self.notes.get(row, "") for row in rows.tolist()],
+            confidence=agreed.confidence if agreed else None,
+            votes=agreed.votes if agreed else None,
+            ask_again=agreed.ask_again.argsort() + 1 if agreed else None,
+            item=index.items if index and ids is None else None,
+            fingerprint=index.fingerprints if index else None,
         )
-        lines: Iterator[list[object]] = (
-            [*(row[field] for field in fields), *(column[row["row"]] for column in more.values())]
-            for row in rows
-        )
-        return exports.as_csv([headings, *lines])
+        return table.as_csv(self.ranking(), id_heading)
 
-    def annotators(self) -> list[Record]:
-        agreed = self.consensus
-        columns = (
-            (agreed.annotators, agreed.annotator_votes, agreed.annotator_accuracy) if agreed else ()
-        )
-        rows = zip(*(column.tolist() for column in columns), strict=True)
-        named = [dict(zip(("annotator", "votes", "accuracy"), row, strict=True)) for row in rows]
-        return sorted(named, key=lambda row: row["accuracy"])
+    def annotators(self) -> list[Annotator]:
+        """Those who voted, the least accurate first."""
+        if not (agreed := self.consensus):
+            return []
+        columns = agreed.annotators, agreed.annotator_votes, agreed.annotator_accuracy
+        found = map(Annotator, *(column.tolist() for column in columns))
+        return sorted(found, key=lambda one: one.accuracy)
 
     def summary(self, prefix: str = "") -> Record:
         errors = self.errors

@@ -15,12 +15,12 @@ from robust_clip.fit import (
     results,
     rounds,
     sample,
-    suspects_file,
 )
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.ensemble import Ensemble
 from robust_clip.fit.inputs import Encoded, Inputs, Settings, access, encode, read_labelled
 from robust_clip.fit.rounds import Review
+from robust_clip.reports import suspects
 from robust_clip.runs import ownership, storage, version3
 from robust_clip.runs.access import Access
 from robust_clip.runs.run_directory import (
@@ -160,9 +160,10 @@ def _fitted_rows(directory: RunDirectory, stored: Record | None) -> list[Decisio
     if not stored:
         return []
     try:
-        return [row.suggestion for row in suspects_file.read(directory, stored["data"]["classes"])]
+        lines = suspects.read(directory.path, stored["data"]["classes"])
     except InputError:
         return []
+    return list(map(decisions.suggested, lines))
 
 
 def _read(

@@ -87,18 +87,18 @@ def _suspects(inputs: Inputs, fitted: Fitted, findings: Findings) -> Record:
     # A row of a class that is never flagged can outrank a flagged one, and must not crowd it out.
     room, ranked = {True: flagged, False: count - flagged}, []
     for suspect in findings.to_review():
-        if room[suspect["flagged"]]:
-            room[suspect["flagged"]] -= 1
+        if room[suspect.flagged]:
+            room[suspect.flagged] -= 1
             ranked.append(suspect)
         if len(ranked) == count:
             break
-    similar = _similar(fitted, inputs.dataset.train.rows, [suspect["row"] for suspect in ranked])
+    similar = _similar(fitted, inputs.dataset.train.rows, [suspect.row for suspect in ranked])
     entries = [
         {
-            "row": suspect["row"],
-            "suggested": suspect["suggested_label"],
-            "score": round(suspect["score"], 3),
-            "flagged": suspect["flagged"],
+            "row": suspect.row,
+            "suggested": suspect.suggested_label,
+            "score": round(suspect.score, 3),
+            "flagged": suspect.flagged,
             "similar": near,
         }
         for suspect, near in zip(ranked, similar, strict=True)

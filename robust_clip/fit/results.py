@@ -19,7 +19,7 @@ from robust_clip.fit.decisions import Decision
 from robust_clip.fit.findings import Findings
 from robust_clip.fit.inputs import Ids, Inputs
 from robust_clip.fit.rounds import Review
-from robust_clip.reports import exports
+from robust_clip.reports import exports, suspects
 from robust_clip.runs.run_directory import (
     Record,
     RunDirectory,
@@ -41,7 +41,7 @@ def of_round(
     earlier, seed = sample.NamedSample.of(directory), description["config"]["seed"]
     checking = sample.advanced(earlier, review.decisions, fitted_rows, inputs, found, seed)
     found = sample.informed(found, checking, inputs)
-    files: dict[str, str | bytes] = {**model.model.files(), "suspects.csv": found.suspects_csv()}
+    files: dict[str, str | bytes] = {**model.model.files(), suspects.FILE: found.suspects_csv()}
     files |= checking.sample.files(inputs.index)
     result = model.comparison | _by_class(found, dataset.train, model.probabilities)
     if dataset.test:
@@ -57,12 +57,12 @@ def of_round(
         "conflicts": conflicts,
         "id_column": inputs.index.id_column,
         "columns": inputs.index.columns,
-        "top_suspects": list(itertools.islice(found.to_review(), shown)),
+        "top_suspects": [one._asdict() for one in itertools.islice(found.to_review(), shown)],
         "decisions": [d.to_json() for d in review.decisions if d.row is not None],
         "notes": _notes(inputs, model),
     }
     if annotators := found.annotators():
-        files["annotators.csv"] = exports.as_csv([annotators[0], *(a.values() for a in annotators)])
+        files["annotators.csv"] = exports.as_csv([findings.Annotator._fields, *annotators])
     files["report.html"] = page.render(
         inputs, model, found, checking, description, result, directory.path
     )
