@@ -3,6 +3,9 @@
 The label is modelled as a draw from softmax(sum of weight x logits), replaced with some chance by
 a random one. That likelihood ranks candidates with far less variance than accuracy on noisy
 labels does. Fitting it also calibrates the logits, which clipping distorts.
+
+Unlike judge.py, it has the same few parameters of noise whatever the logits, so that the
+likelihoods of different candidates can be compared.
 """
 
 import dataclasses

@@ -25,9 +25,9 @@ class Features(Protocol):
     def __getitem__(self, rows: np.ndarray, /) -> np.ndarray: ...
 
 
-def chunks(count: int, width: int) -> Iterator[np.ndarray]:
+def chunks(count: int, width: int, values: int = _CHUNK_VALUES) -> Iterator[np.ndarray]:
     """The numbers of `count` rows, a few megabytes of rows at a time."""
-    size = max(1, _CHUNK_VALUES // width)
+    size = max(1, values // width)
     return (np.arange(start, min(start + size, count)) for start in range(0, count, size))
 
 
@@ -54,11 +54,14 @@ class HeldOutRidge:
     products: np.ndarray
 
     @staticmethod
-    def fit(features: Features, labels: np.ndarray) -> "HeldOutRidge":
+    def fit(
+        features: Features, labels: np.ndarray, chunk_values: int = _CHUNK_VALUES
+    ) -> "HeldOutRidge":
         (size, width), counts = features.shape, np.bincount(labels)
-        centre = sum(features[rows].sum(0, np.float64) for rows in chunks(size, width)) / size
+        parts = list(chunks(size, width, chunk_values))
+        centre = sum(features[rows].sum(0, np.float64) for rows in parts) / size
         gram, by_class = np.zeros((width, width)), np.zeros((len(counts), width))
-        for rows in chunks(size, width):
+        for rows in parts:
             x = _unit(features[rows] - centre)
             gram += x.T @ x
             by_class += one_hot(labels[rows], len(counts)).T @ x

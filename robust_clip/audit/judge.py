@@ -7,10 +7,14 @@ those scores z is taken as the true class, and a noise matrix T as the way from 
 
 The target is Bayes' posterior of the true class, proportional to softmax(s z + b)_k T[k, label].
 Nothing is kept for each row and class: a row's target is made from its features when it is needed.
+
+blend.py also fits a scaled softmax and a noise model, but to choose among candidates. Its noise
+does not depend on the true class, and it never concludes that the labels are best left alone. A
+target needs both: to undo "cats are called dogs", and to survive features that tell nothing.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +22,7 @@ from scipy import optimize, special
 
 from robust_clip.audit.arrays import one_hot
 from robust_clip.audit.blend import TINY
-from robust_clip.audit.held_out_ridge import Features, HeldOutRidge
+from robust_clip.audit.held_out_ridge import Features, HeldOutRidge, chunks
 
 # Rows have unit length, so these run from almost no shrinkage to that of a class's mean direction.
 PENALTIES = tuple(np.logspace(-2, 3, 11).tolist())
@@ -59,6 +63,11 @@ class Judge:
     channel: Channel
     classes: np.ndarray
     num_classes: int
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """The numbers of all the rows, as many at a time as fit in a few megabytes."""
+        size, width = self.ridge.features.shape
+        return chunks(size, max(width, self.num_classes))
 
     def beliefs_and_targets(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The probability of each class before and after seeing each row's own label."""

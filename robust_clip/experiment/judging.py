@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 import pathlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
 
 # The judge decomposes a square matrix of this side, which takes minutes and a few gigabytes.
 MAX_WIDTH = 8192
-# Up to this many targets are kept. Beyond it, each batch's are made again from its features.
-_MOST_KEPT = 2**24
 
 
 class Source(NamedTuple):
@@ -58,11 +57,17 @@ class Verdicts(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Judging:
-    """The soft targets of a training set, as rows to index. Nothing is computed until needed."""
+    """The soft targets of a training set, as rows to index. Nothing is computed until needed.
+
+    Attributes:
+      most_kept: Up to this many values of the targets are kept. Beyond it, each batch's are made
+        again from its features.
+    """
 
     source: Source
     labels: np.ndarray
     num_classes: int
+    most_kept: int = 2**24
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,21 +78,12 @@ class Judging:
         return np.dtype(np.float32)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return self._judge.beliefs_and_targets(rows)[1] if self._kept is None else self._kept[rows]
+        _, kept = self._verdicts_and_targets
+        return self._judge.beliefs_and_targets(rows)[1] if kept is None else kept[rows]
 
-    @functools.cached_property
+    @property
     def verdicts(self) -> Verdicts:
-        from robust_clip.audit.held_out_ridge import chunks  # noqa: PLC0415 - SciPy is slow.
-
-        def of(rows: np.ndarray) -> Verdicts:
-            beliefs, targets = self._judge.beliefs_and_targets(rows)
-            each, guess, labels = np.arange(len(rows)), beliefs.argmax(1), self.labels[rows]
-            doubt, belief = 1 - targets[each, labels], beliefs[each, labels]
-            return Verdicts(guess, targets[each, guess], targets.argmax(1), doubt, belief)
-
-        width = max(self.num_classes, self._judge.ridge.features.shape[1])
-        parts = map(of, chunks(len(self.labels), width))
-        return Verdicts(*map(np.concatenate, zip(*parts, strict=True)))
+        return self._verdicts_and_targets[0]
 
     @property
     def finds_noise(self) -> bool:
@@ -128,13 +124,18 @@ class Judging:
         return judge.fit(self.source.read(), self.labels, self.num_classes)
 
     @functools.cached_property
-    def _kept(self) -> np.ndarray | None:
-        from robust_clip.audit.held_out_ridge import chunks  # noqa: PLC0415 - SciPy is slow.
-
-        if len(self.labels) * self.num_classes > _MOST_KEPT:
-            return None
-        parts = chunks(len(self.labels), self._judge.ridge.features.shape[1])
-        return np.concatenate([self._judge.beliefs_and_targets(rows)[1] for rows in parts])
+    def _verdicts_and_targets(self) -> tuple[Verdicts, np.ndarray | None]:
+        """One pass over the rows gives both. The targets are None if they are too many to keep."""
+        kept = np.empty(self.shape, self.dtype) if math.prod(self.shape) <= self.most_kept else None
+        parts = []
+        for rows in self._judge.chunks():
+            beliefs, targets = self._judge.beliefs_and_targets(rows)
+            each, guess, labels = np.arange(len(rows)), beliefs.argmax(1), self.labels[rows]
+            doubt, belief = 1 - targets[each, labels], beliefs[each, labels]
+            parts.append(Verdicts(guess, targets[each, guess], targets.argmax(1), doubt, belief))
+            if kept is not None:
+                kept[rows] = targets
+        return Verdicts(*map(np.concatenate, zip(*parts, strict=True))), kept
 
 
 def find(

@@ -36,11 +36,13 @@ class Labelled:
     Attributes:
       source: As the reader gave it.
       given: Each row's class before any review, or UNLABELLED. With votes, the majority's.
+      consensus: Of the votes alone, before any review.
     """
 
     source: Dataset
     votes: Votes | None
     given: np.ndarray
+    consensus: Consensus | None
 
     def index(
         self, settings: Settings, id_column: str | None, earlier_columns: Sequence[str] = ()
@@ -116,10 +118,10 @@ class Encoded:
         """The inputs once these rows have a reviewer's class, or UNLABELLED to drop them."""
         labelled, weights = self.labelled, self.dataset.weights
         labels, confidence = labelled.given.copy(), np.ones(len(labelled.given))
-        if labelled.votes:
-            # Checked rows show which annotators to believe on all the others.
-            reviewed, voted = _by_row(decisions, len(labels)), labels >= 0
-            agreed = _consensus(labelled.votes, len(self.dataset.classes), reviewed)
+        if labelled.votes and (agreed := labelled.consensus):
+            checked, voted = _by_row(decisions, len(labels)), labels >= 0
+            if (checked >= 0).any():  # They show which annotators to believe on all the others.
+                agreed = _consensus(labelled.votes, len(self.dataset.classes), checked)
             labels[voted], confidence[voted] = agreed.labels[voted], agreed.confidence[voted]
             confidence[list(decisions)] = 1
             weights = confidence if weights is None else confidence * weights
@@ -151,12 +153,13 @@ def read_labelled(settings: Settings) -> Labelled:
     rows = source.train.rows
     given = np.full(source.train.store.shape[0], UNLABELLED, np.int32)
     given[rows] = source.train.labels if source.noisy_labels is None else source.noisy_labels[rows]
+    agreed = None
     if votes:
         agreed = _consensus(votes, len(source.classes), _by_row({}, len(given)))
         tally = votes.tally((len(given), len(source.classes)))
         # Less than a whole vote is added, so the consensus only breaks ties.
         given[rows] = (tally[rows] + agreed.probabilities[rows] / 2).argmax(1)
-    return Labelled(source, votes, given)
+    return Labelled(source, votes, given, agreed)
 
 
 def access(labelled: Labelled, settings: Settings, encoding: Record) -> Access:

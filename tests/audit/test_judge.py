@@ -23,13 +23,13 @@ def judged(features, labels, classes):
 
 
 @pytest.mark.parametrize("width", [3, 40])
-def test_scores_are_those_of_refitting_without_each_row(width, monkeypatch):
-    monkeypatch.setattr(held_out_ridge, "_CHUNK_VALUES", 7 * width)
+def test_scores_are_those_of_refitting_without_each_row(width):
     random = np.random.RandomState(0)
     features, labels = random.randn(20, width) + 5, random.randint(3, size=20)
     x, targets = features - features.mean(0), np.eye(3)[labels]
     x /= np.linalg.norm(x, axis=1, keepdims=True)
-    scores = held_out_ridge.HeldOutRidge.fit(features, labels).scores(np.arange(20), 0.3)
+    ridge = held_out_ridge.HeldOutRidge.fit(features, labels, chunk_values=7 * width)
+    scores = ridge.scores(np.arange(20), 0.3)
     for row, found in enumerate(scores):
         others = np.arange(20) != row
         refit = Ridge(0.3).fit(x[others], targets[others]).predict(x[[row]])[0]

@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import robust_clip as rc
 from robust_clip._src.errors import InputError
+from robust_clip.audit import judge
 from robust_clip.experiment import judging, task
 from robust_clip.experiment.config import Config
 from robust_clip.training import feed
@@ -44,9 +47,7 @@ def test_random_features_leave_the_run_as_it_was_and_are_warned_of(data):
     assert "may say nothing of these classes" in judged.result["warnings"][-1]
 
 
-@pytest.mark.parametrize("kept", [0, 2**24])
-def test_each_row_and_its_partner_get_their_own_targets(data, kept, monkeypatch):
-    monkeypatch.setattr(judging, "_MOST_KEPT", kept)
+def test_each_row_and_its_partner_get_their_own_targets(data):
     flags = {"first_rows": 250, "train_size": 200, "validation_fraction": 0.1, "mixup": 1}
     ready = task.prepare(
         Config(dataset=data[0], judge=np.load(data[1])[:250], noise_rate=0.4, **flags)
@@ -55,6 +56,27 @@ def test_each_row_and_its_partner_get_their_own_targets(data, kept, monkeypatch)
     truth = ready.truth(ready.train)[batches.rows[0, 0]]
     assert np.mean(batches.targets[0, 0].argmax(1) == truth) > 0.95
     assert_allclose(batches.partner.targets[0, 0], np.roll(batches.targets[0, 0], -1, 0), atol=1e-6)
+
+
+def test_targets_are_computed_once_and_are_the_same_if_there_is_no_room_to_keep_them(data):
+    features, labels, rows_read = np.load(data[1]), rc.noise.symmetric(data[0][1], 4, 0.3, 0), []
+
+    class Counted:
+        shape = features.shape
+
+        def __getitem__(self, rows):
+            rows_read.append(len(rows))
+            return features[rows]
+
+    judge.fit(Counted(), labels, 4)
+    in_fitting, rows = sum(rows_read), np.array([5, 299, 0])
+    rows_read.clear()
+    kept = judging.Judging(judging.Source({}, Counted), labels, 4)
+    kept.measures(None)
+    targets = kept[rows]
+    assert sum(rows_read) == in_fitting + 300
+    assert_allclose(dataclasses.replace(kept, most_kept=0)[rows], targets, atol=1e-6)
+    assert sum(rows_read) == 2 * (in_fitting + 300) + 3
 
 
 def test_an_encoder_judges_texts_for_any_model_and_its_revision_is_stored():

@@ -13,6 +13,7 @@ from PIL import Image
 
 import robust_clip as rc
 from robust_clip._src.errors import InputError, RunError, Stopped
+from robust_clip.audit import annotators
 from robust_clip.fit import cross_validation, rounds
 
 
@@ -310,3 +311,21 @@ def test_a_workdir_of_version_3_keeps_its_drops_and_its_checks(
     assert standing("fit_reviewed") == dict(zip(saved.row, saved.label, strict=True))
     assert (saved.label == "").sum() == 2
     assert not any(b"ACCT" in file.read_bytes() for file in pathlib.Path("fit_reviewed").iterdir())
+
+
+def test_votes_are_combined_again_only_when_there_is_something_new(tickets, command, monkeypatch):
+    table, truth = tickets
+    table.drop(columns="label").assign(a=table.label, b=truth, c=truth).to_csv("v.csv", index=False)
+    real, seen = annotators.fit, []
+
+    def counted(ballots, probabilities, checked, trusted):
+        seen.append((probabilities is not None, int(np.sum(checked >= 0))))
+        return real(ballots, probabilities, checked, trusted)
+
+    monkeypatch.setattr(annotators, "fit", counted)
+    flags = {"dataset": "v.csv", "label": "a:b:c", "workdir": "voted"}
+    refit(command, **flags)
+    assert seen == [(False, 0), (True, 0)]
+    decide("a.csv", {0: "delivery"}, "voted")
+    refit(command, decisions="a.csv", **flags)
+    assert seen[2:] == [(False, 0), (False, 1), (True, 1)]
