@@ -1,10 +1,7 @@
 """The tables that have a row for each training example."""
 
 import math
-from collections.abc import Mapping
-from typing import Protocol, runtime_checkable
 
-import chex
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -13,28 +10,12 @@ from robust_clip.experiment.task import Task
 from robust_clip.reports import exports, suspects
 from robust_clip.runs import storage
 from robust_clip.training.job import Job
-from robust_clip.training.program import TrainState
-
-
-@runtime_checkable
-class _HasSuspects(Protocol):
-    """A method that gives each row's chance of a wrong label, and its likeliest class."""
-
-    def suspects(
-        self, state: chex.ArrayTree, labels: np.ndarray
-    ) -> tuple[ArrayLike, ArrayLike]: ...
-
-
-@runtime_checkable
-class _HasColumns(Protocol):
-    """A method that adds to examples.csv."""
-
-    def columns(self, state: chex.ArrayTree) -> Mapping[str, ArrayLike]: ...
+from robust_clip.training.step import TrainState
 
 
 def names(job: Job) -> list[str]:
     """The files that a run of this job ends with."""
-    judges = job.data.targets is not None or isinstance(job.method, _HasSuspects)
+    judges = job.data.soft_labels is not None or hasattr(job.method, "suspects")
     wanted = {"examples.csv": job.example_history, suspects.FILE: judges}
     return [name for name, is_written in wanted.items() if is_written]
 
@@ -45,7 +26,7 @@ def of_run(task: Task, job: Job, state: TrainState) -> dict[str, str]:
     if task.judged:
         found = task.judged.verdicts
         files[suspects.FILE] = _suspects(task, found.doubt, found.suggested, found.belief)
-    elif isinstance(job.method, _HasSuspects):
+    elif hasattr(job.method, "suspects"):
         scores, suggested = job.method.suspects(state.method, task.train.labels)
         files[suspects.FILE] = _suspects(task, np.asarray(scores), np.asarray(suggested), None)
     return files
@@ -83,7 +64,7 @@ def _history(task: Task, job: Job, state: TrainState) -> str:
         "mean_margin": margins / visits,
         "clipped_fraction": clipped / visits,
     }
-    if isinstance(job.method, _HasColumns):
+    if hasattr(job.method, "columns"):
         columns |= job.method.columns(state.method)
     if task.knows_truth:
         columns["clean_label"] = classes[task.truth(train)]

@@ -17,7 +17,7 @@ A candidate's name lists its fields, with "quartiles" for `pieces`.
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import chex
 import jax.numpy as jnp
@@ -34,11 +34,11 @@ from robust_clip.data.features.scaling import Scaling
 from robust_clip.methods import Supervised
 from robust_clip.models import MODELS, mlp
 from robust_clip.models.model import Model, Problem
+from robust_clip.targets import TARGETS
 from robust_clip.training import calls, clips, loop, optimizers, schedules
 from robust_clip.training.job import Data, Job
-from robust_clip.training.objectives import OBJECTIVES
+from robust_clip.training.named_arrays import Arrays, flatten
 from robust_clip.training.perturbation import Perturbation
-from robust_clip.training.progress import Arrays, flatten
 
 # A smaller set is repeated up to this size, so that every call to the device is a full one.
 _ROWS_PER_PASS = 16384
@@ -124,6 +124,13 @@ def _auto_or_none(tau: chex.Numeric, num_classes: int, _: object) -> optax.Gradi
 _AUTO_OR_NONE = clips.Clip(_auto_or_none, needs="link")
 
 
+class NetworkShape(TypedDict):
+    """The values of --model and --hidden that all the networks of one fit have."""
+
+    model: str
+    hidden: list[int] | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Budget:
     """What all candidates share. They differ only in numbers, so one program serves them all."""
@@ -149,7 +156,7 @@ class Budget:
         return Budget(pictures, objective, batch_size, steps, seed)
 
     @property
-    def architecture(self) -> dict[str, Any]:
+    def architecture(self) -> NetworkShape:
         return (
             {"model": "lenet", "hidden": None}
             if self.pictures
@@ -162,7 +169,7 @@ def is_wide(split: Split) -> bool:
     return len(split.example_shape) == 1 and split.example_shape[0] > 256
 
 
-def network(architecture: dict[str, Any], num_classes: int) -> Model:
+def network(architecture: NetworkShape, num_classes: int) -> Model:
     settings = {"hidden": tuple(architecture["hidden"] or ()), "dropout": 0.0}
     return MODELS[architecture["model"]].make(settings, Problem((), num_classes))
 
@@ -191,7 +198,7 @@ def job(
     steps, size = budget.steps * (2 if candidate.long else 1), len(split)
     optimizer = optimizers.Optimizer(
         optimizers.adam,
-        clips.CL if OBJECTIVES[budget.objective].balanced else _AUTO_OR_NONE,
+        clips.CL if TARGETS[budget.objective].balanced else _AUTO_OR_NONE,
         penalty=None if budget.pictures else mlp.group_lasso,
         penalty_strength=candidate.lasso * 0.1 / math.sqrt(size),
         weight_decay=candidate.decay * 3 / size,
@@ -217,9 +224,12 @@ def job(
         pieces if candidate.pieces else [],
         candidate.input_noise,
     )
-    data = Data(repeated, num_classes, scaling, perturbation=perturbation)
-    model, objective = network(budget.architecture, num_classes), OBJECTIVES[budget.objective]
-    return Job(model, Supervised(), optimizer, data, schedule, objective, budget.seed)
+    data = Data(repeated, scaling=scaling, perturbation=perturbation)
+    model, target = (
+        network(budget.architecture, num_classes),
+        TARGETS[budget.objective](num_classes),
+    )
+    return Job(model, Supervised(), optimizer, data, schedule, target, budget.seed)
 
 
 def _tau(candidate: Candidate, num_classes: int) -> schedules.Curve:

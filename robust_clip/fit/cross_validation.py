@@ -6,14 +6,13 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypedDict
 
 import jax
 import numpy as np
 import threadpoolctl
 from scipy import special
 
-from robust_clip import metrics
 from robust_clip._src.errors import InputError
 from robust_clip._src.progress_bar import ProgressBar
 from robust_clip._src.randomness import stream
@@ -25,9 +24,9 @@ from robust_clip.fit.candidates import Candidate
 from robust_clip.fit.folds import FOLDS, divide
 from robust_clip.fit.learners import Learner
 from robust_clip.runs.run_directory import RunDirectory
-from robust_clip.training import devices, evaluation
-from robust_clip.training.objectives import OBJECTIVES
-from robust_clip.training.progress import Arrays
+from robust_clip.targets import TARGETS, Auc
+from robust_clip.training import devices
+from robust_clip.training.named_arrays import Arrays
 
 # In nats a row. A near tie goes to the tight candidates: memorising noise is the costlier error.
 _CLEAR_LEAD = 0.01
@@ -36,6 +35,25 @@ _SCREENING_ROWS, _LEAST_GAIN = 800, 0.001
 # With less of the blend than this, two networks on that many rows are not worth following up.
 _LEAST_SHARE = 0.1
 _log = logging.getLogger(__name__)
+
+
+class CandidateScores(TypedDict):
+    """One candidate's out-of-fold score and log loss, and its share of the blend."""
+
+    name: str
+    score: float
+    log_loss: float
+    share: float
+
+
+class Comparison(TypedDict):
+    """The blend's scores beside each candidate's, as result.json has them."""
+
+    best_candidate: str
+    out_of_fold_score: float
+    log_loss: float
+    gain_over_cross_entropy: float
+    candidates: list[CandidateScores]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,9 +78,10 @@ class CrossValidation:
         groups: Sequence[np.ndarray] = (),
         weights: np.ndarray | None = None,
     ) -> None:
-        if OBJECTIVES[objective].pairs and num_classes != 2:
+        self.raw, self.num_classes = split, num_classes
+        self.target = TARGETS[objective](num_classes)
+        if isinstance(self.target, Auc) and num_classes != 2:
             raise InputError(f"The auc objective needs two classes, not {num_classes}. Use ber.")
-        self.raw, self.num_classes, self.objective = split, num_classes, OBJECTIVES[objective]
         self.weights = None if weights is None else weights / weights.mean()
         dense, self.sparse = split.parts()
         self.budget = candidates.Budget.of(dense, objective, seed, epochs)
@@ -91,7 +110,7 @@ class CrossValidation:
     def try_all(
         self, tried: Sequence[Candidate], parts: RunDirectory | None = None, title: str = "fit"
     ) -> list[Trial]:
-        case = self.objective.balanced, self.budget.pictures, bool(self.preprocessing.pieces)
+        case = self.target.balanced, self.budget.pictures, bool(self.preprocessing.pieces)
         tried = [candidate.suited_to(*case) for candidate in tried]
         saved, trials = [_saved_members(parts, candidate) for candidate in tried], []
         # One network is too small to fill a device. So a CPU gives each a thread of its own, and an
@@ -100,7 +119,9 @@ class CrossValidation:
         workers = 1 if together or jax.device_count() > 1 else devices.cpu_cores()
         shares = [folds] if together else [[fold] for fold in folds]
 
-        def start(candidate: Candidate, own: Sequence[int]) -> concurrent.futures.Future[Any]:
+        def start(
+            candidate: Candidate, own: Sequence[int]
+        ) -> concurrent.futures.Future[list[Arrays]]:
             job = pool.submit(self._train, candidate, own)
             if candidate == Candidate() and own[0] == 0:
                 # The very first goes alone, or each thread would compile the program. Meanwhile
@@ -153,9 +174,9 @@ class CrossValidation:
         outputs = [trial.outputs for trial in trials]
         return blend.fit(outputs, self.split.labels, None if evenly else self._emphasis)
 
-    def compare(self, trials: Sequence[Trial], mix: blend.Blend) -> dict[str, Any]:
+    def compare(self, trials: Sequence[Trial], mix: blend.Blend) -> Comparison:
         """Out-of-fold scores on the given labels. The first trial is the one to beat."""
-        rows: list[dict[str, Any]] = []
+        rows: list[CandidateScores] = []
         for trial, share in zip(trials, mix.shares.tolist(), strict=True):
             score, loss = self._score(blend.centred(trial.outputs)), self.weigh([trial]).loss
             rows.append(
@@ -182,12 +203,10 @@ class CrossValidation:
             weights=[float(weight) / len(members) for members, weight in used for _ in members],
             offset=mix.offset,
         )
-        if not self.objective.pairs:
-            return model
-        threshold = metrics.best_threshold(np.diff(model.logits(self.raw))[:, 0], self.raw.labels)
-        return dataclasses.replace(model, offset=model.offset - threshold)
+        threshold = self.target.threshold(lambda: model.logits(self.raw), self.raw.labels)
+        return dataclasses.replace(model, offset=model.offset - (threshold or 0.0))
 
-    def _blend(self, outputs: Sequence[np.ndarray], rows: Any) -> blend.Blend:
+    def _blend(self, outputs: Sequence[np.ndarray], rows: np.ndarray) -> blend.Blend:
         return blend.fit(outputs, self.split.labels[rows], self._emphasis[rows])
 
     @functools.cached_property
@@ -195,24 +214,30 @@ class CrossValidation:
         """How much each row counts. For BER and AUC, every class counts the same."""
         labels = self.split.labels
         weights = np.ones(len(labels)) if self.weights is None else self.weights
-        if self.objective.balanced:
+        if self.target.balanced:
             weights = weights / np.maximum(np.bincount(labels, weights), 1e-30)[labels]
         return weights / weights.mean()
 
     def _score(self, logits: np.ndarray) -> float:
-        return evaluation.scores(logits, self.split.labels, "fold")[f"fold_{self.objective.metric}"]
+        return self.target.metrics(logits, self.split.labels)[self.target.metric]
 
-    def _train(self, candidate: Candidate, folds: Sequence[int], **changes: Any) -> list[Arrays]:
+    def _train(
+        self, candidate: Candidate, folds: Sequence[int], steps: int | None = None
+    ) -> list[Arrays]:
         seeds = stream(self.budget.seed, candidate.key).randint(2**31, size=FOLDS).tolist()
         shared, jobs = (self.scaling, self.preprocessing.pieces, self.num_classes), []
         for fold in folds:
-            budget = dataclasses.replace(self.budget, seed=seeds[fold], **changes)
+            budget = dataclasses.replace(
+                self.budget, seed=seeds[fold], steps=steps or self.budget.steps
+            )
             rows = self.folds.of_row != fold
             weights = None if self.weights is None else self.weights[rows]
             jobs.append(candidates.job(candidate, budget, self.split.take(rows), *shared, weights))
         members = candidates.train(jobs, candidate.name)
+        if not isinstance(self.target, Auc):
+            return members
         # AUC leaves the offset free, and the folds' scores must be comparable.
-        for member, fold in zip(members, folds, strict=True) if self.objective.pairs else ():
+        for member, fold in zip(members, folds, strict=True):
             (bias,) = (name for name in member if name.endswith("output.bias"))
             rows = np.flatnonzero(self.folds.of_row != fold)
             member[bias] = (
@@ -221,9 +246,9 @@ class CrossValidation:
         return members
 
     @functools.cached_property
-    def _examples(self) -> learners.Examples:
-        inputs = learners.Inputs.of(self.split, self.scaling, self.sparse)
-        return learners.Examples(inputs, self.split.labels, self._emphasis, self.num_classes)
+    def _examples(self) -> learners.WeightedRows:
+        inputs = learners.Matrices.of(self.split, self.scaling, self.sparse)
+        return learners.WeightedRows(inputs, self.split.labels, self._emphasis, self.num_classes)
 
     def _learn(self, learner: Learner, fold: int, limit: int | None) -> Iterator[Arrays]:
         examples = self._examples.take(np.flatnonzero(self.folds.of_row != fold))
@@ -232,7 +257,8 @@ class CrossValidation:
 
     def _search(self, learner: Learner) -> tuple[Arrays, int]:
         """The first fold's best model, and how far along its path it lies."""
-        rows, best = np.flatnonzero(self.folds.of_row == 0), (np.inf, dict[str, Any](), 0)
+        rows = np.flatnonzero(self.folds.of_row == 0)
+        best: tuple[float, Arrays, int] = np.inf, {}, 0
         for place, member in enumerate(self._learn(learner, 0, None), 1):
             loss = self._blend([self._outputs(member, rows)], rows).loss
             if loss < best[0] - 1 / len(rows):  # A looser model must gain a nat, to beat chance.
@@ -253,13 +279,15 @@ class CrossValidation:
         return self._blend(before, rows).loss - after.loss > least or after.shares[-1] > 0.2
 
     def _outputs(self, member: Arrays, rows: np.ndarray) -> np.ndarray:
-        model = candidates.network(self.budget.architecture, self.num_classes)
+        sparse = None if self.sparse is None else self.sparse[rows]
         inputs = self.split.take(rows), self.scaling, self.preprocessing.pieces
         return ensemble.member_outputs(
-            model, member, *inputs, None if self.sparse is None else self.sparse[rows]
+            self.budget.architecture, self.target, member, *inputs, sparse
         )
 
-    def _trial(self, candidate: Any, members: list[Arrays], parts: RunDirectory | None) -> Trial:
+    def _trial(
+        self, candidate: Candidate | Learner, members: list[Arrays], parts: RunDirectory | None
+    ) -> Trial:
         if parts:
             parts.write(f"{candidate.key}.npz", ensemble.pack(members))
         fold = self.folds.of_row
@@ -277,13 +305,12 @@ class Fitted:
 
     Attributes:
       probabilities: Of the true classes, from models that did not see that example.
-      comparison: The candidates' scores, as result.json has them.
     """
 
     model: ensemble.Ensemble
     validation: CrossValidation
     probabilities: np.ndarray
-    comparison: dict[str, Any]
+    comparison: Comparison
 
 
 def fit(
@@ -302,7 +329,7 @@ def fit(
     trials = validation.run(parts)
     mix, outputs = validation.weigh(trials), [trial.outputs for trial in trials]
     # A blend for BER or AUC takes the classes to be equally common, and a verdict must not.
-    plain = validation.weigh(trials, evenly=True) if validation.objective.balanced else mix
+    plain = validation.weigh(trials, evenly=True) if validation.target.balanced else mix
     logits = _pooled(plain.logits(outputs), validation.folds.groups, train.labels)
     probabilities = special.softmax(logits, axis=1)
     return Fitted(

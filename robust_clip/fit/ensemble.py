@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 from scipy import special
+from scipy.sparse import csr_matrix
 
 from robust_clip._src.errors import InputError
 from robust_clip.audit import blend
@@ -22,10 +23,11 @@ from robust_clip.data.features.pieces import Piece, append
 from robust_clip.data.features.preprocessing import Preprocessing
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.fit import candidates, learners
-from robust_clip.models.model import Model
+from robust_clip.models.model import Weights
 from robust_clip.runs import storage
+from robust_clip.targets import Classes, Target
 from robust_clip.training import classifier
-from robust_clip.training.progress import Arrays, unflatten
+from robust_clip.training.named_arrays import Arrays, unflatten
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Ensemble:
       offset: Added to the score, for two classes.
     """
 
-    architecture: dict[str, Any]
+    architecture: candidates.NetworkShape
     num_classes: int
     preprocessing: Preprocessing
     members: list[Arrays]
@@ -49,10 +51,12 @@ class Ensemble:
     offset: float
 
     def logits(self, split: Split) -> np.ndarray:
-        model = candidates.network(self.architecture, self.num_classes)
+        target = Classes(self.num_classes)
         dense, sparse = split.parts()
         inputs = *self.preprocessing.apply(dense), self.preprocessing.pieces, sparse
-        outputs = (member_outputs(model, member, *inputs) for member in self.members)
+        outputs = (
+            member_outputs(self.architecture, target, member, *inputs) for member in self.members
+        )
         total = sum(
             w * out.astype(np.float64) for w, out in zip(self.weights, outputs, strict=True)
         )
@@ -99,11 +103,18 @@ class Ensemble:
 
 
 def member_outputs(
-    model: Model, member: Arrays, split: Split, scaling: Scaling, pieces: list[Piece], sparse: Any
+    architecture: candidates.NetworkShape,
+    target: Target,
+    member: Arrays,
+    split: Split,
+    scaling: Scaling,
+    pieces: list[Piece],
+    sparse: csr_matrix | None,
 ) -> np.ndarray:
     """One member's outputs. The size of a network's first layer tells if it takes the pieces."""
     if learners.is_learnt(member):
-        return learners.outputs(member, learners.Inputs.of(split, scaling, sparse))
+        return learners.outputs(member, learners.Matrices.of(split, scaling, sparse))
+    model = candidates.network(architecture, target.num_classes)
     splits: Iterable[Split] = [split]
     shape = split.example_shape
     if pieces and len(member.get("hidden0.kernel", ())) > shape[0]:
@@ -111,7 +122,8 @@ def member_outputs(
         scaling = Scaling.identity(shape[0])
         splits = (Split.whole(append(x, pieces), np.zeros(len(x))) for x in split.blocks())
     params = unflatten(classifier.shapes(model, shape)["params"], member)
-    trained = classifier.Classifier(model, {"params": params, "batch_stats": {}}, scaling)
+    weights: Weights = {"params": params, "batch_stats": {}}
+    trained = classifier.Classifier(model, weights, scaling, target=target)
     return np.concatenate([trained.outputs(part) for part in splits])
 
 

@@ -13,10 +13,9 @@ from robust_clip.data.labels import UNLABELLED
 from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.evidence import judge, with_features
 from robust_clip.fit.identity import RowIndex
-from robust_clip.fit.inputs import Ids, Inputs
+from robust_clip.fit.inputs import Ids, Reviewed
 from robust_clip.reports import suspects
 from robust_clip.runs.run_directory import Record
-from robust_clip.training import evaluation
 
 UNLIKE_ANY_CLASS = "unlike any class"
 
@@ -121,8 +120,8 @@ class Findings:
         }
 
 
-def of_training(inputs: Inputs, fitted: Fitted) -> Findings:
-    dataset, given, reviewed = inputs.dataset, inputs.given, inputs.reviewed
+def of_training(inputs: Reviewed, fitted: Fitted) -> Findings:
+    dataset, given, reviewed = inputs.dataset, inputs.given, inputs.checked
     train, store = dataset.train, dataset.train.store
     probabilities, groups = np.zeros((len(given), len(dataset.classes))), -1 - np.arange(len(given))
     probabilities[train.rows], groups[train.rows] = (
@@ -172,10 +171,13 @@ def of_test(
     }
     findings = Findings(dataset.classes, ids, given, p, errors, notes)
     logits = logits[test.rows]
-    scores = evaluation.scores(logits, test.labels, "test")
-    return findings, scores | findings.summary("test_") | evaluation.by_class(
-        logits.argmax(1), test.labels, dataset.classes
-    )
+    target = fitted.validation.target
+    scores = {f"test_{name}": value for name, value in target.metrics(logits, test.labels).items()}
+    by_class = target.by_class(target.predict(logits), test.labels, dataset.classes)
+    return findings, scores | findings.summary("test_") | {
+        "test_recall": by_class.recall,
+        "warnings": by_class.warnings,
+    }
 
 
 def _with_votes(found: Audit, agreed: Consensus, labels: np.ndarray) -> Audit:

@@ -18,7 +18,7 @@ from robust_clip.fit import (
 )
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.ensemble import Ensemble
-from robust_clip.fit.inputs import Encoded, Inputs, Settings, access, encode, read_labelled
+from robust_clip.fit.inputs import Encoded, Reviewed, Settings, access, encode, read_labelled
 from robust_clip.fit.rounds import Review
 from robust_clip.reports import suspects
 from robust_clip.runs import ownership, storage, version3
@@ -79,7 +79,7 @@ class _Round:
       edited: The user's version of the workdir's table, as `rounds.edited_copy` gave it.
     """
 
-    inputs: Inputs
+    inputs: Reviewed
     review: Review
     description: Record
     access: Access
@@ -207,7 +207,7 @@ def _read(
     return encoded, False
 
 
-def _description(settings: Settings, inputs: Inputs) -> Record:
+def _description(settings: Settings, inputs: Reviewed) -> Record:
     """What config.json records. `paths` lets a command find the files from any folder."""
     data = inputs.dataset.describe() | {
         "fingerprint": inputs.fingerprint(),

@@ -2,9 +2,9 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_matrix
 
 from robust_clip._src.errors import InputError
 from robust_clip._src.randomness import stream
@@ -32,7 +32,9 @@ class Folds:
         return int(self.of_row.max()) + 1
 
 
-def divide(split: Split, terms: Any, declared: Sequence[np.ndarray], seed: int) -> Folds:
+def divide(
+    split: Split, terms: csr_matrix | None, declared: Sequence[np.ndarray], seed: int
+) -> Folds:
     """`split` is standardised, `terms` are any sparse features, and `declared` are group codes."""
     found = grouping.find(split, terms, declared)
     if not found.identical.any():

@@ -71,8 +71,8 @@ class Labelled:
 
 
 @dataclasses.dataclass(frozen=True)
-class Inputs:
-    """The data, before and after it becomes features.
+class Reviewed:
+    """The data once a review's decisions are taken in, which is what a round is fitted to.
 
     Attributes:
       index: The file's examples, and which row is which.
@@ -91,7 +91,7 @@ class Inputs:
     unreviewed_fingerprint: str
 
     @property
-    def reviewed(self) -> np.ndarray:
+    def checked(self) -> np.ndarray:
         """For each row of the file, the reviewer's class or UNLABELLED."""
         return _by_row(self.decisions, len(self.given))
 
@@ -114,7 +114,7 @@ class Encoded:
     index: RowIndex
     fingerprint: str
 
-    def reviewed(self, decisions: dict[int, int]) -> Inputs:
+    def reviewed(self, decisions: dict[int, int]) -> Reviewed:
         """The inputs once these rows have a reviewer's class, or UNLABELLED to drop them."""
         labelled, weights = self.labelled, self.dataset.weights
         labels, confidence = labelled.given.copy(), np.ones(len(labelled.given))
@@ -131,7 +131,7 @@ class Encoded:
         if len(np.unique(train.labels)) < 2:
             raise InputError("Fewer than two classes are left to learn from.")
         test = labelled.source.test
-        return Inputs(
+        return Reviewed(
             self.index,
             dataclasses.replace(self.dataset, train=train, weights=weights),
             labelled.given,

@@ -6,16 +6,18 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
+from scipy.sparse import csr_matrix
+from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 
 from robust_clip._src.errors import RunError
 from robust_clip.data.dataset import Split
 from robust_clip.data.features.scaling import Scaling
-from robust_clip.training.progress import Arrays
+from robust_clip.training.named_arrays import Arrays
 
 # Its libraries load when a learner first trains, since `predict` mostly needs none of them.
 # ruff: noqa: PLC0415
@@ -26,31 +28,38 @@ _MOST_ROWS = 200_000
 _LIBLINEAR = threading.Lock()
 
 
-class Inputs(NamedTuple):
+class Matrices(NamedTuple):
     """Standardised features as a matrix, and any sparse ones."""
 
     dense: np.ndarray
-    sparse: Any
+    sparse: csr_matrix | None
 
     @staticmethod
-    def of(split: Split, scaling: Scaling, sparse: Any) -> "Inputs":
+    def of(split: Split, scaling: Scaling, sparse: csr_matrix | None) -> "Matrices":
         x = split.features(slice(None)).astype(np.float32, copy=False)
-        return Inputs(scaling.on_host(x).reshape(len(x), -1) if x.ndim > 2 else x, sparse)
+        return Matrices(scaling.on_host(x).reshape(len(x), -1) if x.ndim > 2 else x, sparse)
 
-    def take(self, rows: np.ndarray) -> "Inputs":
-        return Inputs(self.dense[rows], None if self.sparse is None else self.sparse[rows])
+    def take(self, rows: np.ndarray) -> "Matrices":
+        return Matrices(self.dense[rows], None if self.sparse is None else self.sparse[rows])
 
 
-class Examples(NamedTuple):
-    inputs: Inputs
+class WeightedRows(NamedTuple):
+    """The examples that a learner trains on."""
+
+    matrices: Matrices
     labels: np.ndarray
     weights: np.ndarray
     num_classes: int
 
-    def take(self, rows: np.ndarray) -> "Examples":
-        return Examples(
-            self.inputs.take(rows), self.labels[rows], self.weights[rows], self.num_classes
+    def take(self, rows: np.ndarray) -> "WeightedRows":
+        return WeightedRows(
+            self.matrices.take(rows), self.labels[rows], self.weights[rows], self.num_classes
         )
+
+
+# From examples, a seed and a limit to ever less regularised models, at most that many. With a
+# limit, it need give only the last.
+ModelPath = Callable[[WeightedRows, int, int | None], Iterator[Arrays]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,14 +69,13 @@ class Learner:
     Attributes:
       key: Seeds its training, and names its file in an unfinished fit, so it never changes.
       name: What reports call it.
-      path: (examples, seed, at most this many) to ever less regularised models. With a limit, it
-        need give only the last.
+      path: Trains it, at each strength of regularisation.
       sparse: Whether it learns from the sparse features, or from the dense ones.
     """
 
     key: str
     name: str
-    path: Callable[[Examples, int, int | None], Iterator[Arrays]]
+    path: ModelPath
     sparse: bool = False
 
 
@@ -87,14 +95,16 @@ def load_lightgbm() -> ModuleType:
     return lightgbm
 
 
-def outputs(member: Arrays, inputs: Inputs) -> np.ndarray:
+def outputs(member: Arrays, matrices: Matrices) -> np.ndarray:
     """A logit for each class, or for two classes one score."""
     if "trees" in member:
         trees = load_lightgbm().Booster(model_str=member["trees"].tobytes().decode())
-        found = np.reshape(trees.predict(inputs.dense, raw_score=True), (len(inputs.dense), -1))
+        found = np.reshape(trees.predict(matrices.dense, raw_score=True), (len(matrices.dense), -1))
         return np.maximum(found, found.max(1, keepdims=True) + 2 * _ABSENT).astype(np.float32)
     x, kernel = (
-        (inputs.sparse, member["terms"]) if "terms" in member else (inputs.dense, member["kernel"])
+        (matrices.sparse, member["terms"])
+        if "terms" in member
+        else (matrices.dense, member["kernel"])
     )
     found = x @ kernel + member["bias"]
     return np.diff(found) if found.shape[1] == 2 else found
@@ -107,7 +117,9 @@ def average(members: list[Arrays]) -> list[Arrays]:
     return [{name: np.mean([member[name] for member in members], 0) for name in members[0]}]
 
 
-def _as_arrays(name: str, kernel: Any, bias: Any, classes: np.ndarray, count: int) -> Arrays:
+def _as_arrays(
+    name: str, kernel: np.ndarray, bias: np.ndarray, classes: np.ndarray, count: int
+) -> Arrays:
     """scikit-learn leaves out absent classes, and gives two classes one row."""
     if len(kernel) == 1:
         kernel, bias = np.concatenate([-kernel, kernel]) / 2, np.concatenate([-bias, bias]) / 2
@@ -122,7 +134,9 @@ def _as_arrays(name: str, kernel: Any, bias: Any, classes: np.ndarray, count: in
     return member
 
 
-def _fit(model: Any, name: str, x: Any, examples: Examples) -> Arrays:
+def _fit(
+    model: BaseEstimator, name: str, x: np.ndarray | csr_matrix, examples: WeightedRows
+) -> Arrays:
     classes = np.unique(examples.labels)
     if len(classes) == 1:
         return _as_arrays(
@@ -139,10 +153,10 @@ def _fit(model: Any, name: str, x: Any, examples: Examples) -> Arrays:
     )
 
 
-def _logistic(examples: Examples, _: int, limit: int | None) -> Iterator[Arrays]:
+def _logistic(examples: WeightedRows, _: int, limit: int | None) -> Iterator[Arrays]:
     from sklearn.linear_model import LogisticRegression
 
-    x = examples.inputs.dense
+    x = examples.matrices.dense
     model = LogisticRegression(max_iter=60, tol=1e-3, warm_start=True)
     for power in range(7) if limit is None else [limit - 1]:
         # Heavier rows weaken the penalty as C does, which scikit-learn 1.10 has deprecated.
@@ -150,32 +164,32 @@ def _logistic(examples: Examples, _: int, limit: int | None) -> Iterator[Arrays]
         yield _fit(model, "kernel", x, examples._replace(weights=weights))
 
 
-def _support_vectors(examples: Examples, seed: int, limit: int | None) -> Iterator[Arrays]:
+def _support_vectors(examples: WeightedRows, seed: int, limit: int | None) -> Iterator[Arrays]:
     """On sparse text with many classes, these train ten times as fast as logistic regression."""
     from sklearn.svm import LinearSVC
 
     for power in range(6) if limit is None else [limit - 1]:
         model = LinearSVC(C=0.01 * 3**power, dual=True, tol=0.1, max_iter=30, random_state=seed)
         with _LIBLINEAR:
-            member = _fit(model, "terms", examples.inputs.sparse, examples)
+            member = _fit(model, "terms", examples.matrices.sparse, examples)
         yield member
 
 
-def _bayes(examples: Examples, _: int, limit: int | None) -> Iterator[Arrays]:
+def _bayes(examples: WeightedRows, _: int, limit: int | None) -> Iterator[Arrays]:
     from sklearn.naive_bayes import MultinomialNB
 
-    x = examples.inputs.sparse
+    x = examples.matrices.sparse
     if x.nnz and x.data.min() < 0:  # These are no counts, so its models are left blank.
         x = x * 0
     for power in range(4) if limit is None else [limit - 1]:
         yield _fit(MultinomialNB(alpha=1 / 3**power, fit_prior=False), "terms", x, examples)
 
 
-def _clipped(path: Callable[..., Iterator[Arrays]], first: int) -> Callable[..., Iterator[Arrays]]:
+def _clipped(path: ModelPath, first: int) -> ModelPath:
     """CL-clipping as a weight, min(1, tau p), where p is from a model too stiff to memorise."""
 
-    def clipped(examples: Examples, seed: int, limit: int | None) -> Iterator[Arrays]:
-        logits = outputs(next(path(examples, seed, first)), examples.inputs)
+    def clipped(examples: WeightedRows, seed: int, limit: int | None) -> Iterator[Arrays]:
+        logits = outputs(next(path(examples, seed, first)), examples.matrices)
         logits = np.hstack([0 * logits, logits]) if logits.shape[1] == 1 else logits
         rows, labels = np.arange(len(logits)), examples.labels
         own, logits[rows, labels] = logits[rows, labels].copy(), -np.inf
@@ -189,8 +203,8 @@ def _clipped(path: Callable[..., Iterator[Arrays]], first: int) -> Callable[...,
     return clipped
 
 
-def _trees(leaves: int, rounds: int, **options: Any) -> Callable[..., Iterator[Arrays]]:
-    def path(examples: Examples, seed: int, limit: int | None) -> Iterator[Arrays]:
+def _trees(leaves: int, rounds: int, **options: float) -> ModelPath:
+    def path(examples: WeightedRows, seed: int, limit: int | None) -> Iterator[Arrays]:
         lightgbm, count = load_lightgbm(), examples.num_classes
         kept = examples.take(
             np.arange(0, len(examples.labels), 1 + len(examples.labels) // _MOST_ROWS)
@@ -206,7 +220,7 @@ def _trees(leaves: int, rounds: int, **options: Any) -> Callable[..., Iterator[A
             "lambda_l2": 1.0,
             "max_delta_step": 3.0,
             "max_bin": 63 if count > 2 else 255,
-            "feature_fraction": float(np.clip(60 / kept.inputs.dense.shape[1], 0.15, 0.8)),
+            "feature_fraction": float(np.clip(60 / kept.matrices.dense.shape[1], 0.15, 0.8)),
             "bagging_fraction": 0.8,
             "bagging_freq": 1,
             "seed": seed,
@@ -217,7 +231,7 @@ def _trees(leaves: int, rounds: int, **options: Any) -> Callable[..., Iterator[A
             **options,
         }
         data = lightgbm.Dataset(
-            kept.inputs.dense, kept.labels, weight=kept.weights, params=settings
+            kept.matrices.dense, kept.labels, weight=kept.weights, params=settings
         )
         trees = lightgbm.Booster(settings, data)
         for stage in range(limit or 8):
@@ -252,7 +266,7 @@ TREES = (
 )
 
 
-def suited_to(split: Split, sparse: Any, num_classes: int) -> tuple[Learner, ...]:
+def suited_to(split: Split, sparse: csr_matrix | None, num_classes: int) -> tuple[Learner, ...]:
     """All cost in proportion to the classes. Trees gain nothing on pixels or large embeddings."""
     shape = split.example_shape
     cost = len(split) * math.prod(shape) * num_classes

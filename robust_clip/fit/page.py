@@ -23,12 +23,12 @@ from robust_clip.data.tables.table import Table, cell_text
 from robust_clip.fit import decisions, rounds, sample
 from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.findings import Findings
-from robust_clip.fit.inputs import Inputs
+from robust_clip.fit.inputs import Reviewed
 from robust_clip.fit.sample import Measuring
 from robust_clip.reports import pages
 from robust_clip.runs import storage
 from robust_clip.runs.run_directory import Record
-from robust_clip.training.objectives import OBJECTIVES
+from robust_clip.targets import TARGETS
 
 MOST_SUSPECTS, _NEIGHBOURS, _SEARCHED_ROWS = 2000, 3, 30_000
 # In one round. They give an interval ten points wide, whatever the rate.
@@ -39,7 +39,7 @@ _SMALLEST_SIDE, _LARGEST_SIDE = 160, 1000
 
 
 def render(
-    inputs: Inputs,
+    inputs: Reviewed,
     fitted: Fitted,
     findings: Findings,
     measuring: Measuring,
@@ -60,7 +60,7 @@ def render(
         "earlier": state["decisions"],
         "lists": lists,
     }
-    metric = OBJECTIVES[description["config"]["objective"]].metric
+    metric = TARGETS[description["config"]["objective"]].metric
     return pages.render(
         "fit.html",
         script="review.js",
@@ -80,7 +80,7 @@ def render(
     )
 
 
-def _suspects(inputs: Inputs, fitted: Fitted, findings: Findings) -> Record:
+def _suspects(inputs: Reviewed, fitted: Fitted, findings: Findings) -> Record:
     """The flagged rows, and half as many again, to show where the errors thin out."""
     flagged = min(int(findings.errors.flagged.sum()), MOST_SUSPECTS)
     count = int(np.clip(1.5 * flagged, 50, MOST_SUSPECTS))
@@ -120,13 +120,13 @@ def _sample(measuring: Measuring) -> Record:
     }
 
 
-def _earlier(inputs: Inputs) -> Record:
+def _earlier(inputs: Reviewed) -> Record:
     """The rows that were decided in earlier rounds; of very many, the latest."""
     entries = [{"row": row} for row in list(inputs.decisions)[-MOST_SUSPECTS:]]
     return {"name": "earlier", "title": "Earlier rounds", "noun": "Row", "entries": entries}
 
 
-def _rows(inputs: Inputs, entries: list[Record]) -> Record:
+def _rows(inputs: Reviewed, entries: list[Record]) -> Record:
     """All that the page shows of the rows in its lists, and of those beside them."""
     index, classes = inputs.index, inputs.dataset.classes
     listed = sorted({entry["row"] for entry in entries})
@@ -180,7 +180,7 @@ def _similar(fitted: Fitted, rows: np.ndarray, suspects: list[int]) -> list[list
     ]
 
 
-def _cells(inputs: Inputs, rows: Sequence[int]) -> tuple[list[str], list[list[str]], int]:
+def _cells(inputs: Reviewed, rows: Sequence[int]) -> tuple[list[str], list[list[str]], int]:
     """The headings, with free text first; each row's values; and how many columns did not fit."""
     examples, encoding = inputs.index.examples, inputs.dataset.encoding
     if not rows or isinstance(examples, Pictures) or len(examples.shape) != 2:
@@ -200,7 +200,7 @@ def _cells(inputs: Inputs, rows: Sequence[int]) -> tuple[list[str], list[list[st
     return names[:most], _within_budget(values), len(names[most:])
 
 
-def _pictures(inputs: Inputs, rows: Sequence[int]) -> list[str | None]:
+def _pictures(inputs: Reviewed, rows: Sequence[int]) -> list[str | None]:
     """Each row's picture as a data URL. The fewer the rows, the larger their pictures."""
     examples, encoding = inputs.index.examples, inputs.dataset.encoding
     side = int(np.clip(math.sqrt(_MOST_PIXELS / max(1, len(rows))), _SMALLEST_SIDE, _LARGEST_SIDE))
@@ -241,7 +241,7 @@ def _fit_command(description: Record, workdir: storage.Folder) -> str:
     return _command("fit", settings | {"workdir": str(workdir)})
 
 
-def _clean_command(description: Record, workdir: storage.Folder, inputs: Inputs) -> str:
+def _clean_command(description: Record, workdir: storage.Folder, inputs: Reviewed) -> str:
     """Its output is a free name beside the data."""
     source = pathlib.Path(description["paths"].get("dataset", "labels")).absolute()
     if not _rewrites_table(inputs):
@@ -256,7 +256,7 @@ def _clean_command(description: Record, workdir: storage.Folder, inputs: Inputs)
     return _command("clean", {"workdir": str(workdir), "output": str(output)})
 
 
-def _rewrites_table(inputs: Inputs) -> bool:
+def _rewrites_table(inputs: Reviewed) -> bool:
     """Whether `clean` writes the data again, and not only a table of corrections."""
     return isinstance(inputs.index.examples, Table) and not inputs.votes
 

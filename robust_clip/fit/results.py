@@ -17,7 +17,7 @@ from robust_clip.fit import (
 from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.findings import Findings
-from robust_clip.fit.inputs import Ids, Inputs
+from robust_clip.fit.inputs import Ids, Reviewed
 from robust_clip.fit.rounds import Review
 from robust_clip.reports import exports, suspects
 from robust_clip.runs.run_directory import (
@@ -29,7 +29,7 @@ _MOST_CONFLICTS = 200
 
 
 def of_round(
-    inputs: Inputs,
+    inputs: Reviewed,
     review: Review,
     description: Record,
     fitted_rows: list[Decision],
@@ -69,7 +69,7 @@ def of_round(
     return result | {"files": sorted(files)}, files
 
 
-def _notes(inputs: Inputs, model: Fitted) -> list[str]:
+def _notes(inputs: Reviewed, model: Fitted) -> list[str]:
     folds, notes = model.validation.folds, []
     if repeats := len(folds.identical) - len(np.unique(folds.identical)):
         notes.append(f"Rows that repeat the features of another, and share its fold: {repeats:,}.")
@@ -156,7 +156,7 @@ def _conflict_warning(found: list[list[Record]]) -> str:
     return f"Conflicts, where the same example has different labels: {count} ({sets})."
 
 
-def _has_media(inputs: Inputs) -> bool:
+def _has_media(inputs: Reviewed) -> bool:
     """Whether examples are texts or pictures, which should not have two labels."""
     examples = inputs.index.examples
     if isinstance(examples, Table):

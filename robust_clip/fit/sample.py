@@ -21,7 +21,7 @@ from robust_clip.fit import decision_files, decisions
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.findings import Findings
 from robust_clip.fit.identity import RowIndex
-from robust_clip.fit.inputs import Inputs
+from robust_clip.fit.inputs import Reviewed
 from robust_clip.runs import storage
 from robust_clip.runs.run_directory import Record, RunDirectory
 
@@ -147,7 +147,7 @@ class NamedSample:
         return dataclasses.replace(found, noise_rate=rate, noise_rate_interval=(low, high))
 
 
-def draw(inputs: Inputs, findings: Findings, seed: int) -> NamedSample:
+def draw(inputs: Reviewed, findings: Findings, seed: int) -> NamedSample:
     """A sample of all the labels as they were given, reviewed or not."""
     scores = findings.errors.scores.copy()
     scores[inputs.overruled] = 1
@@ -190,7 +190,7 @@ class Measuring:
             for points in _WIDTHS_IN_POINTS
         ]
 
-    def summary(self, inputs: Inputs) -> Record:
+    def summary(self, inputs: Reviewed) -> Record:
         """Its part of result.json, which overrules the model's."""
         if not self.is_measured:
             return {"interval_source": None, "measured": None}
@@ -213,7 +213,7 @@ def advanced(
     earlier: NamedSample | None,
     decided: Sequence[Decision],
     fitted: Sequence[Decision],
-    inputs: Inputs,
+    inputs: Reviewed,
     findings: Findings,
     seed: int,
 ) -> Measuring:
@@ -243,7 +243,7 @@ def advanced(
     return measuring
 
 
-def remaining(measurement: Measurement, inputs: Inputs) -> tuple[float, float, float]:
+def remaining(measurement: Measurement, inputs: Reviewed) -> tuple[float, float, float]:
     """The share of the labels that are wrong after all decisions, and the ends of its interval.
 
     Each correction or drop takes exactly one wrong label away, however its row was chosen.
@@ -258,7 +258,7 @@ def remaining(measurement: Measurement, inputs: Inputs) -> tuple[float, float, f
     return rate, low, high
 
 
-def informed(findings: Findings, measuring: Measuring, inputs: Inputs) -> Findings:
+def informed(findings: Findings, measuring: Measuring, inputs: Reviewed) -> Findings:
     """The findings, with scores that agree with the checks.
 
     A flag stays only if its label is still more likely wrong than right.
@@ -271,7 +271,7 @@ def informed(findings: Findings, measuring: Measuring, inputs: Inputs) -> Findin
     checked = measuring.sample.drawn.rows[: measuring.measurement.size]
     checked = checked[(checked != DELETED) & unaware.judged[checked]]
     scores = calibrated(unaware.scores, checked, np.isin(checked, inputs.overruled))
-    scores = np.where(errors.judged & (inputs.reviewed < 0), scores, errors.scores)
+    scores = np.where(errors.judged & (inputs.checked < 0), scores, errors.scores)
     errors = dataclasses.replace(errors, scores=scores, flagged=errors.flagged & (scores > 1 / 2))
     return dataclasses.replace(findings, errors=errors)
 

@@ -15,7 +15,7 @@ def test_logistic_regression_has_the_penalty_of_its_place_on_the_path():
     random = np.random.RandomState(0)
     x, weights = random.randn(200, 4), random.uniform(0.5, 1.5, 200)
     labels = (x[:, 0] + random.randn(200) > 0).astype(int)
-    examples = learners.Examples(learners.Inputs(x, None), labels, weights, 2)
+    examples = learners.WeightedRows(learners.Matrices(x, None), labels, weights, 2)
     second = list(learners.LINEAR[0].path(examples, 0, None))[1]
 
     def objective(w):
