@@ -3,7 +3,7 @@
 An example has one label or several, so labels are integers of shape [examples, ...]. Each label
 takes one of a few values, and the logits, [examples, ..., values], have a column for each value.
 A class has no axis in place of the dots. A word's class would have one, of words. A negative label
-is padding.
+is padding. The shapes after the axis of examples are the same for every batch of a run.
 """
 
 import abc
@@ -91,16 +91,21 @@ class Target(abc.ABC):
     It is compiled into the step, so it holds no arrays, and equal targets share one program.
 
     Attributes:
-      num_classes: How many classes `Terms.classes` ranges over.
+      num_names: How many names the data's labels have, such as those of its classes.
       metric: The name of the one of its `metrics` by which models are compared.
       balanced: Whether every class counts the same, however rare it is.
     """
 
-    num_classes: int
+    num_names: int
     metric: ClassVar[str] = "accuracy"
     balanced: ClassVar[bool] = False
 
     # Before a run.
+
+    @property
+    def num_classes(self) -> int:
+        """How many classes `Terms.classes` ranges over."""
+        return self.num_names
 
     @property
     def outputs(self) -> int:
