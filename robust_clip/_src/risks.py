@@ -1,15 +1,16 @@
 """The balanced-error and AUC risks of Charoenphakdee et al., at fixed shapes."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from robust_clip._src.margins import binary_margin, is_class, margin
-from robust_clip._src.numerics import Elementwise, divide_or_zero, total, widen
+from robust_clip._src.numerics import AxisName, Elementwise, divide_or_zero, total, widen
 
 _PAIRS_PER_BLOCK = 2**21
+_Arrays = TypeVar("_Arrays")
 
 
 def ber_risk(
@@ -18,7 +19,7 @@ def ber_risk(
     labels: ArrayLike,
     *,
     mask: ArrayLike | None = None,
-    axis_name: Any = None,
+    axis_name: AxisName = None,
 ) -> jax.Array:
     """The balanced-error risk, (E_pos[l(g)] + E_neg[l(-g)]) / 2.
 
@@ -56,7 +57,7 @@ def auc_risk(
     labels: ArrayLike,
     *,
     mask: ArrayLike | None = None,
-    axis_name: Any = None,
+    axis_name: AxisName = None,
 ) -> jax.Array:
     """The AUC risk, E_pos E_neg[l(g(x+) - g(x-))], exactly, over every pair.
 
@@ -102,7 +103,7 @@ def auc_risk(
 
 
 def balanced_weights(
-    classes: jax.Array, mask: jax.Array, num_classes: int, axis_name: Any
+    classes: jax.Array, mask: jax.Array, num_classes: int, axis_name: AxisName
 ) -> jax.Array:
     """Weights under which every class present, on any device, counts the same."""
     counted = mask & is_class(classes, num_classes)
@@ -111,7 +112,7 @@ def balanced_weights(
     return divide_or_zero(counted.astype(float), counts[classes])
 
 
-def gather(arrays: Any, axis_name: Any) -> Any:
+def gather(arrays: _Arrays, axis_name: AxisName) -> _Arrays:
     """Joins every device's part of the batch along the leading axis."""
     return arrays if axis_name is None else jax.lax.all_gather(arrays, axis_name, tiled=True)
 

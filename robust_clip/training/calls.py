@@ -91,8 +91,9 @@ def _batch(batches: DeviceBatch, index: jax.Array, resident: Inputs | None) -> D
     def look_up(rows: jax.Array) -> Inputs:
         return jax.tree.map(lambda features: features[rows], resident)
 
-    partner = batch.partner and batch.partner._replace(x=look_up(batch.partner.x))
-    return batch._replace(x=look_up(batch.x), partner=partner)
+    if batch.partner:
+        batch = batch._replace(partner=batch.partner._replace(x=look_up(batch.partner.x)))
+    return batch._replace(x=look_up(batch.x))
 
 
 _in_place = devices.on_each(take_steps, donate_argnums=(0,))
@@ -113,10 +114,10 @@ def of_job(
     features, plan = resident.x if resident else None, job.plan
     steps_done, tallies, signals = first, [], []
     for batches, count in feed.prefetch(feed.stacks(job, first, resident)):
-        stack = (
-            (_with_length(batches, count), None) if is_accelerator else (batches, _on_all(count))
-        )
-        state, sums, signal = _in_place(state, program, *stack, _on_all(stop_signal()), features)
+        stack = _with_length(batches, count) if is_accelerator else batches
+        traced_count = None if is_accelerator else _on_all(count)
+        own_signal = _on_all(stop_signal())
+        state, sums, signal = _in_place(state, program, stack, traced_count, own_signal, features)
         steps_done += count
         tallies.append(sums)
         signals.append(signal)

@@ -6,7 +6,7 @@ import json
 import os
 import pathlib
 import tempfile
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -16,6 +16,7 @@ from robust_clip._src.errors import InputError
 
 # How long a killed process goes unnoticed. JAX's default is 100 seconds.
 _HEARTBEAT_SECONDS = 15
+_Value = TypeVar("_Value")
 
 
 def join(address: str | None, count: int | None, index: int | None) -> None:
@@ -57,14 +58,14 @@ def is_writer() -> bool:
     return jax.process_index() == 0
 
 
-def share_arrays(tree: Any, source: int = 0) -> Any:
+def share_arrays(tree: _Value, source: int = 0) -> _Value:
     """One process's arrays, by default the writer's, on all. The others pass the same shapes."""
     if jax.process_count() == 1:
         return tree
     return multihost_utils.broadcast_one_to_all(tree, jax.process_index() == source)
 
 
-def share(value: Any, source: int = 0) -> Any:
+def share(value: _Value, source: int = 0) -> _Value:
     """One process's value, by default the writer's, on all. JSON must be able to hold it."""
     if jax.process_count() == 1:
         return value

@@ -2,19 +2,15 @@
 
 import os
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
 import jax
 import numpy as np
 
 AXIS = "devices"
 _Tree = TypeVar("_Tree")
-# A CPU program takes hundreds of the 65,530 memory maps that Linux allows a process. JAX keeps
-# every one, so a long sweep or notebook would crash unless they were dropped now and then.
-_MOST_PROGRAMS = 48
 _USUAL_MEMORY = 8 * 2**30
-_held: set[object] = set()
 
 
 def axis_name() -> str | None:
@@ -64,19 +60,42 @@ def accelerator_memory() -> int:
 place = jax.pmap(lambda tree: tree)
 
 
+class CompiledPrograms:
+    """Counts the programs that JAX holds, and drops them all before there are more than `most`.
+
+    A CPU program takes hundreds of the 65,530 memory maps that Linux allows a process. JAX keeps
+    every one, so a long sweep or notebook would crash unless they were dropped now and then.
+    """
+
+    def __init__(self, most: int = 48) -> None:
+        self._most = most
+        self._held: set[Hashable] = set()
+
+    def admit(self, signature: Hashable) -> None:
+        if signature not in self._held and len(self._held) >= self._most:
+            self.drop()
+        self._held.add(signature)
+
+    def drop(self) -> None:
+        jax.clear_caches()
+        self._held.clear()
+
+
+PROGRAMS = CompiledPrograms()
+_held: set[object] = set()  # SHIM
+
+
 def on_each(
-    function: Callable[..., Any], donate_argnums: tuple[int, ...] = ()
-) -> Callable[..., Any]:
+    function: Callable[..., _Tree],
+    donate_argnums: tuple[int, ...] = (),
+    programs: CompiledPrograms = PROGRAMS,
+) -> Callable[..., _Tree]:
     """Runs a function on every device. Its arguments and results have a leading device axis."""
     compiled = jax.pmap(function, AXIS, donate_argnums=donate_argnums)
 
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: object) -> _Tree:
         leaves, structure = jax.tree.flatten(arguments)
-        signature = function, structure, *(leaf.shape for leaf in leaves)
-        if signature not in _held and len(_held) >= _MOST_PROGRAMS:
-            jax.clear_caches()
-            _held.clear()
-        _held.add(signature)
+        programs.admit((function, structure, *(leaf.shape for leaf in leaves)))
         return compiled(*arguments)
 
     return call

@@ -3,8 +3,7 @@
 Checkpoints and the end of a run read it through `devices.view`, and each call overwrites it.
 """
 
-from typing import cast
-
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +26,7 @@ def first(job: Job) -> Tree:
 def replicate(state: Tree) -> Tree:
     """The first process's arrays, on every device. The others pass any of the same shapes."""
 
-    def of_array(array: np.ndarray) -> jax.Array:
+    def of_array(array: np.ndarray) -> chex.Array:
         if not blocks.is_large(array):
             return devices.replicate(cluster.share_arrays(array))
         whole = _zeros(devices.replicate(np.zeros((0, *array.shape), array.dtype)))
@@ -39,9 +38,10 @@ def replicate(state: Tree) -> Tree:
     return jax.tree.map(of_array, state)
 
 
-def _take_over(array: jax.Array) -> jax.Array:
+def _take_over(array: jax.Array) -> chex.Array:
+    """Gives a fresh array the device axis. A large one is moved, and not copied."""
     if not blocks.is_large(array):
-        return cast(jax.Array, devices.replicate(np.asarray(array)))
+        return devices.replicate(np.asarray(array))
     return _as_it_is(_with_device_axis(array))
 
 

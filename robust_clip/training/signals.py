@@ -5,7 +5,7 @@ import dataclasses
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FrameType
 
 from robust_clip._src.errors import Stopped
 
@@ -22,7 +22,7 @@ def deferred() -> Iterator[Request]:
     """Records the signals instead of acting on them. A second Ctrl-C does not wait."""
     request = Request()
 
-    def record(number: int, _: Any) -> None:
+    def record(number: int, _: FrameType | None) -> None:
         if request.number == number == signal.SIGINT:
             raise KeyboardInterrupt
         request.number = number
@@ -38,14 +38,14 @@ def saved_and_stopped(step: int, number: int) -> Stopped:
 def stopping(message: str) -> contextlib.AbstractContextManager[None]:
     """Raises Stopped at once on either signal, for work that has nothing left to save."""
 
-    def stop(number: int, _: Any) -> None:
+    def stop(number: int, _: FrameType | None) -> None:
         raise Stopped(message, number)
 
     return _handled_by(stop)
 
 
 @contextlib.contextmanager
-def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
+def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
     previous = {number: signal.signal(number, handler) for number in numbers}

@@ -17,7 +17,7 @@ from robust_clip.experiment.config import Config
 from robust_clip.fit.candidates import Candidate
 from robust_clip.fit.cross_validation import CrossValidation
 from robust_clip.runs import recorder
-from robust_clip.training import calls, classifier, devices, feed, loop
+from robust_clip.training import calls, devices, feed, loop
 
 
 @pytest.fixture
@@ -92,9 +92,10 @@ class Watcher(loop.Observer):
         self.pauses.append(progress.step)
 
 
-def test_calls_come_in_bursts_which_a_signal_cuts_short(blobs, accelerate, monkeypatch):
-    monkeypatch.setattr(classifier, "_STACK_BYTES", 1)  # One step a call.
+def test_calls_come_in_bursts_which_a_signal_cuts_short(blobs, accelerate):
     job = task.prepare(Config(dataset=blobs(), model="linear", batch_size=3, epochs=2)).job
+    one_step_a_call = dataclasses.replace(job.model, examples_per_call=0)
+    job = dataclasses.replace(job, model=one_step_a_call)
     history = loop.train(job).progress.history
     accelerate()
     whole, stopped = Watcher(), Watcher(signal_at=5)

@@ -11,45 +11,62 @@ import pytest
 import robust_clip as rc
 from robust_clip._src import blocks
 from robust_clip._src.errors import InputError, Stopped
+from robust_clip._src.randomness import stream
+from robust_clip.experiment import task
+from robust_clip.experiment.config import Config
 from robust_clip.runs import recorder
-from robust_clip.training import devices, dry_run
+from robust_clip.training import devices, dry_run, loop
+from robust_clip.training.named_arrays import flatten
+
+ROWS, CLASSES = 8400, 1000  # A number for each row and class is just enough to count as large.
 
 
-@pytest.mark.parametrize("method", ["sop", pytest.param("forward", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("method", ["sop", "forward"])
 @pytest.mark.slow
 def test_a_state_that_goes_in_blocks_gives_the_same_run_and_resumes(
-    blobs, monkeypatch, final_arrays, tmp_path, method
+    monkeypatch, final_arrays, tmp_path, method
 ):
-    flags = {"dataset": blobs(), "model": "linear", "method": method, "epochs": 3, "quiet": True}
-    rc.train(**flags, workdir=tmp_path / "whole")
-    monkeypatch.setattr(blocks, "LARGE_BYTES", 1000)
-    monkeypatch.setattr(blocks, "_BLOCK_BYTES", 600)  # 50 of the 120 rows.
+    x, y = np.random.RandomState(0).randn(ROWS, 2), np.arange(ROWS) % CLASSES
+    flags = {"dataset": (x, y, x[:9], y[:9]), "model": "linear", "method": method, "epochs": 3}
+    flags |= {"batch_size": ROWS, "calibrate": False}
     save = recorder.Recorder.save
     with monkeypatch.context() as patch, pytest.raises(Stopped, match="step 2"):
         patch.setattr(recorder.Recorder, "save", lambda *a: (save(*a), signal.raise_signal(15)))
-        rc.train(**flags, workdir=tmp_path / "blocks", checkpoint_seconds=0)
-    rc.train(**flags, workdir=tmp_path / "blocks")
-    np.testing.assert_equal(final_arrays(tmp_path / "blocks"), final_arrays(tmp_path / "whole"))
+        rc.train(**flags, workdir=tmp_path, checkpoint_seconds=0)
+    rc.train(**flags, workdir=tmp_path)
+    unbroken = loop.train(task.prepare(Config(**flags)).job).state
+    np.testing.assert_equal(final_arrays(tmp_path), flatten(unbroken))
 
-    last = tmp_path / "blocks/checkpoints/3/large/0.npy"
-    assert np.load(last).shape == (120, 3)
+    last = tmp_path / "checkpoints/3/large/0.npy"
+    assert np.load(last).shape == (ROWS, CLASSES)
     last.write_bytes(last.read_bytes()[:-1] + b"x")
-    assert final_arrays(tmp_path / "blocks")["optimizer.clip.step"] < 3
+    assert final_arrays(tmp_path)["optimizer.clip.step"] < 3
 
 
-def test_an_array_that_a_method_holds_itself_outlives_the_run(blobs, monkeypatch):
-    class Holding:
-        table = jnp.ones((120, 3))
+@pytest.mark.parametrize("is_fresh", [False, True])
+def test_a_large_state_reaches_the_devices_whole(blobs, is_fresh):
+    table = np.random.RandomState(0).rand(ROWS, CLASSES).astype(np.float32)
+    assert blocks.is_large(table)
+
+    class Counting:
+        init_is_fresh = is_fresh
+        held = jnp.array(table)
 
         def init(self, setup):
-            return self.table
+            return jnp.array(table) if is_fresh else self.held
 
         def apply(self, logits, batch, state):
             return rc.phuber_cross_entropy(logits, batch.labels, 2.0), state + 1
 
-    monkeypatch.setattr(blocks, "LARGE_BYTES", 1000)
-    rc.train(blobs(), model="linear", method=Holding(), epochs=1, quiet=True)
-    assert (Holding.table == 1).all()
+    job = task.prepare(Config(dataset=blobs(), model="linear", method=Counting(), epochs=1)).job
+    np.testing.assert_array_equal(loop.train(job).state.method, table + 1)
+    np.testing.assert_array_equal(Counting.held, table)  # What a method holds outlives the run.
+
+
+def test_sop_draws_a_large_state_as_it_would_a_small_one():
+    state = rc.methods.SOP().init(rc.methods.Setup(ROWS, CLASSES, steps_per_epoch=1, steps=1))
+    draws = (1e-8 * stream(0, "sop").randn(ROWS * (1 + CLASSES))).astype(np.float32)
+    np.testing.assert_array_equal(state["v"], draws[ROWS:].reshape(ROWS, CLASSES))
 
 
 @pytest.mark.parametrize("method", ["elr", "sop", rc.methods.Forward()])

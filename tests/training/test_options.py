@@ -93,9 +93,9 @@ def test_the_ceiling_masks_exactly_the_wrong_labels(blobs):
 
 
 @pytest.mark.slow
-def test_old_programs_are_freed_so_that_a_long_sweep_can_go_on_compiling(monkeypatch):
-    monkeypatch.setattr(devices, "_MOST_PROGRAMS", 2)
-    run, client = devices.on_each(lambda x: x.sum()), jax.devices()[0].client
+def test_old_programs_are_freed_so_that_a_long_sweep_can_go_on_compiling():
+    run = devices.on_each(lambda x: x.sum(), programs=devices.CompiledPrograms(most=2))
+    client = jax.devices()[0].client
     counts = []
     for size in range(1, 9):
         assert run(np.ones((jax.local_device_count(), size)))[0] == size

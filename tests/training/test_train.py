@@ -12,7 +12,7 @@ from robust_clip._src.errors import DivergenceError, InputError
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.experiment import defaults, task, train
 from robust_clip.experiment.config import Config
-from robust_clip.training import feed, loop, step
+from robust_clip.training import devices, feed, loop, step
 
 CE = rc.losses.cross_entropy()
 
@@ -203,8 +203,7 @@ def test_defaults_are_the_published_recipes(name, shape, classes, expected):
 
 @pytest.mark.slow
 def test_a_sweep_over_numbers_traces_the_step_once(command, blobs, tmp_path, monkeypatch):
-    # No other test has a layer of 11, so none has compiled this program.
-    monkeypatch.setattr("robust_clip.training.devices._held", set())
+    devices.PROGRAMS.drop()
     traces, real = [], step.train_step
     monkeypatch.setattr(step, "train_step", lambda *args: traces.append(1) or real(*args))
     values = {"tau": "2,3", "noise_rate": "0,0.3", "learning_rate": "0.1,0.2", "seed": "0,1"}
