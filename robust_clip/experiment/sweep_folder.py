@@ -4,148 +4,166 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from robust_clip._src.errors import InputError
+from robust_clip._src.notes import log_notes
 from robust_clip._src.settings import as_text
-from robust_clip.experiment import earlier_rules
-from robust_clip.experiment.config import Config
-from robust_clip.experiment.task import READING, Task
+from robust_clip.experiment.task import READING
 from robust_clip.reports import summary, tuning
-from robust_clip.runs import storage
-from robust_clip.runs.run_directory import Record, RunDirectory, identity, sources
-from robust_clip.training.clips import EARLIER_RULES
+from robust_clip.runs import locks
+from robust_clip.runs.formats import Flags, PlannedRun, Result, TrainDescription, Value
+from robust_clip.runs.run_directory import RunDirectory, identity, sources
+
+# Shards take turns at the sweep's own files, and each turn is short.
+_WAIT_SECONDS = 600
+_LONGEST_NAME = 200
+
+
+class Begun(NamedTuple):
+    """What new runs must know of those that a workdir already has.
+
+    Attributes:
+      readings: For each way in which a file has been read, the description of a run that did so.
+      implied: Flags that were the defaults when some runs were planned, and those runs' identities.
+    """
+
+    readings: list[TrainDescription]
+    implied: list[tuple[Flags, list[str]]]
+
+
+def begun(directory: RunDirectory | None) -> Begun:
+    stored = directory.existing("sweep") if directory else None
+    if directory is None or stored is None:
+        return Begun([], [])
+    log_notes(stored["remarks"])
+    readings: dict[str, TrainDescription] = {}
+    implied: dict[str, tuple[Flags, list[str]]] = {}
+    for name, run in stored["runs"].items():
+        reading = str([run["config"].get(flag) for flag in ("dataset", "group", *READING)])
+        if reading not in readings:
+            with contextlib.suppress(InputError):  # A damaged run is named when its turn comes.
+                if description := directory.below(name).existing("train"):
+                    readings[reading] = description
+        if run["implied"]:
+            _, identities = implied.setdefault(str(run["implied"]), (run["implied"], []))
+            identities.append(_identity_today(run))
+    return Begun(list(readings.values()), list(implied.values()))
 
 
 def plan(
     directory: RunDirectory | None,
-    records: list[Record],
-    skipped: list[str],
-    prepare: Callable[[Config], Task],
-) -> list[tuple[str, Record]]:
-    """Gives each run a name: the one it has from an earlier command, or a new one."""
-    if directory is None:
-        return _name(records, {})
-    with storage.locked(directory.path, ".plan.lock", wait=600):
-        earlier = directory.existing("sweep") or {}
-        stored: dict[str, Record] = earlier.get("runs", {})
-        names = {identity(record): name for name, record in stored.items()}
-        named = _name([_as_begun(record, stored, names, directory) for record in records], stored)
-        for record in stored.values():
-            _find_source(record, prepare)
-        skipped = list(dict.fromkeys(earlier.get("skipped", []) + skipped))
-        directory.describe({"command": "sweep", "runs": stored, "skipped": skipped})
-        directory.restrict("sweep")
-    return named
+    runs: Sequence[PlannedRun],
+    skipped: Sequence[str],
+    tune: Sequence[str] | None,
+) -> dict[str, PlannedRun]:
+    """The runs by name. One that the workdir has already keeps its name, and its record.
 
-
-def begun(directory: RunDirectory | None) -> list[Record]:
-    """For each way in which the sweep has read a file, the description of a run that did so."""
-    found: dict[str, Record] = {}
-    for name, record in ((directory and directory.description()) or {}).get("runs", {}).items():
-        key = str([record["config"].get(flag) for flag in ("dataset", "group", *READING)])
-        with contextlib.suppress(InputError):  # A damaged run is named when its turn comes.
-            if (
-                directory
-                and key not in found
-                and (stored := RunDirectory(directory.path / name).description())
-            ):
-                found[key] = stored
-    return list(found.values())
-
-
-def of_an_earlier_release(stored: Record) -> list[str]:
-    """The planned runs whose commands implied other flags than today's do."""
-    return [apart_from_its_rule(run) for run in stored.get("runs", {}).values() if "implied" in run]
-
-
-def apart_from_its_rule(record: Record) -> str:
-    """A run's identity, whichever rule for tau it goes on with."""
-    return identity(record | {"config": record["config"] | {"tau_rule": None}})
-
-
-def summarize(directory: RunDirectory) -> None:
-    with storage.locked(directory.path, ".plan.lock", wait=600):
-        entries = summary.read(directory.path)
-        directory.write_history([{"run": e.name, "status": e.status, **e.result} for e in entries])
-        shown = summary.metrics_shown(entries)
-        rows = [
-            {"settings": group.settings, "runs": [entry.name for entry in group.entries]}
-            | group.statistics(shown)
-            for group in summary.groups(entries)
-        ]
-        finished = sum(entry.status == "finished" for entry in entries)
-        result: Record = {"runs": len(entries), "finished": finished, "groups": rows}
-        if any(entry.tune for entry in entries):
-            selection = tuning.select(entries)
-            result["tuned"] = [e.name for e in selection.entries if e.status == "finished"]
-            result["warnings"] = selection.warnings
-        directory.finish(result)
-
-
-def _as_begun(
-    record: Record, stored: dict[str, Record], names: dict[str, str], directory: RunDirectory
-) -> Record:
-    """A run that began under an earlier rule for tau stands, unless today's is asked for by name.
-
-    `names` has the name of each stored run, by its identity.
+    If `tune` is None, each run stays tuned by the flags that it was.
     """
-    if identity(record) in names:
-        return record
-    for rule in EARLIER_RULES:
-        as_then = record | {"config": record["config"] | {"tau_rule": rule}}
-        name = names.get(identity(as_then))
-        if name is None or not earlier_rules.replaces(record["config"], as_then["config"]):
-            continue
-        if not (directory.path / name / "config.json").exists():  # It was only planned.
-            stored[name] |= record
-            del names[identity(as_then)]
-            return record
-        if "tau_rule" not in record["given"]:
-            return as_then
-    return record
-
-
-def _name(records: list[Record], stored: dict[str, Record]) -> list[tuple[str, Record]]:
-    """Adds the new runs to `stored`."""
-    known = {identity(record): name for name, record in stored.items()}
-    by_settings = {_settings(record): name for name, record in stored.items()}
-    varied = summary.axes([summary.Entry.of("", r, None) for r in (*stored.values(), *records)])
-    named = []
-    for record in records:
-        if name := known.get(identity(record)):
-            stored[name] |= {key: record[key] for key in ("data", "tune") if key in record}
-        elif name := by_settings.get(_settings(record)):
-            raise InputError(
-                f"The contents of {sources(record['config'])} have changed since {name} was "
-                "planned. Use another --workdir."
-            )
-        else:
-            name = _folder_name(record["config"], [*varied, "seed"], stored)
-            stored[name] = record
-        named.append((name, record))
+    if directory is None:
+        return _add(runs, {}, tune)
+    with directory.locked(locks.PLAN_LOCK, _WAIT_SECONDS) as held:
+        stored = held.existing("sweep")
+        every_run, reasons = (stored["runs"], stored["skipped"]) if stored else ({}, [])
+        named = _add(runs, every_run, tune)
+        reasons = list(dict.fromkeys([*reasons, *skipped]))
+        held.describe({"command": "sweep", "runs": every_run, "skipped": reasons})
+        held.restrict("sweep")
     return named
 
 
-def _settings(record: Record) -> str:
-    return str(sorted((k, v) for k, v in record["config"].items() if v is not None))
+def summarize(directory: RunDirectory) -> dict[str, PlannedRun]:
+    """Writes the sweep's metrics.jsonl and result.json, and returns its runs as they now stand."""
+    with directory.locked(locks.PLAN_LOCK, _WAIT_SECONDS) as held:
+        entries = summary.read(held.path)
+        held.write_history({"run": e.name, "status": e.status, **e.result} for e in entries)
+        held.finish(_result(entries))
+        stored = held.existing("sweep")
+    return stored["runs"] if stored else {}
 
 
-def _find_source(record: Record, prepare: Callable[[Config], Task]) -> None:
-    """Format version 1 did not say which runs share their data. If it is unchanged, this does."""
-    if "source" not in record["data"]:
-        with contextlib.suppress(InputError):
-            ready = prepare(Config(**record["given"]))
-            if ready.fingerprint == record["data"]["fingerprint"]:
-                record["data"]["source"] = ready.source
+def identity_of(run: PlannedRun) -> str:
+    return identity(run["config"], run["data"]["fingerprint"])
 
 
-def _folder_name(settings: Record, names: list[str], taken: dict[str, Record]) -> str:
+def _identity_today(run: PlannedRun) -> str:
+    """That of what today's command asks for in place of this run."""
+    return identity(run["config"] | run["successors"], run["data"]["fingerprint"])
+
+
+def _add(
+    runs: Sequence[PlannedRun], stored: dict[str, PlannedRun], tune: Sequence[str] | None
+) -> dict[str, PlannedRun]:
+    """Adds to `stored` the runs that are new, and returns the record of each run by its name."""
+    same = {identity_of(run): name for name, run in stored.items()}
+    succeeded = {_identity_today(run): name for name, run in stored.items() if run["successors"]}
+    by_settings = {_settings(run): name for name, run in stored.items()}
+    axes = summary.axes([summary.Entry.of("", run, None) for run in (*stored.values(), *runs)])
+    rivals = {flag: _values(runs, flag) for flag in tune or ()}
+    named = {}
+    for run in runs:
+        name = same.get(identity_of(run)) or _standing_in(run, succeeded, stored)
+        if name is None:
+            if other := by_settings.get(_settings(run)):
+                raise InputError(
+                    f"The contents of {sources(run['config'])} have changed since {other} was "
+                    "planned. Use another --workdir."
+                )
+            name = _folder_name(run["config"], [*axes, "seed"], stored)
+        record = named[name] = stored.setdefault(name, run)
+        record["data"] = run["data"]
+        if tune is not None:
+            record["tune"], record["rivals"] = list(tune), rivals
+    return named
+
+
+def _standing_in(
+    run: PlannedRun, succeeded: Mapping[str, str], stored: Mapping[str, PlannedRun]
+) -> str | None:
+    """A run under a retired setting serves, unless today's value is asked for by name."""
+    name = succeeded.get(identity_of(run))
+    if name is None or any(flag in run["given"] for flag in stored[name]["successors"]):
+        return None
+    return name
+
+
+def _values(runs: Sequence[PlannedRun], flag: str) -> list[Value]:
+    found = (run["config"].get(flag) for run in runs)
+    return list({str(value): value for value in found}.values())
+
+
+def _settings(run: PlannedRun) -> str:
+    return str(sorted((k, v) for k, v in run["config"].items() if v is not None))
+
+
+def _folder_name(config: Flags, flags: Sequence[str], taken: Collection[str]) -> str:
+    """As in `clip=cl,seed=0`. It is new even on a disk that ignores case."""
+    values = {flag: as_text(config[flag]) for flag in flags if config.get(flag) is not None}
     parts = [
-        f"{name}=" + re.sub(r"[^\w.+-]", "_", os.path.basename(as_text(settings[name])), flags=re.A)
-        for name in names
-        if settings[name] is not None
+        f"{flag}=" + re.sub(r"[^\w.+-]", "_", os.path.basename(value), flags=re.ASCII)
+        for flag, value in values.items()
     ]
-    stem, used = ",".join(parts)[:200], {name.lower() for name in taken}
+    stem, used = ",".join(parts)[:_LONGEST_NAME], {name.lower() for name in taken}
     candidates = (stem if n == 1 else f"{stem}~{n}" for n in itertools.count(1))
     return next(name for name in candidates if name.lower() not in used)
+
+
+def _result(entries: Sequence[summary.Entry]) -> Result:
+    shown = summary.metrics_shown(entries)
+    groups = [
+        {
+            "settings": group.settings,
+            "runs": [entry.name for entry in group.entries],
+            **group.statistics(shown),
+        }
+        for group in summary.groups(entries)
+    ]
+    finished = sum(entry.status == "finished" for entry in entries)
+    result: Result = {"runs": len(entries), "finished": finished, "groups": groups}
+    if any(entry.tune for entry in entries):
+        selection = tuning.select(entries)
+        result["tuned"] = [entry.name for entry in selection.entries if entry.status == "finished"]
+        result["warnings"] = selection.warnings
+    return result

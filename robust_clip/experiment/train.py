@@ -5,20 +5,24 @@ import dataclasses
 import json
 import logging
 import os
+from collections.abc import Iterator
+from typing import cast
 
 import jax
 
 from robust_clip._src.errors import InputError, RunError
-from robust_clip._src.notes import cautions, log_notes
+from robust_clip._src.notes import Caution, cautions, log_notes
 from robust_clip._src.settings import as_text
 from robust_clip.data.features import damage
-from robust_clip.experiment import earlier_rules, example_tables, fine_tuning
-from robust_clip.experiment.config import DEFAULTS, Config
+from robust_clip.experiment import example_tables, fine_tuning
+from robust_clip.experiment.config import Config
 from robust_clip.experiment.task import Task, as_begun, prepare
 from robust_clip.experiment.trained import Run
-from robust_clip.runs import checkpoints, ownership, storage, version3
-from robust_clip.runs.recorder import CHECKPOINT_SECONDS, Recorder
-from robust_clip.runs.run_directory import LOCATIONS, Record, RunDirectory
+from robust_clip.runs import formats, ownership, storage
+from robust_clip.runs.formats import Result, TrainData, TrainDescription
+from robust_clip.runs.locks import LEASE_SECONDS
+from robust_clip.runs.recorder import CHECKPOINT_SECONDS, Recorder, Spacing
+from robust_clip.runs.run_directory import RunDirectory, identity
 from robust_clip.training import best_epoch, cluster, evaluation, loop
 from robust_clip.training.job import Job
 from robust_clip.training.progress import Arrays, Progress, StepBar, flatten
@@ -28,20 +32,15 @@ _log = logging.getLogger(__name__)
 
 def run(given: Config, workdir: str | None, checkpoint_seconds: float, export_labels: bool) -> Run:
     """The whole of the `train` command."""
-    directory = (
-        RunDirectory(storage.as_folder(workdir)) if workdir and cluster.is_writer() else None
-    )
-    stored = (directory and directory.description()) or {}
-    # A stored run finishes under the encoding and the split that it began with.
-    implied, begun = cluster.share([stored.get("implied"), as_begun(given, stored)])
-    if implied:
-        given = Config(**implied | dict(given))
-        _log.info(version3.KEEPS_ITS_SPLIT)
-    ready = prepare(given, begun=begun)
-    log_notes([*ready.notes, _overview(ready)])
-    finished = train(ready, workdir, checkpoint_seconds)
+    directory = writers_directory(workdir)
+    stored = cluster.share(directory.existing("train") if directory else None)
+    if stored:  # It finishes under the encoding and the split that it began with.
+        given = Config(**stored["implied"] | dict(given))
+    task = prepare(given, begun=as_begun(given, stored) if stored else None)
+    log_notes([*task.notes, _overview(task)])
+    finished = train(task, workdir, checkpoint_seconds)
     if export_labels and finished.workdir:
-        example_tables.export_labels(ready, finished.workdir)
+        example_tables.export_labels(task, finished.workdir)
     return finished
 
 
@@ -50,56 +49,82 @@ def train(
     workdir: str | os.PathLike[str] | None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     title: str = "train",
+    lease_seconds: float = LEASE_SECONDS,
 ) -> Run:
     """Runs a task to its end, or on from its last checkpoint."""
-    job, settings = task.job, task.settings.to_json()
-    identity = [task.fingerprint, settings | dict.fromkeys(LOCATIONS)]
-    if cluster.share(identity) != identity:
+    job = task.job
+    description = _description(task, job)
+    ours = identity(description["config"], task.fingerprint)
+    if cluster.share(ours) != ours:
         raise InputError(f"Process {jax.process_index()} has other flags or data than process 0.")
-    description = {
-        "command": "train",
-        "config": settings,
-        "data": task.describe(),
-        "networks": getattr(job.method, "networks", 1),
-        "code": task.settings.code,
-    }
     if workdir is None:
         job = _with_slow_parts_done(task, job)
         with StepBar(title, 0, job.plan.steps) as bar:
             return _finish(task, job, description, loop.train(job, bar), None)
 
-    directory = (
-        RunDirectory(storage.as_folder(workdir), task.access) if cluster.is_writer() else None
-    )
     with contextlib.ExitStack() as stack:
-        if directory:
-            stack.enter_context(storage.locked(directory.path))
-            description = earlier_rules.as_stored(description, directory.description())
-            directory.claim(description, DEFAULTS)
-        description = cluster.share(description)
-        if result := cluster.share(directory and _sound_result(directory, job)):
+        if directory := writers_directory(workdir):
+            directory = directory.for_data(task.access)
+            directory = stack.enter_context(directory.locked(lease_seconds=lease_seconds))
+            directory.claim(description)
+            directory.check_code(description["code"])
+        if result := cluster.share(_sound_result(directory, job) if directory else None):
             _log.info("%s is already finished.", workdir)
-            history = cluster.share(directory and directory.history())
+            history = cluster.share(directory.history() if directory else None)
+            description = _as_stored(description, directory)
             return Run(description, result, history, task.settings.own_model, directory)
         if directory:
             ownership.check(directory.path, example_tables.names(job))
-        try:
-            saved, progress = _resume(directory)
-            if progress.step < job.plan.steps:
-                description = earlier_rules.go_on(description, settings, progress.step, directory)
-            saved = earlier_rules.upgrade_arrays(saved, job.data.num_classes)
+        with _failure_recorded(directory):
+            saved, progress = _resume(directory, job)
             job = _with_slow_parts_done(task, job)
             with (
                 StepBar(title, progress.step, job.plan.steps) as bar,
-                Recorder(directory, checkpoint_seconds, progress, bar) as recorder,
+                Recorder(directory, Spacing(checkpoint_seconds), progress, bar) as recorder,
             ):
                 trained = loop.train(job, recorder, (saved, progress))
-        except Exception as error:
-            if directory:
-                with contextlib.suppress(RunError):
-                    directory.fail(str(error))
-            raise
-        return _finish(task, job, description, trained, directory)
+        return _finish(task, job, _as_stored(description, directory), trained, directory)
+
+
+def writers_directory(workdir: str | os.PathLike[str] | None) -> RunDirectory | None:
+    """The workdir, on the one process that touches it. The others learn of it by `share`."""
+    if not workdir or not cluster.is_writer():
+        return None
+    return RunDirectory(storage.as_folder(workdir))
+
+
+def _description(task: Task, job: Job) -> TrainDescription:
+    return TrainDescription(
+        command="train",
+        config=task.settings.to_json(),
+        data=cast(TrainData, task.describe()),
+        networks=getattr(job.method, "networks", 1),
+        code=task.settings.code,
+        implied={},
+        successors={},
+        remarks=[],
+        warnings=[],
+    )
+
+
+def _as_stored(description: TrainDescription, directory: RunDirectory | None) -> TrainDescription:
+    """The description, with the settings that the workdir's run really had, and its warnings."""
+    if directory and (stored := directory.existing("train")):
+        kept = {flag: stored["config"][flag] for flag in stored["successors"]}
+        config = description["config"] | kept
+        description = {**description, "config": config, "warnings": stored["warnings"]}
+    return cluster.share(description)
+
+
+@contextlib.contextmanager
+def _failure_recorded(directory: RunDirectory | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if directory:
+            with contextlib.suppress(RunError):  # The failure may be that nothing can be written.
+                directory.fail(str(error))
+        raise
 
 
 def _with_slow_parts_done(task: Task, job: Job) -> Job:
@@ -115,13 +140,13 @@ def _with_slow_parts_done(task: Task, job: Job) -> Job:
     return fine_tuning.with_frozen_done(job)
 
 
-def _sound_result(directory: RunDirectory, job: Job) -> Record | None:
+def _sound_result(directory: RunDirectory, job: Job) -> Result | None:
     """A finished run's result, unless some of its files must first be made again."""
     result = directory.result()
-    if result and (damage := directory.damage(example_tables.names(job), read_checkpoint=True)):
-        _log.warning(
-            "Warning: %s had finished, but %s. That is made again.", directory.path, damage
-        )
+    if result is None:
+        return None
+    if lost := directory.damage(result["steps"], example_tables.names(job), read_checkpoint=True):
+        _log.warning("Warning: %s had finished, but %s. That is made again.", directory.path, lost)
         return None
     return result
 
@@ -141,24 +166,50 @@ def _overview(task: Task) -> str:
     )
 
 
-def _resume(directory: RunDirectory | None) -> tuple[Arrays, Progress]:
-    saved = checkpoints.restore(directory.path / "checkpoints") if directory else None
-    progress = Progress(**cluster.share(saved[1] if saved else {}))
+def _resume(directory: RunDirectory | None, job: Job) -> tuple[Arrays, Progress]:
+    """Where to go on from. Only the writer has the arrays, and the loop hands them out."""
+    saved = directory.checkpoint(job.data.num_classes) if directory else None
+    progress = Progress(**cluster.share(saved.progress if saved else {}))
     if directory:
         directory.clear_failure()
         directory.write_history(progress.history)  # Lines after the checkpoint will come again.
+        stored = directory.existing("train")
+        if stored and stored["successors"] and progress.step < job.plan.steps:
+            directory.go_on(stored, progress.step)
     if progress.step:
         _log.info("Resuming from step %s.", f"{progress.step:,}")
-    return saved[0] if saved else {}, progress
+    return saved.arrays if saved else {}, progress
 
 
 def _finish(
-    task: Task, job: Job, description: Record, trained: loop.Trained, directory: RunDirectory | None
+    task: Task,
+    job: Job,
+    description: TrainDescription,
+    trained: loop.Trained,
+    directory: RunDirectory | None,
 ) -> Run:
-    progress, tables = trained.progress, example_tables.of_run(task, job, trained.state)
+    result, tables = _result(task, job, trained), example_tables.of_run(task, job, trained.state)
+    found = result["warnings"] + description["warnings"]
+    if cluster.is_writer():
+        log_notes(map(Caution, found))
+    result["warnings"] = cautions(task.notes) + found  # The task's own were shown at the start.
+    if directory:
+        if tables:
+            directory.write_owned(tables)
+        directory.finish(result)
+    result = json.loads(formats.versioned(result))  # As it would be read from a workdir.
+    # The states of the optimiser and the method outweigh the model, and a sweep holds many runs.
+    arrays = flatten(trained.state._replace(optimizer=(), method=())) | trained.selected
+    history = trained.progress.history
+    return Run(description, result, history, task.settings.own_model, directory, arrays, tables)
+
+
+def _result(task: Task, job: Job, trained: loop.Trained) -> Result:
+    """The last epoch's evaluations, and what is measured only once."""
+    progress = trained.progress
     assert trained.test_predictions is not None  # A task always has a test split.
     of_an_epoch = ("epoch", "step", "learning_rate", "clipped_fraction")
-    result = {
+    result: Result = {
         name: value
         for name, value in progress.history[-1].items()
         if name not in of_an_epoch and not name.startswith("train_")
@@ -171,24 +222,10 @@ def _finish(
         **best_epoch.select(progress.history, job.objective.metric),
         **evaluation.by_class(trained.test_predictions, task.test.labels, task.dataset.classes),
     }
-    result["warnings"] += earlier_rules.warnings(description)
     if task.judged:
         result |= task.judged.measures(task.truth(task.train) if task.knows_truth else None)
         result["warnings"] += task.judged.warnings()
     if damaged := sorted({*task.damaged, *progress.damaged}):
         result["damaged_pictures"] = damaged
         result["warnings"] += cautions(damage.warnings(damaged))
-    for warning in result["warnings"] if cluster.is_writer() else ():
-        _log.warning("Warning: %s", warning)
-    earlier = cautions(task.notes)
-    result["warnings"] = earlier + result["warnings"]
-    if directory:
-        if tables:
-            ownership.write(directory.path, tables, directory.access)
-        directory.finish(result)
-    # The states of the optimiser and the method outweigh the model, and a sweep holds many runs.
-    arrays = flatten(trained.state._replace(optimizer=(), method=())) | trained.selected
-    result = json.loads(storage.versioned(result))
-    return Run(
-        description, result, progress.history, task.settings.own_model, directory, arrays, tables
-    )
+    return result

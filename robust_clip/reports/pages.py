@@ -21,6 +21,8 @@ import robust_clip
 # Okabe and Ito's palette, which most colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888")
 
+# Its page.html is the frame of every page.
+_PACKAGE = "robust_clip.reports"
 _STYLE: Any = {
     "axes.prop_cycle": cycler(color=COLOURS),
     "axes.spines.top": False,
@@ -42,10 +44,12 @@ def style() -> Iterator[None]:
         yield
 
 
-def render(template: str, script: str | None = None, **values: Any) -> str:
-    """`script` names the one script that the page may run."""
+def render(
+    template: str, script: str | None = None, package: str = _PACKAGE, **values: object
+) -> str:
+    """Fills a template of `package`, whose `script` is the only one that the page may run."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("robust_clip.reports"),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(name) for name in (package, _PACKAGE)]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -53,7 +57,7 @@ def render(template: str, script: str | None = None, **values: Any) -> str:
     )
     environment.filters["percent"] = lambda value: f"{100 * value:.1f}%"
     environment.filters["count"] = lambda value: f"{round(value):,}"
-    code = script and (importlib.resources.files(__package__) / "templates" / script).read_text()
+    code = script and (importlib.resources.files(package) / "templates" / script).read_text()
     digest = base64.b64encode(hashlib.sha256((code or "").encode()).digest()).decode()
     values |= {"script": code, "script_hash": digest, "version": robust_clip.__version__}
     return environment.get_template(template).render(**values)

@@ -1,21 +1,19 @@
 """Gathers runs into rows of mean and standard error over seeds."""
 
-import contextlib
 import dataclasses
 import functools
-import hashlib
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from robust_clip._src.errors import InputError
 from robust_clip._src.settings import as_text
 from robust_clip.models.pretrained.fine_tuned import PREFIX
-from robust_clip.runs import storage
-from robust_clip.runs.run_directory import Record, RunDirectory
-from robust_clip.training.clips import EARLIER_RULES
+from robust_clip.runs import migrations, storage
+from robust_clip.runs.formats import Flags, Hashes, Metrics, PlannedRun, Result, Value
+from robust_clip.runs.run_directory import RunDirectory
 
 # These make the problem. Every other setting is a part of the method that is tried on it.
 DATA_FLAGS = (
@@ -33,21 +31,6 @@ TUNED = "tuned"
 _SHOWN_IF_NEEDED = ("calibrate",)
 
 _MEASURES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
-# With the files, these fix a run's fingerprint.
-_DRAWN_BY = (
-    "seed",
-    "noise_rate",
-    "pi",
-    "pi_prime",
-    "positive",
-    "negative",
-    "first_rows",
-    "train_size",
-    "imbalance",
-    "group",
-    "init_from",
-    "transition",
-)
 _WEIGHTS = {
     "": "",
     "ema_": ", EMA",
@@ -61,78 +44,110 @@ METRICS = {
 }
 
 
+Status = Literal["finished", "failed", "unfinished", "not started"]
+
+
+class State(NamedTuple):
+    """What a run has come to. It has a result if it finished, and a reason if it failed."""
+
+    status: Status
+    result: Result
+    reason: str = ""
+
+
+class HeldRun(Protocol):
+    """A finished run that is in memory."""
+
+    @property
+    def result(self) -> Result: ...
+    @property
+    def history(self) -> Sequence[Metrics]: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Entry:
     """One run: its resolved settings, the flags that asked for it, and what it has come to.
 
     Attributes:
-      data: Its `fingerprint`, and unless format version 1 stored it, its `source`.
       directory: Where it is stored. A run held in memory has `run` or a `reason` for failing.
       tune: The flags among whose values a report is to choose.
+      rivals: For each of those, the values that were asked for together with this run's.
+      retired: The flags for which it has a value that is no longer offered.
       last_epochs: Over how many final epochs `result` averages the test metrics.
     """
 
     name: str
-    config: Record
-    given: Record
-    data: Record
+    config: Flags
+    given: Flags
+    data: Hashes
     directory: RunDirectory | None
-    run: Any = None
+    run: HeldRun | None = None
     reason: str | None = None
-    tune: tuple[str, ...] = ()
+    tune: Sequence[str] = ()
+    rivals: Mapping[str, Sequence[Value]] = dataclasses.field(default_factory=dict)
+    retired: Sequence[str] = ()
     last_epochs: int = 1
 
     @staticmethod
-    def of(name: str, record: Record, sweep: RunDirectory | None) -> "Entry":
-        directory = sweep and RunDirectory(sweep.path / name)
-        tune, config = tuple(record.get("tune", ())), record["config"]
-        if directory and config.get("tau_rule") in EARLIER_RULES:
-            with contextlib.suppress(InputError):  # `outcome` reports a damaged run.
-                # The run itself knows whether it has gone on under today's rule.
-                own = directory.description() or record
-                config = config | {"tau_rule": own["config"]["tau_rule"]}
-        return Entry(name, config, record["given"], record["data"], directory, tune=tune)
+    def of(name: str, run: PlannedRun, folder: storage.Folder | None) -> "Entry":
+        return Entry(
+            name,
+            run["config"],
+            run["given"],
+            run["data"],
+            RunDirectory(folder) if folder else None,
+            tune=run["tune"],
+            rivals=run["rivals"],
+            retired=list(run["successors"]),
+        )
+
+    @property
+    def seed(self) -> int:
+        return int(str(self.config["seed"]))
 
     @functools.cached_property
-    def outcome(self) -> tuple[str, Record, str]:
-        """The status (finished, failed, unfinished or not started), result and any reason."""
-        stored = self.directory
+    def outcome(self) -> State:
+        if self.run:
+            return State("finished", self.run.result)
         try:
-            if result := self.run.result if self.run else stored and stored.result():
-                return "finished", result, ""
-            if reason := self.reason or (stored and stored.failure()):
-                return "failed", {}, reason
-            return "unfinished" if stored and stored.description() else "not started", {}, ""
+            if self.directory and (result := self.directory.result()):
+                return State("finished", result)
+            if self.reason:
+                return State("failed", {}, self.reason)
+            if self.directory is None or self.directory.description() is None:
+                return State("not started", {})
+            reason = self.directory.failure()
+            return State("failed", {}, reason) if reason else State("unfinished", {})
         except InputError as error:
-            return "failed", {}, str(error)
+            return State("failed", {}, str(error))
 
     @functools.cached_property
-    def history(self) -> list[Record]:
+    def history(self) -> Sequence[Metrics]:
+        if self.run:
+            return self.run.history
         try:
-            return (
-                self.run.history if self.run else self.directory.history() if self.directory else []
-            )
+            return self.directory.history() if self.directory else []
         except InputError:
             return []
 
     @property
-    def status(self) -> str:
-        return self.outcome[0]
+    def status(self) -> Status:
+        return self.outcome.status
 
     @functools.cached_property
-    def result(self) -> Record:
-        result = self.outcome[1]
+    def result(self) -> Result:
+        result = self.outcome.result
         if self.last_epochs == 1:
             return result
         # The validation-selected metrics are those of one epoch, and stay so.
-        averaged: Record = {}
+        averaged: Metrics = {}
         for name in METRICS:
             if name in result and not name.startswith("selected_"):
                 values = [r[name] for r in self.last_evaluations() if r.get(name) is not None]
                 averaged[name] = float(np.mean(values)) if values else None
         return result | averaged
 
-    def last_evaluations(self) -> list[Record]:
+    def last_evaluations(self) -> list[Metrics]:
         """Those of the final `last_epochs` epochs at which the test set was scored."""
         return [record for record in self.history[-self.last_epochs :] if "test_accuracy" in record]
 
@@ -141,7 +156,7 @@ class Entry:
 class Group:
     """Runs that differ only in their seed, on the same data."""
 
-    settings: Record
+    settings: Flags
     entries: list[Entry]
 
     def by_seed(self, metric: str) -> dict[int, float]:
@@ -172,19 +187,33 @@ class Group:
 
 def read(folder: storage.Folder) -> list[Entry]:
     """The run in a folder, those of a sweep, or those of any runs and sweeps just below it."""
-    directory = RunDirectory(folder)
-    stored = directory.description()
+    runs = migrations.with_sources(_runs(folder))
+    return [Entry.of(path or folder.name, run, folder / path) for path, run in runs.items()]
+
+
+def _runs(folder: storage.Folder) -> dict[str, PlannedRun]:
+    """Each run by its path from this folder, which is empty for the folder's own."""
+    stored = RunDirectory(folder).description()
     if stored is None:
-        return [
-            dataclasses.replace(
-                e, name=path.name if e.directory == RunDirectory(path) else f"{path.name}/{e.name}"
-            )
-            for path in folders_below(folder)
-            for e in read(path)
-        ]
-    if stored.get("command") == "train":
-        return [Entry(folder.name, stored["config"], stored["config"], stored["data"], directory)]
-    return [Entry.of(name, record, directory) for name, record in stored.get("runs", {}).items()]
+        return {
+            f"{below.name}/{path}".rstrip("/"): run
+            for below in folders_below(folder)
+            for path, run in _runs(below).items()
+        }
+    if stored["command"] == "sweep":
+        return stored["runs"]
+    if stored["command"] != "train":
+        return {}
+    run = PlannedRun(
+        given=stored["config"],
+        config=stored["config"],
+        data=stored["data"],
+        tune=[],
+        rivals={},
+        implied=stored["implied"],
+        successors=stored["successors"],
+    )
+    return {"": run}
 
 
 def folders_below(folder: storage.Folder) -> list[storage.Folder]:
@@ -223,7 +252,7 @@ def columns(entries: Sequence[Entry]) -> list[str]:
     return [name for name in flags if name in shown] or ["dataset", "loss", "clip"]
 
 
-def _distinct(records: Iterable[Record], *names: str) -> int:
+def _distinct(records: Iterable[Flags], *names: str) -> int:
     return len({str([record.get(name) for name in names]) for record in records})
 
 
@@ -250,25 +279,10 @@ def groups(entries: Sequence[Entry]) -> list[Group]:
 def _versions(entries: Sequence[Entry]) -> dict[str, list[str]]:
     """Columns `data` and `labels`, if files of one name had different contents."""
     draws = ("dataset", "label", "clean_label", "noisy_labels", "noise")
-    known = {e.data["fingerprint"]: e.data["source"] for e in entries if "source" in e.data}
-
-    def source(entry: Entry) -> Record:
-        if found := entry.data.get("source") or known.get(entry.data["fingerprint"]):
-            return found
-        # Format version 1 hashed the data only together with a seed's labels. So its runs are
-        # pooled within a sweep, and across folders unless they show that their data differs.
-        origin = entry.name.partition("/")[0] if conflict else ""
-        return {"examples": hashlib.sha256(origin.encode()).hexdigest(), "noisy_labels": ""}
-
-    seen: dict[str, set[str]] = {}
-    for entry in entries:
-        key = str([entry.config.get(name) for name in (*draws, *_DRAWN_BY)])
-        seen.setdefault(key, set()).add(entry.data["fingerprint"])
-    conflict, added = any(len(found) > 1 for found in seen.values()), {}
-    sources = [source(entry) for entry in entries]
+    added = {}
     for column, part, flags in (("data", "examples", draws[:3]), ("labels", "noisy_labels", draws)):
         named = [str([*map(entry.config.get, flags), _reading(entry)]) for entry in entries]
-        hashes = [found[part][:8] for found in sources]
+        hashes = [entry.data["source"][part][:8] for entry in entries]
         if len(set(zip(named, hashes, strict=True))) > len(set(named)):
             added[column] = hashes
     return added
@@ -307,7 +321,7 @@ def as_percent(mean: float, error: float) -> str:
     return f"{100 * mean:.2f}" + ("" if math.isnan(error) else f" ± {100 * error:.2f}")
 
 
-def setting_text(value: Any) -> str:
+def setting_text(value: object) -> str:
     return "-" if value is None else as_text(value)
 
 
@@ -321,7 +335,7 @@ def table(entries: Sequence[Entry]) -> list[list[str]]:
     ]
 
 
-def other_differences(rows: Sequence[Group]) -> list[Record]:
+def other_differences(rows: Sequence[Group]) -> list[Flags]:
     """For each row, the settings that differ between rows only as their defaults do."""
     firsts = [row.entries[0] for row in rows]
     names = [name for name in varied(firsts) if name not in rows[0].settings]

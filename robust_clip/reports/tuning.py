@@ -4,10 +4,10 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
+from robust_clip._src.notes import Caution
 from robust_clip._src.settings import as_text
-from robust_clip.reports import naming, summary
+from robust_clip.reports import comparison, naming, summary
 from robust_clip.reports.summary import TUNED, Entry, Group
-from robust_clip.training.clips import EARLIER_RULES
 from robust_clip.training.objectives import OBJECTIVES
 
 CAPTION = (
@@ -55,6 +55,10 @@ class Selection:
         ]
         return [["Row", "Flag", "Tried", "Chosen"], *rows] if rows else []
 
+    def cautions(self) -> list[Caution]:
+        """All that a reader of the tables must be warned of."""
+        return [Caution(text) for text in (*self.warnings, *comparison.unequal_help(self.entries))]
+
     def __str__(self) -> str:
         tables = filter(None, (summary.table(self.entries), self.table()))
         return "\n\n".join(map(summary.as_columns, tables))
@@ -74,10 +78,9 @@ def select(entries: Sequence[Entry]) -> Selection:
         marks = dict.fromkeys(varied) | dict.fromkeys(tuned, TUNED)
         for seed in dict.fromkeys(entry.config["seed"] for entry in pool):
             tried = [entry for entry in pool if entry.config["seed"] == seed]
-            best, rules = max(tried, key=_score), (entry.config.get("tau_rule") for entry in tried)
-            # A seed that was tuned under an earlier rule stays apart from those that were not.
-            earlier = next((rule for rule in rules if rule in EARLIER_RULES), None)
-            shown = marks | {"tau_rule": earlier} if earlier else marks
+            best = max(tried, key=_score)
+            # A seed that was tuned under a retired setting stays apart from those that were not.
+            shown = marks | {flag: e.config[flag] for e in tried for flag in e.retired}
             rivals[best.name] = pool
             kept.append(
                 dataclasses.replace(best, config=best.config | shown, given=best.given | marks)

@@ -11,7 +11,6 @@ Orbax's CheckpointManager is not used: its pruning deletes whatever a user has p
 folder, and it will not save a step again once a later one, which may be damaged, exists.
 """
 
-import contextlib
 import hashlib
 import json
 import logging
@@ -20,16 +19,19 @@ import pathlib
 import re
 import shutil
 import tempfile
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from robust_clip._src import blocks
 from robust_clip._src.errors import InputError
-from robust_clip.runs import storage
+from robust_clip.runs import formats, migrations, storage
 from robust_clip.runs.access import ANYONE, Access
 from robust_clip.training.progress import Arrays
+
+if TYPE_CHECKING:
+    import orbax.checkpoint as ocp
 
 _KEPT = 2
 _MANIFEST = "progress.json"
@@ -38,31 +40,26 @@ _LARGE = "large"
 _log = logging.getLogger(__name__)
 
 
-def save(
-    folder: storage.Folder,
-    step: int,
-    arrays: Arrays,
-    progress: dict[str, Any],
-    access: Access = ANYONE,
-) -> None:
+class Checkpoint(NamedTuple):
+    """All that a run needs to go on. `progress` has the fields of the loop's `Progress`."""
+
+    arrays: Arrays
+    progress: dict[str, Any]
+
+
+class _Damaged(Exception):
+    """A checkpoint cannot be read, or is not what was saved."""
+
+
+def save(folder: storage.Folder, checkpoint: Checkpoint, access: Access = ANYONE) -> None:
     """Writes a checkpoint whole, and only then drops all but the newest two."""
+    step = checkpoint.progress["step"]
     remote, target = storage.is_remote(folder), folder / str(step)
     with storage.writing(target):
         storage.make_folder(folder)
         staging = pathlib.Path(tempfile.mkdtemp(prefix=".partial", dir=None if remote else folder))
         try:
-            large = [name for name, array in arrays.items() if _is_kept_apart(name, array)]
-            try:
-                rest = {name: array for name, array in arrays.items() if name not in large}
-                _checkpointer().save(staging / "step" / "state", rest)
-            except ValueError as error:  # TensorStore reports a full disk this way.
-                code = re.search(r"os_error_code='(\d+)'", str(error))
-                raise OSError(os.strerror(int(code[1])) if code else str(error)) from error
-            manifest = {"progress": progress, "sha256": _digest(arrays, progress)}
-            for index, name in enumerate(large):
-                _save_npy(staging / "step" / _LARGE / f"{index}.npy", arrays[name])
-            manifest |= {_LARGE: large} if large else {}
-            storage.write_json(staging / "step" / _MANIFEST, manifest)
+            _write(staging / "step", checkpoint)
             _remove(target)
             if remote:
                 _copy(staging / "step", target)
@@ -78,22 +75,15 @@ def save(
                 _remove(path)
 
 
-def restore(folder: storage.Folder) -> tuple[Arrays, dict[str, Any]] | None:
-    """The newest sound checkpoint and its progress, or None if none was ever saved."""
-    steps = _steps(folder)
-    for step in steps:
+def restore(folder: storage.Folder) -> Checkpoint | None:
+    """The newest sound checkpoint, or None if none was ever saved."""
+    paths = [folder / str(step) for step in _steps(folder)]
+    for path in paths:
         try:
-            return _read(folder / str(step))
-        except InputError as error:
-            if "Upgrade" in str(error):
-                raise
-            problem = str(error)
-        except Exception as error:  # Damage surfaces from Orbax as many types.
-            problem = str(error).strip().split("\n")[0][:120] or type(error).__name__
-        _log.warning(
-            "Warning: skipping the damaged checkpoint %s (%s).", folder / str(step), problem
-        )
-    if steps:
+            return _read(path)
+        except _Damaged as damage:
+            _log.warning("Warning: skipping the damaged checkpoint %s (%s).", path, damage)
+    if paths:
         raise InputError(f"Every checkpoint in {folder} is damaged. Delete it to start again.")
     return None
 
@@ -101,26 +91,52 @@ def restore(folder: storage.Folder) -> tuple[Arrays, dict[str, Any]] | None:
 def is_sound(path: storage.Folder, read: bool) -> bool:
     """Whether one checkpoint is there; and if `read`, whether it is what was saved."""
     try:
-        return bool(_read(path) if read else storage.read_json(path / _MANIFEST))
-    except Exception:  # Damage surfaces from Orbax as many types.
+        return bool(_read(path) if read else formats.read_json(path / _MANIFEST))
+    except (_Damaged, InputError, OSError):
         return False
 
 
-def _read(path: storage.Folder) -> tuple[Arrays, dict[str, Any]]:
-    with contextlib.ExitStack() as stack:
-        if storage.is_remote(path):
-            local = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            _copy(path, local)
-            path = local
-        manifest = storage.read_json(path / _MANIFEST)
-        if manifest is None:
-            raise ValueError(f"it has no {_MANIFEST}")
-        arrays = {k: np.asarray(v) for k, v in _checkpointer().restore(path / "state").items()}
-        for index, name in enumerate(manifest.get(_LARGE, ())):
-            arrays[name] = np.load(path / _LARGE / f"{index}.npy", mmap_mode="r")
-    if _digest(arrays, manifest["progress"]) != manifest["sha256"]:
-        raise ValueError("its checksum is wrong")
-    return arrays, manifest["progress"]
+def _write(path: pathlib.Path, checkpoint: Checkpoint) -> None:
+    arrays = checkpoint.arrays
+    large = [name for name, array in arrays.items() if _is_kept_apart(name, array)]
+    try:
+        rest = {name: array for name, array in arrays.items() if name not in large}
+        _checkpointer().save(path / "state", rest)
+    except ValueError as error:
+        # TensorStore raises this for a full disk, in a long text that ends with the system's code.
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        raise OSError(os.strerror(int(code[1])) if code else str(error)) from error
+    for index, name in enumerate(large):
+        _save_npy(path / _LARGE / f"{index}.npy", arrays[name])
+    manifest = {"progress": checkpoint.progress, "sha256": _digest(checkpoint), _LARGE: large}
+    formats.write_json(path / _MANIFEST, manifest)
+
+
+def _read(path: storage.Folder) -> Checkpoint:
+    try:
+        if not storage.is_remote(path):
+            return _read_from_disk(path)
+        with tempfile.TemporaryDirectory() as local:
+            _copy(path, pathlib.Path(local))
+            return _read_from_disk(pathlib.Path(local))
+    except (_Damaged, formats.NewerFormat):
+        raise
+    except Exception as error:  # Damage surfaces from Orbax as many types.
+        summary = str(error) if isinstance(error, InputError) else str(error).strip()[:120]
+        raise _Damaged(summary.partition("\n")[0] or type(error).__name__) from error
+
+
+def _read_from_disk(path: pathlib.Path) -> Checkpoint:
+    manifest = migrations.read(path / _MANIFEST)
+    if manifest is None:
+        raise _Damaged(f"it has no {_MANIFEST}")
+    arrays = {k: np.asarray(v) for k, v in _checkpointer().restore(path / "state").items()}
+    for index, name in enumerate(manifest[_LARGE]):
+        arrays[name] = np.load(path / _LARGE / f"{index}.npy", mmap_mode="r")
+    checkpoint = Checkpoint(arrays, manifest["progress"])
+    if _digest(checkpoint) != manifest["sha256"]:
+        raise _Damaged("its checksum is wrong")
+    return checkpoint
 
 
 def _is_kept_apart(name: str, array: np.ndarray) -> bool:
@@ -135,7 +151,7 @@ def _save_npy(path: pathlib.Path, array: np.ndarray) -> None:
         os.fsync(file.fileno())
 
 
-def _checkpointer() -> Any:
+def _checkpointer() -> "ocp.Checkpointer":
     import orbax.checkpoint as ocp  # noqa: PLC0415 - half a second that the first step need not wait.
 
     # One process saves alone, so it must not wait for the others at Orbax's barriers.
@@ -145,8 +161,9 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(handler, multiprocessing_options=alone)
 
 
-def _digest(arrays: Arrays, progress: dict[str, Any]) -> str:
-    digest = hashlib.sha256(json.dumps(json.loads(storage.to_json(progress))).encode())
+def _digest(checkpoint: Checkpoint) -> str:
+    arrays, progress = checkpoint
+    digest = hashlib.sha256(json.dumps(json.loads(formats.to_json(progress))).encode())
     for name in sorted(arrays):
         digest.update(name.encode())
         for _, block in blocks.blocks(np.atleast_1d(arrays[name])):

@@ -5,24 +5,13 @@ keeps a ledger of the checksums of what we wrote there.
 """
 
 import hashlib
-import re
 from collections.abc import Collection, Iterable, Mapping
 
 from robust_clip._src.errors import InputError, listing
-from robust_clip.runs import storage
+from robust_clip.runs import formats, migrations, storage
 from robust_clip.runs.access import Access
 
 LEDGER = ".robust_clip_files.json"
-# Format version 1 kept no ledger, so its files are known by their contents.
-_VERSION_1 = {
-    "report.html": rb"<!DOCTYPE html>.*<footer>Written by robust_clip [\d.]+</footer>.{,20}",
-    "report.md": rb"\|[^\n]*\(%\) \| Runs \|\n(\|[^\n]*\|\n)+",
-    "report.csv": rb"[^\n]*_stderr,finished,failed,unfinished\r\n.*",
-    "report.tex": rb"\\begin\{tabular\}\{l+\}\n\\hline\n[^\n]* & Runs \\\\\n.*\\end\{tabular\}\n",
-    "suspects.csv": rb"row,given_label,suggested_label,score,flagged,([^\n]*,)?note\r\n.*",
-    "model.json": rb'\{\n  "format_version": 1,\n  "config": .*',
-    "model.npz": rb"PK\x03\x04.{26}0\.\w+\..*",
-}
 
 
 def check(folder: storage.Folder, names: Iterable[str]) -> None:
@@ -32,7 +21,7 @@ def check(folder: storage.Folder, names: Iterable[str]) -> None:
 
 def changed(folder: storage.Folder, names: Iterable[str]) -> list[str]:
     ledger = _ledger(folder)
-    return [name for name in names if not _may_replace(folder / name, ledger.get(name))]
+    return [name for name in names if not _may_replace(folder / name, ledger.get(name, []))]
 
 
 def refuse(folder: storage.Folder, theirs: list[str]) -> None:
@@ -70,8 +59,8 @@ def write(
         if (folder / name).exists()
     }
     both = {name: old.get(name, []) + new[name] for name in files}
-    storage.write_json(folder / LEDGER, {"files": ledger | both}, access)
-    settled = {LEDGER: storage.versioned({"files": ledger | new})}
+    formats.write_json(folder / LEDGER, {"files": ledger | both}, access)
+    settled = {LEDGER: formats.versioned({"files": ledger | new})}
     storage.write_together(folder, {**(unlisted or {}), **files, **settled}, access, marker)
 
 
@@ -80,17 +69,14 @@ def listed(folder: storage.Folder) -> list[str]:
     return list(_ledger(folder))
 
 
-def _may_replace(path: storage.Folder, checksums: list[str] | None) -> bool:
+def _may_replace(path: storage.Folder, checksums: list[str]) -> bool:
     if not path.is_file():
         return not path.exists()
-    if checksums is not None:
-        return _checksum(path.read_bytes()) in checksums
-    pattern = _VERSION_1.get(path.name)
-    return pattern is not None and bool(re.fullmatch(pattern, path.read_bytes(), re.S))
+    return bool(checksums) and _checksum(path.read_bytes()) in checksums
 
 
 def _ledger(folder: storage.Folder) -> dict[str, list[str]]:
-    return (storage.read_json(folder / LEDGER) or {}).get("files", {})
+    return migrations.ledger(folder / LEDGER)
 
 
 def _checksum(content: str | bytes) -> str:

@@ -1,67 +1,109 @@
-"""The files of a run, as docs/formats.md describes them."""
+"""The files of a workdir, as docs/formats.md describes them. They are read in today's format."""
 
 import contextlib
 import dataclasses
 import json
 import logging
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, Literal, overload
 
 import robust_clip
 from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Caution, log_notes
 from robust_clip._src.settings import as_text
-from robust_clip.runs import checkpoints, ownership, storage, version1, version2, version3
+from robust_clip.runs import checkpoints, formats, locks, migrations, ownership, storage
 from robust_clip.runs.access import ANYONE, Access
+from robust_clip.runs.formats import (
+    FIT_FILES,
+    PARTS,
+    Description,
+    FitDescription,
+    Flags,
+    Result,
+    SweepDescription,
+    TrainDescription,
+    Value,
+    parts_of,  # noqa: F401 # SHIM
+)
 
 EVENTS = "events.out.tfevents.robust_clip"
-PARTS = ".robust_clip_parts"
-FIT_FILES = ("model.json", "model.npz", "suspects.csv", "report.html")
+CHECKPOINTS = "checkpoints"
 # What each command writes. It starts only in a folder that has none of these.
 _WRITES = {
-    "train": ("result.json", "metrics.jsonl", "failure.json", "checkpoints", EVENTS),
+    "train": ("result.json", "metrics.jsonl", "failure.json", CHECKPOINTS, EVENTS),
     "sweep": ("result.json", "metrics.jsonl"),
     "fit": ("result.json", "metrics.jsonl", PARTS, *FIT_FILES),
 }
 # Data may move between machines; its fingerprint says whether it is the same.
 LOCATIONS = (
-    "dataset",
-    "data_dir",
-    "label",
-    "clean_label",
-    "noisy_labels",
-    "init_from",
-    "votes",
-    "decisions",
+    *("dataset", "data_dir", "label", "clean_label"),
+    *("noisy_labels", "init_from", "votes", "decisions"),
 )
+# The flags that may name a file whose contents a fingerprint covers.
+_HASHED = (
+    *("dataset", "noisy_labels", "init_from", "transition"),
+    *("judge", "noise", "votes", "decisions"),
+)
+# Reading a config.json works these out, so they are never written.
+_DERIVED = ("successors", "remarks", "warnings", "parts", "format_version")  # SHIM: the last
 _log = logging.getLogger(__name__)
 
-Record = dict[str, Any]
+Record = dict[str, Any]  # SHIM
 
 
 @dataclasses.dataclass(frozen=True)
 class RunDirectory:
-    """A workdir. `data_access` says who may read the data of the command that is writing to it."""
+    """A workdir.
+
+    Attributes:
+      data_access: Who may read the data of the command that is writing to it.
+      lease: That command's hold on it, if it is in a bucket. Once that is lost, writes are refused.
+    """
 
     path: storage.Folder
     data_access: Access = dataclasses.field(default=ANYONE, compare=False)
+    lease: locks.Lease | None = dataclasses.field(default=None, compare=False)
+
+    def for_data(self, access: Access) -> "RunDirectory":
+        return dataclasses.replace(self, data_access=access)
+
+    def below(self, name: str) -> "RunDirectory":
+        """A folder within, which is as private as this one and is under the same lease."""
+        return RunDirectory(self.path / name, self.access, self.lease)
+
+    @contextlib.contextmanager
+    def locked(
+        self, name: str = locks.LOCK, wait: float = 0, lease_seconds: float = locks.LEASE_SECONDS
+    ) -> Iterator["RunDirectory"]:
+        """Holds the folder, as `locks.locked` does. Write through the directory that it yields."""
+        self._check_lease()
+        with locks.locked(self.path, name, wait, lease_seconds) as lease:
+            yield dataclasses.replace(self, lease=lease)
 
     @property
     def access(self) -> Access:
         """Who may read what derives from this run. config.json remembers that of its data."""
         return self.data_access | Access.of([self.path / "config.json"])
 
-    def description(self) -> Record | None:
-        stored = storage.read_json(self.path / "config.json")
-        return stored and version3.description(version2.description(version1.description(stored)))
+    # Reading
 
-    def result(self) -> Record | None:
-        return storage.read_json(self.path / "result.json")
+    def description(self) -> Description | None:
+        """config.json, if there is one."""
+        return migrations.description(self.path)
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        """Another of its JSON files, if that exists."""
+        return migrations.read(self.path / name)
+
+    def result(self) -> Result | None:
+        return self.read("result.json")
 
     def failure(self) -> str | None:
-        failure = storage.read_json(self.path / "failure.json")
+        failure = self.read("failure.json")
         return failure["reason"] if failure else None
 
-    def history(self) -> list[Record]:
+    def history(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl: one for each epoch, run or candidate."""
         path = self.path / "metrics.jsonl"
         lines = path.read_bytes().split(b"\n") if path.exists() else []
         try:
@@ -70,54 +112,83 @@ class RunDirectory:
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}.") from error
 
-    def damage(self, tables: Iterable[str] = (), read_checkpoint: bool = False) -> str | None:
-        """What a finished `train` has lost, if anything."""
-        steps, folder = (self.result() or {})["steps"], self.path / "checkpoints"
+    def checkpoint(self, num_classes: int) -> checkpoints.Checkpoint | None:
+        """The newest sound checkpoint, to train on from."""
+        saved = checkpoints.restore(self.path / CHECKPOINTS)
+        if saved is None:
+            return None
+        return saved._replace(arrays=migrations.checkpoint(saved.arrays, num_classes))
+
+    def damage(
+        self, steps: int, tables: Iterable[str] = (), read_checkpoint: bool = False
+    ) -> str | None:
+        """What a `train` that finished after so many steps has lost, if anything."""
         if lost := [name for name in ("metrics.jsonl", *tables) if not (self.path / name).exists()]:
             return f"its {listing(lost)} is missing"
-        with contextlib.suppress(InputError):
-            if self.history()[-1:] and self.history()[-1]["step"] == steps:
-                sound = checkpoints.is_sound(folder / str(steps), read_checkpoint)
-                return None if sound else "its last checkpoint is missing or damaged"
-        return "its metrics.jsonl is damaged"
+        try:
+            history = self.history()
+        except InputError:
+            history = []
+        if not history or history[-1].get("step") != steps:
+            return "its metrics.jsonl is damaged"
+        if not checkpoints.is_sound(self.path / CHECKPOINTS / str(steps), read_checkpoint):
+            return "its last checkpoint is missing or damaged"
+        return None
 
-    def existing(self, command: str) -> Record | None:
+    # Whose folder it is
+
+    @overload
+    def existing(self, command: Literal["train"]) -> TrainDescription | None: ...
+    @overload
+    def existing(self, command: Literal["sweep"]) -> SweepDescription | None: ...
+    @overload
+    def existing(self, command: Literal["fit"]) -> FitDescription | None: ...
+    def existing(self, command: str) -> Description | None:
         """The stored description, if the folder is this command's; None if it is free."""
         stored = self.description()
         if stored is None:
             ownership.refuse(self.path, [n for n in _WRITES[command] if (self.path / n).exists()])
-        elif stored.get("command") != command:
+        elif stored["command"] != command:
             raise InputError(
-                f"{self.path} was written by `{stored.get('command')}`, not `{command}`. Use "
-                "another --workdir."
+                f"{self.path} was written by `{stored['command']}`, not `{command}`. Use another "
+                "--workdir."
             )
         return stored
 
-    def claim(self, description: Record, defaults: Record) -> None:
+    def claim(self, description: TrainDescription | FitDescription, _: object = None) -> None:  # SHIM
         """Starts a run here, or checks that the one here has the same settings and data."""
         stored = self.existing(description["command"])
         if stored is None:
             self.describe(description)
-        elif reason := _difference(stored, description, defaults):
-            raise InputError(
-                f"{self.path} holds a run with {reason}. Repeat its command to resume it, or use "
-                "another --workdir."
-            )
-        self.check_code(description.get("code", {}))
+        else:
+            self.check_same(description["config"], description["data"]["fingerprint"])
+            log_notes([*stored["remarks"], *map(Caution, stored["warnings"])])
         self.restrict(description["command"])
 
-    def restrict(self, command: str) -> None:
-        """Makes what is here already as private as the data now is."""
-        if storage.is_remote(self.path):
+    def check_same(self, config: Flags, fingerprint: str) -> None:
+        """Refuses, by name, settings or data other than those of the run or fit that is here."""
+        stored = self.description()
+        if stored is None or stored["command"] == "sweep":
             return
-        ours = ("config.json", ".lock", ".plan.lock", ownership.LEDGER, *_WRITES[command])
-        for name in (*ours, *ownership.listed(self.path)):
-            if (self.path / name).exists():
-                self.data_access.restrict(self.path / name)
+        before = stored["config"]
+        as_today = before | stored["successors"] if stored["command"] == "train" else before
+        changed = [name for name in config | before if as_today.get(name) != config.get(name)]
+        named = [name for name in changed if name not in LOCATIONS]
+        if not named and stored["data"]["fingerprint"] == fingerprint:
+            return
+        # If only the data differs, a file that has another name is the likeliest cause.
+        named = named or [name for name in changed if name != "data_dir"]
+        flags = [f"--{n}={_shown(before.get(n))} (now {_shown(config.get(n))})" for n in named]
+        reason = ", ".join(flags) or f"other data: the contents of {sources(config)} have changed"
+        raise InputError(
+            f"{self.path} holds a run with {reason}. Repeat its command to resume it, or use "
+            "another --workdir."
+        )
 
-    def check_code(self, code: Record) -> None:
-        """Warns if the user's own code is not what this run began with."""
-        for flag, checksum in (self.description() or {}).get("code", {}).items():
+    def check_code(self, code: Mapping[str, str | None]) -> None:
+        """Warns if the user's own code is not what the run here began with."""
+        stored = self.existing("train")
+        for flag, checksum in stored["code"].items() if stored else ():
             if checksum and code.get(flag) not in (checksum, None):
                 _log.warning(
                     "Warning: the code of --%s has changed since %s began. Its results so far are "
@@ -125,85 +196,92 @@ class RunDirectory:
                     *(flag, self.path),
                 )
 
+    def restrict(self, command: str) -> None:
+        """Makes what is here already as private as the data now is."""
+        if storage.is_remote(self.path):
+            return
+        ours = ("config.json", locks.LOCK, locks.PLAN_LOCK, ownership.LEDGER, *_WRITES[command])
+        for name in (*ours, *ownership.listed(self.path)):
+            if (self.path / name).exists():
+                self.data_access.restrict(self.path / name)
+
+    # Writing
+
     def write(self, name: str, content: str | bytes) -> None:
+        self._check_lease()
         storage.write(self.path / name, content, self.access)
 
-    def describe(self, description: Record) -> None:
+    def write_owned(
+        self,
+        files: Mapping[str, str | bytes],
+        unlisted: Mapping[str, str | bytes] | None = None,
+        marker: str | None = None,
+        copied: Collection[str] = (),
+    ) -> None:
+        """Writes files that a user may have or edit too, as `ownership.write` does."""
+        self._check_lease()
+        ownership.write(self.path, files, self.access, unlisted, marker, copied)
+
+    def describe(self, description: Mapping[str, object]) -> None:
         self.write("config.json", as_config(description))
 
-    def write_history(self, history: list[Record]) -> None:
+    def go_on(self, stored: TrainDescription, step: int) -> None:
+        """Records, before this step is taken, that the run's `successors` take over."""
+        self.describe(migrations.succeeded(stored, step))
+        if now := self.description():
+            log_notes(map(Caution, now["warnings"]))
+
+    def write_history(self, history: Iterable[Mapping[str, object]]) -> None:
         self.write("metrics.jsonl", as_history(history))
 
-    def append(self, history: list[Record]) -> None:
-        """Adds the newest record to metrics.jsonl, which must be on a disk."""
+    def append(self, line: Mapping[str, object]) -> None:
+        """Adds to metrics.jsonl, which must be on a disk."""
         path = self.path / "metrics.jsonl"
         with storage.writing(path), path.open("a", encoding="utf-8") as file:
-            file.write(storage.to_json(history[-1]))
+            file.write(formats.to_json(line))
+
+    def save(self, checkpoint: checkpoints.Checkpoint) -> None:
+        self._check_lease()
+        checkpoints.save(self.path / CHECKPOINTS, checkpoint, self.access)
 
     def fail(self, reason: str) -> None:
-        self.write("failure.json", storage.versioned({"reason": reason}))
+        self.write("failure.json", formats.versioned({"reason": reason}))
 
     def clear_failure(self) -> None:
         if self.failure() is not None:  # Reading it refuses a file that is not ours.
             (self.path / "failure.json").unlink()
 
-    def finish(self, result: Record) -> Record:
+    def finish(self, result: Result) -> None:
         self.result()  # Reading it refuses a file that is not ours.
-        self.write("result.json", storage.versioned(result))
-        return self.result() or {}
+        self.write("result.json", formats.versioned(result))
+
+    def _check_lease(self) -> None:
+        if self.lease:
+            self.lease.check()
 
 
-def as_config(description: Record) -> str:
+def as_config(description: Mapping[str, object]) -> str:
     """The text of config.json."""
-    return storage.versioned({"robust_clip_version": robust_clip.__version__} | description)
+    kept = {key: value for key, value in description.items() if key not in _DERIVED}
+    return formats.versioned({"robust_clip_version": robust_clip.__version__, **kept})
 
 
-def as_history(history: list[Record]) -> str:
+def as_history(history: Iterable[Mapping[str, object]]) -> str:
     """The text of metrics.jsonl."""
-    return "".join(map(storage.to_json, history))
+    return "".join(map(formats.to_json, history))
 
 
-def identity(description: Record) -> str:
-    """Equal for two descriptions exactly when they are of the same run."""
-    settings = description["config"].items()
-    applying = {
-        name: value for name, value in settings if name not in LOCATIONS and value is not None
-    }
-    return json.dumps([applying, description["data"]["fingerprint"]], sort_keys=True)
+def identity(config: Flags, fingerprint: str) -> str:
+    """Equal for two runs exactly when they are the same run."""
+    applying = {k: v for k, v in config.items() if k not in LOCATIONS and v is not None}
+    return json.dumps([applying, fingerprint], sort_keys=True)
 
 
-def _difference(stored: Record, description: Record, defaults: Record) -> str | None:
-    """How a stored run differs from this one, by name, or None if it is the same run."""
-    # A setting added since the run was stored had its default then.
-    before, settings = defaults | stored["config"], description["config"]
-    same_data = stored["data"]["fingerprint"] == description["data"]["fingerprint"]
-    changed = [name for name, value in settings.items() if before.get(name) != value]
-    names = [name for name in changed if name not in LOCATIONS]
-    if not names and same_data:
-        return None
-    if not names:
-        names = [name for name in changed if name != "data_dir"]
-
-    def show(value: Any) -> str:
-        return "unset" if value is None else as_text(value)
-
-    flags = [f"--{name}={show(before.get(name))} (now {show(settings[name])})" for name in names]
-    return ", ".join(flags) or f"other data: the contents of {sources(settings)} have changed"
+def sources(config: Flags) -> str:
+    """The files that a fingerprint covers, for a message."""
+    named = [str(config[flag]) for flag in _HASHED if config.get(flag)]
+    return " or ".join(name for name in named if name not in ("symmetric", "pair", "instance"))
 
 
-def sources(settings: Record) -> str:
-    """The files that a fingerprint covers."""
-    files = [
-        settings.get(name)
-        for name in (
-            "dataset",
-            "noisy_labels",
-            "init_from",
-            "transition",
-            "judge",
-            "noise",
-            "votes",
-            "decisions",
-        )
-    ]
-    return " or ".join(f for f in files if f and f not in ("symmetric", "pair", "instance"))
+def _shown(value: Value) -> str:
+    return "unset" if value is None else as_text(value)

@@ -1,32 +1,23 @@
-"""Folders on a disk or in a bucket: whole-file writes, versioned JSON, and one writer at a time."""
+"""Folders on a disk or in a bucket, and writes that leave a file either old or new, never half."""
 
 import contextlib
-import functools
-import json
-import math
 import os
 import pathlib
 import re
 import shutil
-import threading
-import time
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, cast
 
 import filelock
 
 from robust_clip._src.errors import InputError, RunError
-from robust_clip.runs import staging
 from robust_clip.runs.access import ANYONE, Access
-
-FORMAT_VERSION = 4
-LEASE_SECONDS = 60.0
 
 # A pathlib.Path, or for a URL a upath.UPath, which has the same methods.
 Folder = pathlib.Path
-# The buckets' folders whose lease lapsed, and went to another command, while this one held it.
-_taken_over: set[str] = set()
+# The name of a folder in which files are being made, and that of its maker's lock within.
+_PARTIAL, _HELD = re.compile(r"\.[0-9a-f]{32}\.partial"), ".held"
 
 
 def as_folder(location: str | os.PathLike[str]) -> Folder:
@@ -35,11 +26,11 @@ def as_folder(location: str | os.PathLike[str]) -> Folder:
     import upath  # noqa: PLC0415 - only buckets need it.
 
     try:
-        folder: Any = upath.UPath(str(location))
+        folder = upath.UPath(str(location))
         folder.fs.invalidate_cache()
     except (ImportError, ValueError) as error:
         raise InputError(f"Cannot open {location}: {error}") from error
-    return folder
+    return cast(Folder, folder)
 
 
 def is_remote(path: Folder) -> bool:
@@ -49,8 +40,6 @@ def is_remote(path: Folder) -> bool:
 @contextlib.contextmanager
 def writing(path: Folder) -> Iterator[None]:
     """Reports a full disk, or any other failure to write, as one message."""
-    if taken := [folder for folder in _taken_over if str(path).startswith(folder)]:
-        raise RunError(f"Another command took over {taken[0]} while it was out of reach.")
     try:
         yield
     except Exception as error:
@@ -135,8 +124,38 @@ def _staging(folder: Folder, directly: bool) -> Iterator[Folder]:
         remove_folder(folder / ".partial")
     else:
         make_folder(folder)
-        with staging.inside(folder) as staged:
+        with staged_in(folder) as staged:
             yield staged
+
+
+@contextlib.contextmanager
+def staged_in(folder: pathlib.Path) -> Iterator[pathlib.Path]:
+    """A private, empty folder on the same disk. It goes afterwards, with all that is left in it."""
+    remove_abandoned(folder)
+    partial = folder / f".{uuid.uuid4().hex}.partial"
+    partial.mkdir(0o700)
+    try:
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(NotImplementedError):  # Some network disks have no locks.
+                stack.enter_context(filelock.FileLock(partial / _HELD))
+            (partial / "files").mkdir()
+            yield partial / "files"
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_abandoned(folder: pathlib.Path) -> None:
+    """Deletes what killed commands left. One that is still writing holds its lock."""
+    for partial in folder.glob(".*.partial"):
+        if not _PARTIAL.fullmatch(partial.name):
+            continue
+        with contextlib.suppress(OSError, NotImplementedError):  # A held lock is a TimeoutError.
+            if partial.is_file():  # A lone file has no lock to hold.
+                partial.unlink()
+            elif (partial / "files").exists():  # Before that, its maker may have no lock yet.
+                with filelock.FileLock(partial / _HELD, timeout=0):
+                    pass
+                shutil.rmtree(partial)
 
 
 def _write_to_disk(path: pathlib.Path, data: bytes, access: Access, mode: int | None) -> None:
@@ -149,138 +168,6 @@ def _write_to_disk(path: pathlib.Path, data: bytes, access: Access, mode: int | 
     access.restrict(path)
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which an undefined number is null."""
-
-    def plain(item: Any) -> Any:
-        if isinstance(item, dict):
-            return {key: plain(inner) for key, inner in item.items()}
-        if isinstance(item, list | tuple):
-            return [plain(inner) for inner in item]
-        return None if isinstance(item, float) and not math.isfinite(item) else item
-
-    return json.dumps(plain(value), indent=indent) + "\n"
-
-
-def versioned(content: dict[str, Any]) -> str:
-    return to_json({"format_version": FORMAT_VERSION, **content}, indent=2)
-
-
-def write_json(path: Folder, content: dict[str, Any], access: Access = ANYONE) -> None:
-    write(path, versioned(content), access)
-
-
-class Stored(dict[str, Any]):
-    """An object in one of our JSON files. A key that it lacks is damage to that file."""
-
-    source = "A stored file"
-
-    def __missing__(self, key: str) -> NoReturn:
-        raise InputError(f"{self.source} is damaged: it has no {key!r}.")
-
-    def __or__(self, other: Any) -> Any:
-        return _stored(self.source, dict(self) | other)
-
-
-def _stored(source: str, content: dict[str, Any]) -> Stored:
-    stored = Stored(content)
-    stored.source = source
-    return stored
-
-
-def read_json(path: Folder) -> dict[str, Any] | None:
-    """One of our JSON files, or None if it does not exist."""
-    try:
-        content = json.loads(path.read_bytes(), object_hook=functools.partial(_stored, str(path)))
-        version = int(content["format_version"])
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged, or was not written by robust-clip.") from error
-    check_version(path, version)
-    return content
-
-
-def check_version(source: object, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{source} has format version {version}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade robust_clip."
-        )
-
-
-@contextlib.contextmanager
-def locked(folder: Folder, name: str = ".lock", wait: float = 0) -> Iterator[None]:
-    """Creates the folder and holds it against other commands. A killed holder releases it."""
-    try:
-        make_folder(folder)
-        with contextlib.suppress(FileNotFoundError):  # Taking a lock empties its file.
-            if not re.fullmatch(b"([0-9a-f]{32})?", (folder / name).read_bytes()):
-                raise InputError(f"{folder / name} is not robust-clip's. Use another --workdir.")
-        lock = (
-            _lease(folder / name, wait)
-            if is_remote(folder)
-            else filelock.FileLock(folder / name, timeout=wait).acquire()
-        )
-    except filelock.Timeout as error:
-        raise _busy(folder) from error
-    except OSError as error:
-        raise InputError(f"Cannot use {folder} as a workdir: {error.strerror or error}.") from error
-    with lock:
-        if not is_remote(folder):
-            staging.remove_abandoned(folder)
-        yield
-
-
-@contextlib.contextmanager
-def _lease(path: Folder, wait: float) -> Iterator[None]:
-    """A bucket has no locks, so the holder keeps rewriting a file; one left still is stale."""
-
-    def holder() -> bytes | None:
-        path.fs.invalidate_cache()  # type: ignore[attr-defined]
-        try:
-            return path.read_bytes()
-        except FileNotFoundError:
-            return None
-
-    # Watching for change needs no agreement between the clocks of two machines.
-    seen, since, give_up = holder(), time.monotonic(), time.monotonic() + wait
-    while seen is not None and time.monotonic() - since < LEASE_SECONDS:
-        time.sleep(LEASE_SECONDS / 30)
-        if (latest := holder()) not in (seen, None) and time.monotonic() > give_up:
-            raise _busy(path.parent)
-        seen, since = latest, since if latest == seen else time.monotonic()
-    ours = uuid.uuid4().hex[:16].encode()
-
-    def claim() -> None:
-        write(path, ours + uuid.uuid4().hex[:16].encode())
-
-    claim()
-    time.sleep(LEASE_SECONDS / 30)  # Of two commands that start together, the later write wins.
-    if not (holder() or b"").startswith(ours):
-        raise _busy(path.parent)
-
-    released, folder = threading.Event(), f"{path.parent}/"
-
-    def renew() -> None:
-        while not released.wait(LEASE_SECONDS / 6):
-            with contextlib.suppress(RunError), writing(path):  # An outage may pass.
-                if not (holder() or b"").startswith(ours):
-                    _taken_over.add(folder)
-                claim()
-
-    renewer = threading.Thread(target=renew, daemon=True)
-    renewer.start()
-    try:
-        yield
-    finally:
-        released.set()
-        renewer.join()
-        with contextlib.suppress(RunError), writing(path):  # Left behind, it lapses.
-            path.unlink(missing_ok=True)
-        _taken_over.discard(folder)
-
-
 def explain(error: Exception) -> str | None:
     """A plain message, if the error is a bucket's."""
     if type(error).__module__.partition(".")[0] in ("gcsfs", "aiohttp", "google"):
@@ -288,5 +175,7 @@ def explain(error: Exception) -> str | None:
     return None
 
 
-def _busy(folder: Folder) -> InputError:
-    return InputError(f"Another command is writing to {folder}. Wait, or use another --workdir.")
+def __getattr__(name: str) -> Any:  # SHIM
+    from robust_clip.runs import formats, locks  # noqa: PLC0415
+
+    return locks.locked if name == "locked" else getattr(formats, name)

@@ -1,5 +1,6 @@
 """Settings are chosen on held-out noisy labels, for each method, noise and seed."""
 
+import dataclasses
 import json
 import types
 
@@ -136,5 +137,6 @@ def test_seeds_that_were_tuned_under_an_earlier_rule_are_not_pooled_with_new_one
         for seed, rule in enumerate(["by_class", "budget"])
         for rate in (0.1, 0.2)
     ]
+    entries[:2] = [dataclasses.replace(old, retired=["tau_rule"]) for old in entries[:2]]
     groups = summary.groups(tuning.select(entries).entries)
     assert [len(group.entries) for group in groups] == [1, 1]

@@ -168,7 +168,7 @@ def test_changed_flags_or_data_are_refused_by_name_but_data_may_move(train, blob
         ("metrics.jsonl", "mine", "did not write"),
         ("config.json", '{"mine": 1}', "not written by robust-clip"),
         ("config.json", '{"format_version": 99}', "Upgrade"),
-        ("config.json", '{"format_version": 1, "command": "fit"}', "written by `fit`"),
+        ("config.json", '{"format_version": 4, "command": "sweep", "runs": {}}', "by `sweep`"),
     ],
 )
 def test_other_files_are_never_overwritten(train, tmp_path, name, text, message):
