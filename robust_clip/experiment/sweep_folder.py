@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from robust_clip._src.errors import InputError
+from robust_clip._src.fields import as_text
 from robust_clip._src.notes import log_notes
-from robust_clip._src.settings import as_text
 from robust_clip.experiment.task import READING
 from robust_clip.reports import summary, tuning
 from robust_clip.runs import locks

@@ -11,8 +11,8 @@ from typing import cast
 import jax
 
 from robust_clip._src.errors import InputError, RunError
+from robust_clip._src.fields import as_text
 from robust_clip._src.notes import Caution, cautions, log_notes
-from robust_clip._src.settings import as_text
 from robust_clip.data.features import damage
 from robust_clip.experiment import example_tables, fine_tuning
 from robust_clip.experiment.config import Config
@@ -23,9 +23,10 @@ from robust_clip.runs.formats import Result, TrainData, TrainDescription
 from robust_clip.runs.locks import LEASE_SECONDS
 from robust_clip.runs.recorder import CHECKPOINT_SECONDS, Recorder, Spacing
 from robust_clip.runs.run_directory import RunDirectory, identity
-from robust_clip.training import best_epoch, cluster, evaluation, loop
+from robust_clip.training import cluster, loop
 from robust_clip.training.job import Job
-from robust_clip.training.progress import Arrays, Progress, StepBar, flatten
+from robust_clip.training.loop import Progress, StepBar
+from robust_clip.training.named_arrays import Arrays, flatten
 
 _log = logging.getLogger(__name__)
 
@@ -136,7 +137,7 @@ def _with_slow_parts_done(task: Task, job: Job) -> Job:
             *(100 * found["judge_agreement"], 100 * found["judge_noise_rate"]),
         )
         if not task.judged.finds_noise:  # Hard labels take less work, and round as usual.
-            job = dataclasses.replace(job, data=dataclasses.replace(job.data, targets=None))
+            job = dataclasses.replace(job, data=dataclasses.replace(job.data, soft_labels=None))
     return fine_tuning.with_frozen_done(job)
 
 
@@ -168,7 +169,7 @@ def _overview(task: Task) -> str:
 
 def _resume(directory: RunDirectory | None, job: Job) -> tuple[Arrays, Progress]:
     """Where to go on from. Only the writer has the arrays, and the loop hands them out."""
-    saved = directory.checkpoint(job.data.num_classes) if directory else None
+    saved = directory.checkpoint(job.target.num_classes) if directory else None
     progress = Progress(**cluster.share(saved.progress if saved else {}))
     if directory:
         directory.clear_failure()
@@ -208,6 +209,7 @@ def _result(task: Task, job: Job, trained: loop.Trained) -> Result:
     """The last epoch's evaluations, and what is measured only once."""
     progress = trained.progress
     assert trained.test_predictions is not None  # A task always has a test split.
+    by_class = job.target.by_class(trained.test_predictions, task.test.labels, task.dataset.classes)
     of_an_epoch = ("epoch", "step", "learning_rate", "clipped_fraction")
     result: Result = {
         name: value
@@ -219,8 +221,9 @@ def _result(task: Task, job: Job, trained: loop.Trained) -> Result:
         "realized_noise_rate": float(task.corrupted.mean()) if task.knows_truth else None,
         "calibrated_to": "given labels" if "logit_scale" in result else None,
         "train_seconds": progress.seconds,
-        **best_epoch.select(progress.history, job.objective.metric),
-        **evaluation.by_class(trained.test_predictions, task.test.labels, task.dataset.classes),
+        **loop.best_epoch_metrics(progress.history, job.target.metric),
+        "test_recall": by_class.recall,
+        "warnings": by_class.warnings,
     }
     if task.judged:
         result |= task.judged.measures(task.truth(task.train) if task.knows_truth else None)

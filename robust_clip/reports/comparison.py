@@ -9,7 +9,7 @@ import numpy as np
 from robust_clip.reports import naming, significance, summary
 from robust_clip.reports.exports import Bold
 from robust_clip.reports.summary import Entry, Group
-from robust_clip.training.objectives import OBJECTIVES
+from robust_clip.targets import TARGETS
 
 CAPTION = (
     "Each cell is the mean over seeds ± half the width of its 95% confidence interval (Student's "
@@ -51,7 +51,7 @@ def comparisons(
         if len(methods) < 2:
             continue
         first = groups[next(iter(next(iter(columns.values())).values()))].entries[0]
-        metric = "test_" + OBJECTIVES[first.config["objective"]].metric
+        metric = "test_" + TARGETS[first.config["objective"]].metric
         table = [["Method", "Wrong labels (%)", *(names.get(m, m) for m in methods)]]
         p_values: dict[int, float] = {}
         corrected: dict[int, float] = {}

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from robust_clip._src.errors import InputError, listing, suggestion
-from robust_clip._src.settings import as_text
+from robust_clip._src.fields import as_text
 from robust_clip.reports.summary import DATA_FLAGS, NOISE_FLAGS, TUNED, Group
 
 # A choice that is not listed here goes by its own name, with a capital.

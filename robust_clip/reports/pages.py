@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 from PIL import Image
 
-import robust_clip
+from robust_clip._src.version import __version__
 
 # Okabe and Ito's palette, which most colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888")
@@ -59,7 +59,7 @@ def render(
     environment.filters["count"] = lambda value: f"{round(value):,}"
     code = script and (importlib.resources.files(package) / "templates" / script).read_text()
     digest = base64.b64encode(hashlib.sha256((code or "").encode()).digest()).decode()
-    values |= {"script": code, "script_hash": digest, "version": robust_clip.__version__}
+    values |= {"script": code, "script_hash": digest, "version": __version__}
     return environment.get_template(template).render(**values)
 
 

@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from robust_clip._src.settings import as_text
+from robust_clip._src.fields import as_text
 from robust_clip.reports import naming, summary
 from robust_clip.reports.summary import DATA_FLAGS, NOISE_FLAGS, TUNED, Entry, Group
-from robust_clip.training.objectives import OBJECTIVES
+from robust_clip.targets import TARGETS
 
 _MOST_LINES = 24
 _MOST_PANELS = 16
@@ -47,7 +47,7 @@ def figures(runs: Sequence[Entry], names: Mapping[str, str]) -> Iterator[tuple[s
     """A heading, a caption and a figure for each plot that has something to show."""
     groups = summary.groups(runs)
     objectives = {run.config["objective"] for run in runs}
-    metric = "test_" + OBJECTIVES[objectives.pop() if len(objectives) == 1 else "accuracy"].metric
+    metric = "test_" + TARGETS[objectives.pop() if len(objectives) == 1 else "accuracy"].metric
     name = summary.METRICS[metric]
     if "noise_rate" in groups[0].settings and any(group.values(metric) for group in groups):
         figure, note = _draw(groups, names, _against_noise, metric, f"{name} (%)", "noise_rate")

@@ -9,11 +9,12 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from robust_clip._src.errors import InputError
-from robust_clip._src.settings import as_text
+from robust_clip._src.fields import as_text
 from robust_clip.models.pretrained.fine_tuned import PREFIX
 from robust_clip.runs import migrations, storage
-from robust_clip.runs.formats import Flags, Hashes, Metrics, PlannedRun, Result, Value
+from robust_clip.runs.formats import Flags, Hashes, PlannedRun, Result, Value
 from robust_clip.runs.run_directory import RunDirectory
+from robust_clip.training.loop import Metrics
 
 # These make the problem. Every other setting is a part of the method that is tried on it.
 DATA_FLAGS = (

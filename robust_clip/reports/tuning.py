@@ -4,11 +4,11 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
+from robust_clip._src.fields import as_text
 from robust_clip._src.notes import Caution
-from robust_clip._src.settings import as_text
 from robust_clip.reports import comparison, naming, summary
 from robust_clip.reports.summary import TUNED, Entry, Group
-from robust_clip.training.objectives import OBJECTIVES
+from robust_clip.targets import TARGETS
 
 CAPTION = (
     "For each method, noise and seed, the run kept is the one whose last step did best on the "
@@ -141,7 +141,7 @@ def _score(entry: Entry) -> float:
     """A run that has not finished is kept only if none has, so that its row says so."""
     if entry.status != "finished":
         return -math.inf
-    score = entry.result.get(f"validation_{OBJECTIVES[entry.config['objective']].metric}")
+    score = entry.result.get(f"validation_{TARGETS[entry.config['objective']].metric}")
     return -1.0 if score is None else score
 
 

@@ -28,7 +28,7 @@ from robust_clip._src import blocks
 from robust_clip._src.errors import InputError
 from robust_clip.runs import formats, migrations, storage
 from robust_clip.runs.access import ANYONE, Access
-from robust_clip.training.progress import Arrays
+from robust_clip.training.named_arrays import Arrays
 
 if TYPE_CHECKING:
     import orbax.checkpoint as ocp

@@ -21,8 +21,6 @@ FIT_FILES = ("model.json", "model.npz", "suspects.csv", "report.html")
 Value = str | int | float | bool | Sequence["Value"] | None
 # Settings, by the names of their flags. One that does not apply is None, or absent.
 Flags = dict[str, Value]
-# A line of a run's metrics.jsonl.
-Metrics = dict[str, float | None]
 # result.json, whose keys depend on the method, the weights kept and the kind of label.
 Result = dict[str, Any]
 

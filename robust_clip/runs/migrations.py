@@ -29,7 +29,7 @@ from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Caution, Note
 from robust_clip.runs import formats, storage
 from robust_clip.runs.formats import Description, Hashes, PlannedRun, Source
-from robust_clip.training.progress import Arrays, flatten
+from robust_clip.training.named_arrays import Arrays, flatten
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -303,7 +303,8 @@ def ledger(path: storage.Folder) -> dict[str, list[str]]:
 def suspects(table: "pd.DataFrame") -> "pd.DataFrame":
     """suspects.csv. That of a `train` used to have no columns `flagged` and `note`."""
     if "flagged" not in table:
-        table.insert(4, "flagged", (table.score > 0.5) & (table.suggested_label != table.given_label))
+        disputed = table.suggested_label != table.given_label
+        table.insert(4, "flagged", disputed & (table.score > 0.5))
         table.insert(5, "note", np.nan)
     return table
 

@@ -15,11 +15,11 @@ import jax
 from robust_clip._src import blocks
 from robust_clip.runs import storage
 from robust_clip.runs.checkpoints import Checkpoint
-from robust_clip.runs.formats import Metrics
 from robust_clip.runs.run_directory import EVENTS, RunDirectory
 from robust_clip.training import devices, signals
-from robust_clip.training.program import TrainState
-from robust_clip.training.progress import Arrays, Observer, Progress, flatten
+from robust_clip.training.loop import Metrics, Observer, Progress
+from robust_clip.training.named_arrays import Arrays, flatten
+from robust_clip.training.step import TrainState
 
 CHECKPOINT_SECONDS = 600.0
 
@@ -98,7 +98,9 @@ class Recorder(Observer):
                 self._cost = _write(self._directory, Checkpoint(arrays, snapshot))
             else:
                 arrays = flatten(devices.fetch(state)) | selected
-                self._pending = self._pool.submit(_write, self._directory, Checkpoint(arrays, snapshot))
+                self._pending = self._pool.submit(
+                    _write, self._directory, Checkpoint(arrays, snapshot)
+                )
         self._saved_at = time.monotonic()
 
     def _gap(self, state: TrainState) -> float:

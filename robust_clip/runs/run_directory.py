@@ -7,10 +7,10 @@ import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Literal, overload
 
-import robust_clip
 from robust_clip._src.errors import InputError, listing
+from robust_clip._src.fields import as_text
 from robust_clip._src.notes import Caution, log_notes
-from robust_clip._src.settings import as_text
+from robust_clip._src.version import __version__
 from robust_clip.runs import checkpoints, formats, locks, migrations, ownership, storage
 from robust_clip.runs.access import ANYONE, Access
 from robust_clip.runs.formats import (
@@ -155,7 +155,9 @@ class RunDirectory:
             )
         return stored
 
-    def claim(self, description: TrainDescription | FitDescription, _: object = None) -> None:  # SHIM
+    def claim(
+        self, description: TrainDescription | FitDescription, _: object = None
+    ) -> None:  # SHIM
         """Starts a run here, or checks that the one here has the same settings and data."""
         stored = self.existing(description["command"])
         if stored is None:
@@ -263,7 +265,7 @@ class RunDirectory:
 def as_config(description: Mapping[str, object]) -> str:
     """The text of config.json."""
     kept = {key: value for key, value in description.items() if key not in _DERIVED}
-    return formats.versioned({"robust_clip_version": robust_clip.__version__, **kept})
+    return formats.versioned({"robust_clip_version": __version__, **kept})
 
 
 def as_history(history: Iterable[Mapping[str, object]]) -> str:

@@ -12,12 +12,14 @@ import robust_clip as rc
 from robust_clip._src.errors import RunError
 from robust_clip.data.datasets import download
 from robust_clip.runs import storage
+from robust_clip.runs.checkpoints import Checkpoint
+from robust_clip.runs.locks import TakenOver
+from robust_clip.runs.run_directory import RunDirectory
 from tests.bucket import Bucket
 
 
 @pytest.fixture
 def bucket(monkeypatch):
-    monkeypatch.setattr(storage, "LEASE_SECONDS", 0.6)
     with Bucket() as server:
         # With any other token, gcsfs would look for credentials on the network.
         options = {"token": "anon", "endpoint_url": f"http://127.0.0.1:{server.server_port}"}
@@ -72,16 +74,24 @@ def test_the_lease_outlives_an_outage_and_yields_if_it_was_taken(bucket):
             assert time.monotonic() < deadline
             time.sleep(0.01)
 
-    with storage.locked(folder):
+    with RunDirectory(folder).locked(lease_seconds=0.6) as held:
         bucket.down = True
         with pytest.raises(RunError, match=r"Could not write.*intact"):
-            storage.write(folder / "a", "a")
+            held.write("a", "a")
         time.sleep(0.3)
         before, bucket.down = len(bucket.writes["run/.lock"]), False
         wait_for(lambda: len(bucket.writes["run/.lock"]) > before)
-        wait_for(lambda: bucket.objects.update({"run/.lock": b"f" * 32}) or storage._taken_over)
-        with pytest.raises(RunError, match="took over"):
-            storage.write(folder / "a", "a")
+        wait_for(
+            lambda: bucket.objects.update({"run/.lock": b"f" * 32}) or held.lease.lost.is_set()
+        )
+        for write in (
+            lambda: held.write("a", "a"),
+            lambda: held.below("parts").write("a", "a"),
+            lambda: held.write_owned({"a": "a"}),
+            lambda: held.save(Checkpoint({}, {"step": 1})),
+        ):
+            with pytest.raises(TakenOver, match="took over"):
+                write()
     assert bucket.objects == {"run/.lock": b"f" * 32}
 
 

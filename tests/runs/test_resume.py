@@ -1,3 +1,4 @@
+import functools
 import gc
 import resource
 import shutil
@@ -8,8 +9,12 @@ import numpy as np
 import pytest
 
 from robust_clip._src.errors import InputError, RunError, Stopped
+from robust_clip.experiment import task
+from robust_clip.experiment import train as training
+from robust_clip.experiment.config import Config
 from robust_clip.runs import recorder, storage
 from robust_clip.runs.run_directory import RunDirectory
+from robust_clip.training import loop
 
 FLAGS = {
     "hidden": 8,
@@ -141,11 +146,19 @@ def test_a_damaged_entry_of_the_compilation_cache_is_replaced(python, blobs, tmp
     assert "cache" not in run("second").replace(str(tmp_path), "") and largest.stat().st_size > 50
 
 
-def test_saves_are_spaced_by_what_they_cost(train, monkeypatch, tmp_path):
-    monkeypatch.setattr(recorder, "_SHORTEST_GAP_SECONDS", 0)
-    monkeypatch.setattr(recorder, "_MOST_BYTES_A_SECOND", 1)
-    train(checkpoint_seconds=600)
-    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["24"]
+@pytest.mark.parametrize(("bytes_a_second", "first"), [(1, 24), (2**40, 8)])
+def test_saves_are_spaced_by_what_they_cost(blobs, tmp_path, bytes_a_second, first):
+    saved = []
+
+    class Watched(RunDirectory):
+        def save(self, checkpoint):
+            saved.append(checkpoint.progress["step"])
+
+    job = task.prepare(Config(dataset=blobs(), **FLAGS)).job
+    spacing = recorder.Spacing(shortest=0, bytes_a_second=bytes_a_second)
+    with recorder.Recorder(Watched(tmp_path), spacing, loop.Progress(), loop.Observer()) as saver:
+        loop.train(job, saver)
+    assert (saved[0], saved[-1]) == (first, 24)
 
 
 def test_changed_flags_or_data_are_refused_by_name_but_data_may_move(train, blobs, tmp_path):
@@ -179,14 +192,16 @@ def test_other_files_are_never_overwritten(train, tmp_path, name, text, message)
 
 
 @pytest.fixture
-def bucket(monkeypatch):
+def bucket():
     """fsspec's in-memory object store, which takes the same path through the code as gs://."""
-    monkeypatch.setattr(storage, "LEASE_SECONDS", 0.6)
     yield "memory://bucket/run"
     fsspec.filesystem("memory").store.clear()
 
 
-def test_a_run_in_a_bucket_resumes_after_its_holder_has_died(train, assert_unbroken, bucket):
+def test_a_run_in_a_bucket_resumes_after_its_holder_has_died(
+    train, assert_unbroken, bucket, monkeypatch
+):
+    monkeypatch.setattr(training, "train", functools.partial(training.train, lease_seconds=0.6))
     train(bucket, stop_after=8)
     storage.write(storage.as_folder(bucket) / ".lock", "dead" * 8)
     assert "Resuming from step 12" in train(bucket)
@@ -199,8 +214,22 @@ def test_a_run_in_a_bucket_resumes_after_its_holder_has_died(train, assert_unbro
 
 def test_two_commands_cannot_write_one_workdir(train, bucket, tmp_path):
     for workdir in (tmp_path, bucket):
-        with storage.locked(storage.as_folder(workdir)), pytest.raises(InputError, match="Another"):
+        held = RunDirectory(storage.as_folder(workdir)).locked(lease_seconds=0.6)
+        with held, pytest.raises(InputError, match="Another"):
             train(workdir)
+
+
+def test_a_checkpoint_of_a_later_release_is_not_taken_for_damage(train, tmp_path):
+    train(stop_after=8)
+    (tmp_path / "run/checkpoints/12/progress.json").write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="Upgrade robust_clip"):
+        train()
+
+
+def test_damage_is_skipped_whatever_the_workdir_is_called(train, tmp_path):
+    train(tmp_path / "Upgrade", stop_after=8)
+    (tmp_path / "Upgrade/checkpoints/12/progress.json").write_text("{")
+    assert "Resuming from step 8" in train(tmp_path / "Upgrade")
 
 
 def test_tensorboard_reads_each_epoch_once(train, tmp_path):
