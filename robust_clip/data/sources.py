@@ -10,12 +10,13 @@ from typing import Any
 
 from robust_clip._src.errors import InputError, suggestion
 from robust_clip._src.notes import Note
-from robust_clip.data import memory, no_label
+from robust_clip.data import no_label
 from robust_clip.data.dataset import Dataset
-from robust_clip.data.datasets import arrays, canonical
+from robust_clip.data.datasets import arrays, canonical, memory
 from robust_clip.data.datasets.download import is_url
 from robust_clip.data.hints import NO_HINTS, Hints
 from robust_clip.data.names import is_hidden
+from robust_clip.data.pictures.files import Pictures, list_images
 
 NAMES = ("digits", *canonical.SOURCES)
 PHOTO_SETS = ("animal10n", "clothing1m", "webvision", "webvision50")
@@ -122,9 +123,7 @@ def read_examples(
         notes += [*stored.notes, f"Predicting for {name}."]
         return x
     if kind == "images":
-        from robust_clip.data.datasets import images
-
-        return images.Pictures(path, images.list_images(path, notes))
+        return Pictures(path, list_images(path, notes))
     from robust_clip.data.tables import table_files
 
     unnamed = encoding.get("unnamed")
@@ -148,7 +147,7 @@ def _is_listed(source: str, data_dir: str | None) -> bool:
 
 def _read_listed(source: str, data_dir: str | None, label: str | None, hints: Hints) -> Dataset:
     from robust_clip.data.datasets import lists, photo_sets
-    from robust_clip.data.features import damage
+    from robust_clip.data.pictures import damage
 
     if source.startswith(LIST):
         dataset = lists.read(source.removeprefix(LIST), data_dir, label, hints)

@@ -11,9 +11,10 @@ from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, Note, about
 from robust_clip.data import labels, no_label, sources
 from robust_clip.data.dataset import Dataset, Split
-from robust_clip.data.datasets import arrays, images
+from robust_clip.data.datasets import arrays
 from robust_clip.data.hints import Hints
 from robust_clip.data.names import MISSING, fold, tidy
+from robust_clip.data.pictures.files import Pictures, list_images
 from robust_clip.data.tables import table_files
 from robust_clip.data.tables.table import Table, as_texts
 
@@ -91,7 +92,7 @@ def _items(path: pathlib.Path, label: str | None, replaced: bool, hints: Hints) 
     """None if `label` is one name with a colon in it, and no votes have `replaced` it."""
     kind, names, notes = sources.kind_of(path), label.split(":") if label else [], list[Note]()
     if kind == "images":
-        pictures = images.Pictures(path, images.list_images(path, notes))
+        pictures = Pictures(path, list_images(path, notes))
         return _Items(pictures, {"kind": kind}, notes, pictures.ids) if replaced else None
     if kind == "arrays":
         held = arrays.Arrays(path)

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 from robust_clip._src.errors import InputError
-from robust_clip.data.features.crops import Crop
+from robust_clip.data.pictures.crops import Crop
 from robust_clip.experiment import fine_tuning
 from robust_clip.experiment.trained import Run
 from robust_clip.models.model import Committee

@@ -18,10 +18,10 @@ from numpy.lib import recfunctions
 
 from robust_clip._src.errors import listing
 from robust_clip.data.dataset import Dataset, Rows, Split
-from robust_clip.data.datasets.images import Pictures
-from robust_clip.data.features.crops import Crop, CroppedRows
 from robust_clip.data.features.preprocessing import Preprocessing
 from robust_clip.data.hints import Hints
+from robust_clip.data.pictures.crops import Crop, CroppedRows
+from robust_clip.data.pictures.files import Pictures
 
 if TYPE_CHECKING:
     from robust_clip.data.tables.table import Table

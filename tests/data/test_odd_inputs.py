@@ -12,9 +12,9 @@ from PIL import Image, ImageOps
 
 from robust_clip._src.errors import InputError
 from robust_clip.data import sources
-from robust_clip.data.datasets.pixels import upright
 from robust_clip.data.features import ngrams, pipeline, tokens
 from robust_clip.data.hints import Hints
+from robust_clip.data.pictures.pixels import upright
 from tests import tiny_models
 
 X = np.arange(48.0).reshape(24, 2)

@@ -15,8 +15,8 @@ from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Note
 from robust_clip.data import labels as label_texts
 from robust_clip.data.dataset import Dataset, Split
-from robust_clip.data.datasets.images import EXTENSIONS, IMAGE_NAME, Listed
 from robust_clip.data.hints import Hints
+from robust_clip.data.pictures.files import EXTENSIONS, IMAGE_NAME, Listed
 from robust_clip.data.tables import delimited, packed, table_files
 from robust_clip.data.tables.table import as_texts
 

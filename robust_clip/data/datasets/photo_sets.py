@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note
 from robust_clip.data.dataset import Dataset
-from robust_clip.data.datasets import images, lists
+from robust_clip.data.datasets import lists
 from robust_clip.data.datasets.download import cache_folder, local_folder
+from robust_clip.data.pictures.files import list_images
 
 # By their numbers on the publisher's page.
 _ANIMALS = (
@@ -74,7 +75,7 @@ def _animal10n(root: pathlib.Path) -> Dataset:
     """Two folders of 64x64 pictures. A file's name begins with its label, as in 3_img_12.jpg."""
     notes, splits = list[Note](), []
     for folder in (root / "training", root / "testing"):
-        files = images.list_images(folder, notes)
+        files = list_images(folder, notes)
         names = pa.array([file.relative_to(root).as_posix() for file in files], pa.large_string())
         labels = pa.array([file.name.partition("_")[0] for file in files], pa.large_string())
         splits.append(lists.Entries(folder, root, names, labels))

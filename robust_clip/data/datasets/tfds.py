@@ -18,7 +18,8 @@ from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Note
 from robust_clip.data import labels as label_texts
 from robust_clip.data.dataset import Dataset, Rows, Split
-from robust_clip.data.datasets import arrays, pixels
+from robust_clip.data.datasets import arrays
+from robust_clip.data.pictures import pixels
 
 # Decoding is slow, so a split up to this size is decoded once. A larger one streams.
 IN_MEMORY_BYTES = 2**28

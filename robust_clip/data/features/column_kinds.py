@@ -10,9 +10,9 @@ import pandas as pd
 
 from robust_clip._src.errors import listing
 from robust_clip._src.notes import Caution
-from robust_clip.data.datasets.images import IMAGE_NAME
 from robust_clip.data.features import dates
 from robust_clip.data.names import MISSING, fold, strays, tidy
+from robust_clip.data.pictures.files import IMAGE_NAME
 from robust_clip.data.tables.numerals import Numerals
 from robust_clip.data.tables.table import Table, as_texts
 

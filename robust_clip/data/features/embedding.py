@@ -14,11 +14,10 @@ from robust_clip._src.errors import InputError, RunError
 from robust_clip._src.notes import Note
 from robust_clip._src.progress_bar import ProgressBar
 from robust_clip.data.datasets.download import private_cache
-from robust_clip.data.datasets.pixels import Range, to_pixels, upright
 from robust_clip.data.features import descriptors, encoders
 from robust_clip.data.features.encoders import Encoder
-from robust_clip.data.features.pictures import with_picture
 from robust_clip.data.hints import NO_HINTS, Hints
+from robust_clip.data.pictures.pixels import Range, to_pixels, upright, with_picture
 from robust_clip.models.pretrained import hub
 
 DESCRIPTORS = Encoder(name="none", revision="1")

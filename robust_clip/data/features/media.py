@@ -8,11 +8,11 @@ import numpy as np
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, Note
 from robust_clip.data.dataset import Dataset
-from robust_clip.data.datasets.images import Pictures
 from robust_clip.data.features import column_kinds, columns, roles, tables
 from robust_clip.data.features.column_kinds import LeftOut
 from robust_clip.data.features.columns import Encoding
 from robust_clip.data.hints import Hints
+from robust_clip.data.pictures.files import Pictures
 from robust_clip.data.tables.table import Table, as_texts
 
 

@@ -8,10 +8,11 @@ import numpy as np
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note
 from robust_clip.data.dataset import Dataset, Rows
-from robust_clip.data.features import media, pictures, tokens
+from robust_clip.data.features import media, tokens
 from robust_clip.data.features.columns import Encoding
-from robust_clip.data.features.crops import Crop, CroppedRows
 from robust_clip.data.hints import Hints
+from robust_clip.data.pictures import pixels
+from robust_clip.data.pictures.crops import Crop, CroppedRows
 from robust_clip.models.pretrained import hub, resnet
 from robust_clip.models.pretrained.checkpoint import Checkpoint
 
@@ -72,6 +73,6 @@ def _learn(dataset: Dataset, hints: Hints, notes: list[Note]) -> Encoding:
             crop = Crop.of_processor(snapshot, "ConvNext", hints.image_size)
         origin["crop"] = crop.to_json()
         notes.append(f"Pictures are read at {crop.side}x{crop.side} pixels (--image_size).")
-        encoding["range"] = pictures.depth(media.pictures_of(examples, encoding, "The data"), notes)
+        encoding["range"] = pixels.depth(media.pictures_of(examples, encoding, "The data"), notes)
     model.check()
     return encoding | {"pretrained": origin}

@@ -15,10 +15,10 @@ from robust_clip._src.notes import Caution, Note
 from robust_clip.data import records, sources
 from robust_clip.data.dataset import Dataset, MixedRows, Rows, Split
 from robust_clip.data.datasets import arrays
-from robust_clip.data.datasets.images import Listed, Pictures
-from robust_clip.data.features import damage
-from robust_clip.data.features.crops import Crop, CroppedRows
 from robust_clip.data.hints import NO_HINTS, Hints
+from robust_clip.data.pictures import damage
+from robust_clip.data.pictures.crops import Crop, CroppedRows
+from robust_clip.data.pictures.files import Listed, Pictures
 
 Encoding = dict[str, Any]
 Ids = tuple[str, Sequence[str]] | None
@@ -155,13 +155,13 @@ def apply(
     elif isinstance(examples, Pictures) and "crop" in encoding:
         x = _streamed(examples, encoding)
     elif isinstance(examples, Pictures):
-        from robust_clip.data.features import pictures
+        from robust_clip.data.pictures import pixels
 
         if len(shape) != 3 or shape[-1] not in (1, 3):
             raise InputError(f"{source} holds images, and the model was not trained on images.")
         if encoding.get("dtype", "uint8") != "uint8":
             raise InputError("This model was trained on arrays of floats; give it the same.")
-        x = pictures.read_images(examples.files, shape, encoding.get("range"))
+        x = pixels.read_images(examples.files, shape, encoding.get("range"))
     if encoding.get("input_type") or x.dtype.names:
         trained = encoding.get("input_type") and records.type_from_text(encoding["input_type"])
         records.check_type(x.dtype, trained, source)
@@ -212,24 +212,23 @@ def _learn_pictures(dataset: Dataset, hints: Hints, notes: list[Note]) -> tuple[
     named = asked not in (None, "auto", "none")
     if not isinstance(x, Pictures) and not named:
         return x, {}
-    from robust_clip.data.features import embedding, pictures
+    from robust_clip.data.features import embedding
+    from robust_clip.data.pictures import pixels
 
     if isinstance(x, Pictures) and not asked and (isinstance(x, Listed) or hints.image_size):
         crop = Crop.usual(hints.image_size, x.own_side if isinstance(x, Listed) else None)
         notes.append(f"Pictures are streamed at {crop.side}x{crop.side} pixels (--image_size).")
-        streamed: Encoding = {"crop": crop.to_json(), "range": pictures.depth(x.files, notes)}
+        streamed: Encoding = {"crop": crop.to_json(), "range": pixels.depth(x.files, notes)}
         return _streamed(x, streamed), streamed
-    sizes, deep = (
-        pictures.survey(x.files, notes) if isinstance(x, Pictures) else (np.zeros(1), None)
-    )
+    sizes, deep = pixels.survey(x.files, notes) if isinstance(x, Pictures) else (np.zeros(1), None)
     learnt: Encoding = {"range": deep} if deep else {}
     if asked and (named or np.median(sizes) > _THUMBNAIL):
         files, encoder = _pictures(x, "The data"), embedding.choose(asked, None, notes, hints)
         assert encoder
         return embedding.of_pictures(files, encoder, deep), learnt | {"picture_encoder": encoder}
     splits = [split.store_as(Pictures).files for split in (dataset.train, dataset.test) if split]
-    size, count = pictures.common_size(sizes, notes), len(splits[0])
-    x = pictures.read_images([file for files in splits for file in files], (*size, 3), deep)
+    size, count = pixels.common_size(sizes, notes), len(splits[0])
+    x = pixels.read_images([file for files in splits for file in files], (*size, 3), deep)
     return np.ascontiguousarray(x[:count, ..., : 1 if (x == x[..., :1]).all() else 3]), learnt
 
 

@@ -1,17 +1,51 @@
 """What `fit` does to features before any network sees them. It never looks at labels."""
 
 import dataclasses
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from robust_clip.data.dataset import Split, check_decoded_size
-from robust_clip.data.features import pieces as quartiles
 from robust_clip.data.features.scaling import Scaling
 
+_QUARTILES = np.linspace(0, 1, 5)
+# Beyond this, as for embeddings, they would cost several times the training and add little.
+_MOST = 400
 _KNOTS = 64
 _SAMPLE_ROWS = 20_000
 _HEAVY_KURTOSIS = 10.0
+
+
+class Quartile(NamedTuple):
+    """One feature, held within one of its quartiles and then standardised."""
+
+    feature: int
+    low: float
+    high: float
+    mean: float
+    scale: float
+
+
+def find_quartiles(sample: np.ndarray) -> list[Quartile]:
+    """The pieces of every feature that has more than ten values."""
+    found = []
+    for feature, column in enumerate(sample.T.astype(np.float64)):
+        knots = np.unique(np.quantile(column, _QUARTILES).astype(np.float32)).tolist()
+        if len(knots) > 2 and len(np.unique(column)) > 10:
+            for low, high in itertools.pairwise(knots):
+                held = column.clip(low, high)
+                found.append(Quartile(feature, low, high, float(held.mean()), float(held.std())))
+        if len(found) > _MOST:
+            return []
+    return found
+
+
+def with_quartiles(x: Any, pieces: Any) -> Any:
+    """NumPy or JAX features, followed by their pieces. Those are `Quartile`s, or an array of them."""
+    xp = x.__array_namespace__()
+    features, low, high, mean, scale = xp.asarray(pieces, dtype=xp.float32).T
+    return xp.concat([x, (x[..., features.astype(int)].clip(low, high) - mean) / scale], axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +62,7 @@ class Preprocessing:
 
     ranks: dict[int, tuple[list[float], list[float]]]
     scaling: Scaling
-    pieces: list[quartiles.Piece]
+    pieces: list[Quartile]
 
     @staticmethod
     def fit(split: Split) -> "Preprocessing":
@@ -45,7 +79,7 @@ class Preprocessing:
                     ranks[index] = knots.tolist(), (below / (2 * len(values))).tolist()
         ranked = Split.whole(_to_ranks(split.features(slice(None)), ranks), split.labels)
         scaling = Scaling.fit(ranked)
-        pieces = quartiles.find(scaling.on_host(ranked.spread(_SAMPLE_ROWS).features(slice(None))))
+        pieces = find_quartiles(scaling.on_host(ranked.spread(_SAMPLE_ROWS).features(slice(None))))
         return Preprocessing(ranks, scaling, pieces)
 
     def apply(self, split: Split) -> tuple[Split, Scaling]:
@@ -65,7 +99,7 @@ class Preprocessing:
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Preprocessing":
         ranks = {int(index): (xs, ys) for index, (xs, ys) in stored["ranks"].items()}
-        pieces = [quartiles.Piece(*piece) for piece in stored.get("pieces", ())]
+        pieces = [Quartile(*piece) for piece in stored.get("pieces", ())]
         return Preprocessing(ranks, Scaling.from_json(stored["scaling"]), pieces)
 
 

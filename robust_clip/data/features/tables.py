@@ -108,10 +108,11 @@ def _learn(table: Table, found: roles.Roles, hints: Hints, audit: bool) -> Encod
         if encoding["text_encoder"] and not audit:  # Losses are compared on the frozen features.
             encoding["ngrams"] = {}
     if encoder and picture:
-        from robust_clip.data.features import embedding, pictures
+        from robust_clip.data.features import embedding
+        from robust_clip.data.pictures import pixels
 
         files = [path for path in _paths(table, picture) if path]
-        encoding["range"] = pictures.survey(files, table.notes)[1]
+        encoding["range"] = pixels.survey(files, table.notes)[1]
         encoding["picture_encoder"] = embedding.choose(encoder, None, table.notes, hints)
     return encoding
 
@@ -140,7 +141,7 @@ def _named(encoding: Encoding, kind: str) -> list[str]:
 
 def picture_column(table: Table, found: roles.Roles) -> str | None:
     """The first column of which most cells name pictures that exist."""
-    from robust_clip.data.datasets.images import IMAGE_NAME
+    from robust_clip.data.pictures.files import IMAGE_NAME
 
     for name, cells in table.columns.items():
         free = (

@@ -12,8 +12,8 @@ from robust_clip._src.errors import InputError, Stopped
 from robust_clip.data import sources
 from robust_clip.data.datasets import photo_sets
 from robust_clip.data.features import pipeline
-from robust_clip.data.features.crops import Crop
 from robust_clip.data.hints import Hints
+from robust_clip.data.pictures.crops import Crop
 from robust_clip.runs import recorder
 from robust_clip.training import devices
 

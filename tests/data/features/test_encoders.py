@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from PIL import Image
 
 from robust_clip._src.errors import InputError
-from robust_clip.data.features import embedding, encoders, tokens, torch_encoders
+from robust_clip.data.features import embedding, encoders, tokens
 from robust_clip.data.hints import Hints
 from tests import tiny_models as tiny
 
@@ -49,7 +49,7 @@ def test_the_models_own_pooling_is_followed_or_left_to_pytorch(tmp_path, monkeyp
     expected /= np.linalg.norm(expected, axis=1, keepdims=True)
     assert_allclose(embed(folder)[0], expected, atol=1e-4)
     (folder / "1_Pooling/config.json").write_text('{"pooling_mode": "max"}')
-    monkeypatch.setattr(torch_encoders, "installed", lambda: False)
+    monkeypatch.setattr(encoders, "has_torch", lambda: False)
     with pytest.raises(InputError, match=r"pools by more.*robust_clip\[encoders\]"):
         embed(folder, ["new"])
 
@@ -102,10 +102,10 @@ def test_jax_gives_the_vectors_that_pytorch_gave(name):
     encoder = encoders.identify(name, pictures)
     snapshot = tiny.checkpoint(name).snapshot
     if pictures:
-        batch, theirs = list(map(Image.open, tiny.PICTURES)), torch_encoders.of_pictures(snapshot)
+        batch, theirs = list(map(Image.open, tiny.PICTURES)), encoders.pictures_in_torch(snapshot)
     else:
         batch = ["Où est ma carte ?", " Where is my card? ", "tax " * 300]
-        theirs = torch_encoders.of_text(snapshot, None, encoder.get("prefix"))
+        theirs = encoders.text_in_torch(snapshot, None, encoder.get("prefix"))
     assert_allclose(encoders.load(encoder, pictures)(batch), theirs(batch), atol=1e-4)
 
 
