@@ -1,10 +1,20 @@
-"""The one type that every reader returns."""
+"""The one type that every reader returns, and the stores that hold its examples."""
 
 import dataclasses
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Literal,
+    NamedTuple,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    cast,
+    runtime_checkable,
+)
 
 import numpy as np
 
@@ -13,11 +23,23 @@ from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note
 from robust_clip.data.sequences import Sequences
 
+if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
+
+    from robust_clip.data.pictures.files import Pictures
+    from robust_clip.data.tables.table import Table
+
+# What a reader finds, before it becomes features.
+Examples: TypeAlias = "Rows | Table | Pictures"
+# A heading, and a name for each row: an id or a file name.
+Ids = tuple[str, Sequence[str]]
+
 MAX_DECODED_BYTES = 8 * 2**30
 _FULL_HASH_BYTES = 2**30
 _Store = TypeVar("_Store")
 
 
+@runtime_checkable
 class Rows(Protocol):
     """Features, indexed by an array of row numbers: an ndarray, or a reader that streams."""
 
@@ -35,7 +57,7 @@ class MixedRows:
     """Dense features followed by sparse ones, in a CSR matrix. A batch of them is dense."""
 
     dense: np.ndarray
-    sparse: Any
+    sparse: "csr_matrix"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,8 +75,8 @@ class MixedRows:
 class Split:
     """Some rows of a feature store, with their classes. Taking a part copies no features.
 
-    Until a file's examples have become features, the store is a `Table` or `Pictures`, which
-    `store_as` gives.
+    Until a file's examples have become features, the store may be a `Table` or `Pictures`, which
+    `store_as` and `Dataset.examples` give.
     """
 
     store: Rows
@@ -62,11 +84,11 @@ class Split:
     labels: np.ndarray
 
     @staticmethod
-    def whole(store: Any, labels: np.ndarray) -> "Split":
-        return Split(store, np.arange(len(labels)), labels.astype(np.int32))
+    def whole(store: Examples, labels: np.ndarray) -> "Split":
+        return Split(cast(Rows, store), np.arange(len(labels)), labels.astype(np.int32))
 
     @staticmethod
-    def labelled(store: Any, labels: np.ndarray) -> "Split":
+    def labelled(store: Examples, labels: np.ndarray) -> "Split":
         """The rows that have a class; a negative label means none."""
         return Split.whole(store, labels).take(labels >= 0)
 
@@ -118,7 +140,7 @@ class Split:
         for start in range(0, len(self), size):
             yield self.features(slice(start, start + size))
 
-    def parts(self) -> tuple["Split", Any]:
+    def parts(self) -> tuple["Split", "csr_matrix | None"]:
         """The dense features, and these rows of any sparse ones."""
         if isinstance(self.store, MixedRows):
             return Split(self.store.dense, self.rows, self.labels), self.store.sparse[self.rows]
@@ -129,20 +151,57 @@ class Split:
         return self.take(np.linspace(0, len(self) - 1, min(count, len(self))).astype(int))
 
 
+class Unnamed(NamedTuple):
+    """The names given to the columns of a table with no header: all, and all but the labels."""
+
+    all: list[str]
+    features: list[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How a source held its data. A model keeps this, to read new examples in the same way.
+
+    Attributes:
+      kind: None for a set that is built in.
+      label: The heading of a table's labels.
+      text_labels: Whether a caller gave labels as text, so that "1" is to be predicted as text.
+      as_given: Whether arrays keep their shape, and are not read as vectors or images.
+      channel_added: Whether images had no channel axis of their own.
+    """
+
+    kind: Literal["table", "array", "images"] | None = None
+    label: str | None = None
+    unnamed: Unnamed | None = None
+    text_labels: bool = False
+    as_given: bool = False
+    channel_added: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        stored = {name: value for name, value in vars(self).items() if value}
+        return stored | ({"unnamed": self.unnamed._asdict()} if self.unnamed else {})
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Layout":
+        """From a featuriser's stored form, which has these keys among others."""
+        own = {f.name: stored[f.name] for f in dataclasses.fields(Layout) if f.name in stored}
+        if "unnamed" in own:
+            own["unnamed"] = Unnamed(**own["unnamed"])
+        return Layout(**own)
+
+
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """Examples and their labels. Each split's store holds every row, labelled or not.
 
-    From a reader, a store is what the file holds: arrays, a `Table` or `Pictures`. After
-    `features.pipeline`, it is vectors [N, D], in which NaN is missing, or images [N, H, W, C].
+    From a reader, a store holds `Examples`. In the subclass `Featurised`, it holds features.
 
     Attributes:
       train: The training examples, labelled by index into `classes`.
       test: The source's own test split, if it has one.
       classes: The name of each class. Of two, the second is the positive one.
       notes: Every choice made in reading, in sentences for the user.
-      encoding: How new examples become features in the same way; it can be written as JSON.
-      ids: A heading, and a name for each row of the training store: an id or a file name.
+      ids: Those of the rows of the training store.
       noisy_labels: If the source has true labels too, `train` holds those, and this the given
         class of each row of the training store.
       groups: Codes for the rows of that store. Rows with one code, other than -1, belong together.
@@ -154,24 +213,36 @@ class Dataset:
     test: Split | None
     classes: tuple[str, ...]
     notes: tuple[Note, ...] = ()
-    encoding: dict[str, Any] = dataclasses.field(default_factory=dict)
-    ids: tuple[str, Sequence[str]] | None = None
+    layout: Layout = Layout()
+    ids: Ids | None = None
     noisy_labels: np.ndarray | None = None
     groups: tuple[np.ndarray, ...] = ()
     weights: np.ndarray | None = None
     perfect: tuple[str, ...] = ()
+    encoding: dict[str, Any] = dataclasses.field(default_factory=dict)  # SHIM
 
     @staticmethod
     def of(
-        store: Any,
+        store: Examples,
         labels: np.ndarray,
         classes: tuple[str, ...],
         notes: Sequence[Note],
-        encoding: dict[str, Any],
-        ids: tuple[str, Sequence[str]] | None = None,
+        layout: Layout,
+        ids: Ids | None = None,
         test: Split | None = None,
     ) -> "Dataset":
-        return Dataset(Split.labelled(store, labels), test, classes, tuple(notes), encoding, ids)
+        layout = Layout.from_json(layout) if isinstance(layout, dict) else layout  # SHIM
+        train = Split.labelled(store, labels)
+        return Dataset(train, test, classes, tuple(notes), layout, ids, encoding=layout.to_json())
+
+    @staticmethod
+    def without_labels(store: Examples, notes: Sequence[Note]) -> "Dataset":
+        return Dataset(Split.whole(store, np.zeros(0)), None, (), tuple(notes))
+
+    @property
+    def examples(self) -> Examples:
+        """The training store, as a reader gave it."""
+        return self.train.store
 
     @property
     def unlabelled(self) -> np.ndarray:
@@ -186,7 +257,7 @@ class Dataset:
         noisy[train.rows] = train.labels
         return dataclasses.replace(self, train=train.relabel(truth[train.rows]), noisy_labels=noisy)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:  # SHIM
         """What config.json records, so that new examples can be read and named in the same way."""
         return {
             "classes": list(self.classes),

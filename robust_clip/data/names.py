@@ -22,6 +22,15 @@ def tidy(text: str) -> str:
     return whole[1] if whole else text
 
 
+def unpadded(text: str) -> str:
+    """A whole number without its plus or the zeros that pad it, which a spreadsheet drops.
+
+    >>> [unpadded(text) for text in ("007", "+7", "000", "07b")]
+    ['7', '7', '0', '07b']
+    """
+    return re.sub(r"^\+?0*(?=\d+$)", "", text)
+
+
 def strays(counts: Mapping[str, int]) -> dict[str, str]:
     """Maps each rare spelling to the common one that it folds to.
 
@@ -30,7 +39,7 @@ def strays(counts: Mapping[str, int]) -> dict[str, str]:
     merged: dict[str, str] = {}
     commonest: dict[str, str] = {}
     for text in sorted(counts, key=lambda text: (-counts[text], text)):
-        key = re.sub(r"^\+?0*(?=\d+$)", "", fold(text))
+        key = unpadded(fold(text))
         main = commonest.setdefault(key, text)
         if main != text and is_rare_beside(counts[text], counts[main]):
             merged[text] = main

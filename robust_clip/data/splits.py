@@ -1,11 +1,14 @@
 """Seeded ways to divide a data set, and to make it binary."""
 
 import dataclasses
+from typing import TypeVar
 
 import numpy as np
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip.data.dataset import Dataset, Split
+
+_Dataset = TypeVar("_Dataset", bound=Dataset)
 
 
 def stratified_order(labels: np.ndarray, random: np.random.RandomState) -> np.ndarray:
@@ -53,7 +56,7 @@ def hold_out(
     return np.flatnonzero(~held), np.flatnonzero(held)
 
 
-def first_rows(dataset: Dataset, train: int, test: int | None = None) -> Dataset:
+def first_rows(dataset: _Dataset, train: int, test: int | None = None) -> _Dataset:
     """The start of each split, as a file that held only that much would give it."""
     for split, size in ((dataset.train, train), (dataset.test, test or 0)):
         if size > len(split or ()):
@@ -92,7 +95,9 @@ def long_tail(split: Split, ratio: float, random: np.random.RandomState) -> Spli
     return split.take(np.sort(order[_rank_in_class(labels) < kept[labels]]))
 
 
-def make_binary(dataset: Dataset, positive: tuple[str, ...], negative: tuple[str, ...]) -> Dataset:
+def make_binary(
+    dataset: _Dataset, positive: tuple[str, ...], negative: tuple[str, ...]
+) -> _Dataset:
     """Groups classes into two, leaving out those in neither. The default negative is the rest."""
     ones = _find_classes(dataset.classes, positive, "positive")
     rest = [i for i in range(len(dataset.classes)) if i not in ones]

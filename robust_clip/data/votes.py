@@ -2,15 +2,13 @@
 
 import dataclasses
 import pathlib
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, Note, about
 from robust_clip.data import labels, no_label, sources
-from robust_clip.data.dataset import Dataset, Split
+from robust_clip.data.dataset import Dataset, Examples, Ids, Layout, Split
 from robust_clip.data.datasets import arrays
 from robust_clip.data.hints import Hints
 from robust_clip.data.names import MISSING, fold, tidy
@@ -48,12 +46,12 @@ class _Items:
       test: A test split's features, whose labels are `tested`.
     """
 
-    store: Any
-    encoding: dict[str, Any]
+    store: Examples
+    layout: Layout
     notes: list[Note]
-    ids: tuple[str, Sequence[str]] | None = None
+    ids: Ids | None = None
     columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
-    test: Any = None
+    test: "Examples | None" = None
     tested: list[str] = dataclasses.field(default_factory=list)
 
 
@@ -83,22 +81,23 @@ def read(
     votes = Votes(items[cast], annotators[cast], codes[: len(cast)])
     first = np.full(size, labels.UNLABELLED, np.int32)
     first[votes.items[::-1]] = votes.labels[::-1]
-    test = Split.labelled(found.test, codes[len(cast) :]) if found.tested else None
+    test = Split.labelled(found.test, codes[len(cast) :]) if found.test is not None else None
     notes = found.notes + notes + no_label.warnings(classes)
-    return Dataset.of(found.store, first, classes, notes, found.encoding, found.ids, test), votes
+    return Dataset.of(found.store, first, classes, notes, found.layout, found.ids, test), votes
 
 
 def _items(path: pathlib.Path, label: str | None, replaced: bool, hints: Hints) -> _Items | None:
     """None if `label` is one name with a colon in it, and no votes have `replaced` it."""
-    kind, names, notes = sources.kind_of(path), label.split(":") if label else [], list[Note]()
-    if kind == "images":
+    names, notes = label.split(":") if label else [], list[Note]()
+    if sources.holds_images(path):
         pictures = Pictures(path, list_images(path, notes))
-        return _Items(pictures, {"kind": kind}, notes, pictures.ids) if replaced else None
-    if kind == "arrays":
+        return _Items(pictures, Layout("images"), notes, pictures.ids) if replaced else None
+    if sources.holds_arrays(path):
         held = arrays.Arrays(path)
         if label in held.names and not replaced:
             return None
-        found = _Items(held.features(held.require("x_train", "x")), held.encoding, held.notes)
+        x = held.features(held.require("x_train", "x"))
+        found = _Items(x, held.layout, held.notes)
         found.columns = {n: held.labels(held.require(n), found.store.shape[0]) for n in names}
         if held.find("x_test") and held.find("y_test"):
             found.test = held.features(held.require("x_test"))
@@ -113,7 +112,7 @@ def _items(path: pathlib.Path, label: str | None, replaced: bool, hints: Hints) 
     headers = [_header(table, name, "--label names columns of labels.") for name in names]
     table.notes += [f"The votes replace the column {name!r}." for name in headers if replaced]
     rest = {name: cells for name, cells in table.columns.items() if name not in headers}
-    found = _Items(dataclasses.replace(table, columns=rest, notes=[]), {"kind": kind}, table.notes)
+    found = _Items(dataclasses.replace(table, columns=rest, notes=[]), Layout("table"), table.notes)
     found.columns = {name: table.label_cells(name).tolist() for name in headers}
     if hints.id:
         name = _header(table, str(hints.id), "--id names a column.")
@@ -128,7 +127,7 @@ def _header(table: Table, name: str, advice: str) -> str:
 
 
 def _long_table(
-    file: str, size: int, ids: tuple[str, Sequence[str]] | None, hints: Hints, notes: list[Note]
+    file: str, size: int, ids: Ids | None, hints: Hints, notes: list[Note]
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     path = pathlib.Path(file).expanduser()
     if not path.exists():

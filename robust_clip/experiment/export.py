@@ -9,7 +9,8 @@ import numpy as np
 import safetensors.numpy
 
 from robust_clip._src.errors import InputError
-from robust_clip.data.pictures.crops import Crop
+from robust_clip.data.features import pipeline
+from robust_clip.data.features.model_inputs import CropFeaturiser, ModelInputs, TokenFeaturiser
 from robust_clip.experiment import fine_tuning
 from robust_clip.experiment.trained import Run
 from robust_clip.models.model import Committee
@@ -19,7 +20,6 @@ from robust_clip.models.pretrained.fine_tuned import FineTuned
 from robust_clip.models.pretrained.hub import Snapshot
 from robust_clip.models.pretrained.transformer import HEAD, Config
 from robust_clip.runs import staging, storage
-from robust_clip.runs.run_directory import Record
 from robust_clip.training.classifier import Classifier
 
 _OF_THE_TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "*.model")
@@ -29,8 +29,9 @@ _OUTDATED = ("_name_or_path", "num_labels", "_num_labels", "torch_dtype", "finet
 
 def export(run: Run, output: str, weights: str = "last") -> list[str]:
     """Returns notes on what the caller of the exported model must do for itself."""
-    origin, folder = run._data["encoding"].get("pretrained"), storage.as_folder(output)
-    if not origin:
+    inputs = pipeline.restore(run._data["encoding"], run._data["example_shape"])
+    folder = storage.as_folder(output)
+    if not isinstance(inputs, ModelInputs):
         raise InputError(
             f"{run.workdir} was not trained with --model=hf:NAME, so transformers has no class for "
             "it. In Python, rc.load(workdir) predicts with it."
@@ -49,7 +50,7 @@ def export(run: Run, output: str, weights: str = "last") -> list[str]:
         )
     model = fine_tuning.of(classifier.model)
     assert model
-    arrays, changes = _arrays(classifier, run._logit_scale(weights), origin)
+    arrays, changes = _arrays(classifier, run._logit_scale(weights), inputs)
     names = run._data["classes"]
     config = model.snapshot.read("config.json") | changes
     config = {key: value for key, value in config.items() if key not in _OUTDATED} | {
@@ -64,14 +65,14 @@ def export(run: Run, output: str, weights: str = "last") -> list[str]:
             _write_json(partial / "config.json", config)
             stored = safetensors.numpy.save(dict(arrays), {"format": "pt"})
             (partial / "model.safetensors").write_bytes(stored)
-            _write_preprocessing(partial, model.snapshot, origin)
+            _write_preprocessing(partial, model.snapshot, inputs)
             run._access.restrict(partial)
             partial.replace(folder)
-    return _left_to_the_caller(model.snapshot, run._data["encoding"])
+    return _left_to_the_caller(model.snapshot, inputs)
 
 
 def _arrays(
-    classifier: Classifier, scale: float, origin: Record
+    classifier: Classifier, scale: float, inputs: ModelInputs
 ) -> tuple[Mapping[str, np.ndarray], Config]:
     """The weights as transformers names them, and what they change in config.json."""
     model, params = classifier.model, dict(classifier.weights["params"])
@@ -90,10 +91,10 @@ def _arrays(
     params = (model.constants() or {}) | params
     params[HEAD] = params[HEAD] | {"output": as_predicted(params[HEAD]["output"])}
     checkpoint, embeddings = model.checkpoint, model.module.embeddings
-    changes: Record = {"architectures": [checkpoint.family.classifier]}
+    changes: dict[str, object] = {"architectures": [checkpoint.family.classifier]}
     if isinstance(embeddings, Patches) and not checkpoint.family.resizes_positions:
-        changes["image_size"] = origin["crop"]["side"]
-        grid = changes["image_size"] // embeddings.patch
+        changes["image_size"] = inputs.shape[0]
+        grid = inputs.shape[0] // embeddings.patch
         positions = resize_positions(params["embeddings"]["positions"], grid, grid)
         params["embeddings"] = params["embeddings"] | {"positions": positions}
     arrays = checkpoint.as_stored(params)
@@ -104,29 +105,29 @@ def _arrays(
     return arrays, changes
 
 
-def _write_preprocessing(folder: pathlib.Path, snapshot: Snapshot, origin: Record) -> None:
-    if "crop" in origin:
-        options = Crop.from_json(origin["crop"]).as_preprocessor()
-        _write_json(folder / "preprocessor_config.json", options)
+def _write_preprocessing(folder: pathlib.Path, snapshot: Snapshot, inputs: ModelInputs) -> None:
+    if isinstance(inputs, CropFeaturiser):
+        _write_json(folder / "preprocessor_config.json", inputs.crop.as_preprocessor())
         return
+    assert isinstance(inputs, TokenFeaturiser)
     for pattern in _OF_THE_TOKENIZER:
         for file in filter(pathlib.Path.is_file, snapshot.folder.glob(pattern)):
             shutil.copyfile(file, folder / file.name)
-    options = snapshot.read("tokenizer_config.json") | {"model_max_length": origin["max_length"]}
+    options = snapshot.read("tokenizer_config.json") | {"model_max_length": inputs.max_length}
     _write_json(folder / "tokenizer_config.json", options)
 
 
-def _left_to_the_caller(snapshot: Snapshot, encoding: Record) -> list[str]:
+def _left_to_the_caller(snapshot: Snapshot, inputs: ModelInputs) -> list[str]:
     notes = []
-    if prefix := encoding["pretrained"].get("prefix"):
-        notes.append(f"Put {prefix!r} before each text, as the training did.")
+    if isinstance(inputs, TokenFeaturiser) and inputs.prefix:
+        notes.append(f"Put {inputs.prefix!r} before each text, as the training did.")
     if snapshot.read("sentence_bert_config.json").get("do_lower_case"):
         notes.append("Give it texts in lower case, as the training did.")
-    if len(encoding.get("columns", ())) > 1:
-        names = ", ".join(column["name"] for column in encoding["columns"])
+    if len(inputs.columns) > 1:
+        names = ", ".join(column.name for column in inputs.columns)
         notes.append(f"Join the columns {names} into one text, with a line break between them.")
-    if encoding.get("range"):
-        low, high = encoding["range"]
+    if inputs.deep:
+        low, high = inputs.deep
         notes.append(f"Scale pictures of over 8 bits so that {low:g} is black and {high:g} white.")
     return notes
 

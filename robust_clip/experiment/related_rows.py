@@ -10,20 +10,25 @@ pretrained model sees them, so that models which read the same columns get the s
 
 import dataclasses
 import math
+import pathlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.lib import recfunctions
 
 from robust_clip._src.errors import listing
-from robust_clip.data.dataset import Dataset, Rows, Split
+from robust_clip.data.dataset import Dataset, Examples, Rows, Split
+from robust_clip.data.features.featuriser import Featurised
 from robust_clip.data.features.preprocessing import Preprocessing
 from robust_clip.data.hints import Hints
 from robust_clip.data.pictures.crops import Crop, CroppedRows
 from robust_clip.data.pictures.files import Pictures
+from robust_clip.data.pictures.pixels import Range
 
 if TYPE_CHECKING:
+    from scipy.sparse import csr_matrix
+
     from robust_clip.data.tables.table import Table
 
 AUTOMATIC, ROW_BY_ROW = "auto", "none"
@@ -51,8 +56,8 @@ def group_columns(raw: Dataset, hints: Hints) -> tuple[tuple[str, ...], list[str
     if hints.group == ROW_BY_ROW:
         return (), []
     named = () if hints.group == AUTOMATIC else hints.group
-    if raw.encoding.get("kind") != "table":
-        return (named,) if isinstance(named, str) else named, []  # Encoding will refuse any.
+    if raw.layout.kind != "table":
+        return (named,) if isinstance(named, str) else named, []  # Featurising will refuse any.
     from robust_clip.data.features import grouping, leaks, roles
     from robust_clip.data.tables.table import Table
 
@@ -81,11 +86,15 @@ def group_columns(raw: Dataset, hints: Hints) -> tuple[tuple[str, ...], list[str
     return tuple(chosen), notes
 
 
-def find(raw: Dataset, dataset: Dataset) -> Related | None:
+def find(raw: Dataset, dataset: Featurised) -> Related | None:
     """None if every training row of `dataset`, which is `raw` as features, stands alone."""
     from robust_clip.data.features import grouping
 
-    rows, names = dataset.train.rows, dataset.encoding.get("groups", ())
+    if not isinstance(dataset, Featurised):  # SHIM
+        from robust_clip.data.features.pipeline import restore
+
+        dataset = Featurised(**vars(dataset), featuriser=restore(dataset.encoding, ()))
+    rows, names = dataset.train.rows, dataset.featuriser.groups
     declared, reasons = [], []
     if names:
         from robust_clip.data.features import roles
@@ -94,7 +103,7 @@ def find(raw: Dataset, dataset: Dataset) -> Related | None:
         columns = raw.train.store_as(Table).columns
         declared = [roles.codes_of(columns[name])[rows] for name in names]
         reasons.append(f"rows with the same {' or '.join(map(repr, names))}")
-    split, terms = _compared(raw.train.store, dataset)
+    split, terms = _compared(raw.examples, dataset)
     found = grouping.find(split, terms, declared, max(_FEW_COPIES, _COMMON_SHARE * len(rows)))
     of_row = found.of_row
     if found.repeats:
@@ -139,16 +148,16 @@ class _Vectors:
         return np.nan_to_num(x)
 
 
-def _compared(examples: Any, dataset: Dataset) -> tuple[Split, Any]:
+def _compared(examples: Examples, dataset: Featurised) -> tuple[Split, "csr_matrix | None"]:
     """The training rows as vectors whose distances mean something, and any terms of their texts."""
-    train, deep, terms = dataset.train, dataset.encoding.get("range"), None
+    train, deep, terms = dataset.train, dataset.featuriser.deep, None
     if isinstance(examples, Pictures):
         thumbnails = _Vectors(_thumbnails(examples.files, train.rows, deep))
         return Split.whole(thumbnails, train.labels), None
-    if dataset.encoding.get("kind") == "table":
-        split, terms = _of_table(examples, dataset)
-    else:
+    if isinstance(examples, Rows):
         split = dataclasses.replace(train, store=examples)
+    else:
+        split, terms = _of_table(examples, dataset)
     if len(split.example_shape) != 1 or split.store.dtype.names:
         return dataclasses.replace(split, store=_Vectors(split.store)), None
     sample = split.spread(max(256, _SAMPLE_VALUES // max(1, split.example_shape[0])))
@@ -156,27 +165,29 @@ def _compared(examples: Any, dataset: Dataset) -> tuple[Split, Any]:
     return dataclasses.replace(split, store=vectors), terms
 
 
-def _of_table(table: "Table", dataset: Dataset) -> tuple[Split, Any]:
-    from robust_clip.data.features import columns, ngrams, tables
-
-    # A pretrained model's encoding names no plain columns, and so no decimal mark.
-    encoding: dict[str, Any] = {"decimal_mark": ".", **dataset.encoding}
-    train = dataset.train
-    if not any(column["type"] in ("text", "picture") for column in encoding["columns"]):
+def _of_table(table: "Table", dataset: Featurised) -> tuple[Split, "csr_matrix | None"]:
+    featuriser, train = dataset.featuriser, dataset.train
+    if not featuriser.has_media:
         return train, None
-    table = columns.find(dataclasses.replace(table, notes=[]), encoding)
-    labelled = table.take(train.rows)
-    x, terms = columns.apply(labelled, encoding, new_rows=False), None
-    if files := tables.pictures_of(table, encoding):
-        x = np.concatenate([x, _thumbnails(files, train.rows, encoding.get("range"))], 1)
-    if texts := tables.texts_of(labelled, encoding):
+    from robust_clip.data.features import columns, media, ngrams
+    from robust_clip.data.features.tables import TableFeaturiser
+
+    table = columns.select(dataclasses.replace(table, notes=[]), featuriser.columns)
+    labelled, x, terms = table.take(train.rows), np.zeros((len(train), 0)), None
+    if isinstance(featuriser, TableFeaturiser):  # A pretrained model reads no plain columns.
+        x = columns.apply(labelled, featuriser.columns, featuriser.decimal_mark, new_rows=False)
+    if files := media.paths_in(table, featuriser.columns):
+        x = np.concatenate([x, _thumbnails(files, train.rows, featuriser.deep)], 1)
+    if texts := media.joined_texts(labelled, featuriser.columns):
         ends = [f"{text[:_TEXT_END]} {text[_TEXT_END:][-_TEXT_END:]}" for text in texts]
         learnt = ngrams.learn(ends, _MOST_TERMS)
         terms = ngrams.apply(ends, learnt).astype(np.float64)
     return Split.whole(x, train.labels), terms
 
 
-def _thumbnails(files: Sequence[Any], rows: np.ndarray, deep: Any) -> np.ndarray:
+def _thumbnails(
+    files: Sequence[pathlib.Path | None], rows: np.ndarray, deep: Range | None
+) -> np.ndarray:
     """A row that names no picture is black."""
     x = np.zeros((len(rows), 3 * _THUMBNAIL.side**2), np.uint8)
     has_one = np.array([files[row] is not None for row in rows])

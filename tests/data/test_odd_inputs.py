@@ -117,6 +117,5 @@ def test_a_feature_that_holds_lists_is_not_taken_for_a_label_in_new_rows(tmp_pat
     lines = (json.dumps({"tags": ["a", "bc"[row % 2]], "label": row % 2}) for row in range(12))
     (tmp_path / "t.jsonl").write_text("\n".join(lines))
     dataset = pipeline.load(str(tmp_path / "t.jsonl"))
-    shape = dataset.train.example_shape
-    _, said, _ = pipeline.load_features(str(tmp_path / "t.jsonl"), None, dataset.encoding, shape)
+    _, said, _ = pipeline.read_features(str(tmp_path / "t.jsonl"), None, dataset.featuriser)
     assert "holds lists" in " ".join(said) and "several classes" not in " ".join(said)

@@ -1,13 +1,14 @@
 """Arrays in an npz file, which is read whole, or in a folder of .npy files, which streams."""
 
 import contextlib
+import dataclasses
 import math
 import mmap
 import pathlib
 import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Note
 from robust_clip.data import labels as label_texts
 from robust_clip.data import no_label
-from robust_clip.data.dataset import Dataset, Rows, Split, check_decoded_size
+from robust_clip.data.dataset import Dataset, Examples, Layout, Split, check_decoded_size
+from robust_clip.data.datasets import Request
 
 MAX_VALUES_PER_EXAMPLE = 2**20
 _DAMAGED = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, NotImplementedError)
@@ -48,9 +50,9 @@ class Arrays:
     """The named arrays of an npz file or a folder."""
 
     def __init__(self, path: pathlib.Path, as_given: bool = False) -> None:
-        self.path: Any = path
+        self.path, self.source = path, str(path)
         self.notes: list[Note] = []
-        self.encoding: dict[str, Any] = encoding(as_given)
+        self.layout = Layout("array", as_given=as_given)
         try:
             files = [p.name for p in path.iterdir()] if path.is_dir() else self._members()
         except _DAMAGED as error:
@@ -69,14 +71,14 @@ class Arrays:
         if name := self.find(*wanted):
             return name
         found = listing(self.names) or "none"
-        raise InputError(f"{self.path} has no array {' or '.join(wanted)}; it has {found}.")
+        raise InputError(f"{self.source} has no array {' or '.join(wanted)}; it has {found}.")
 
-    def features(self, name: str) -> Any:
-        source = f"{name} in {self.path}"
+    def features(self, name: str) -> Examples:
+        source = f"{name} in {self.source}"
         array = self._read(name, mapped=True)
-        as_given = self.encoding.get("as_given") or array.dtype.names
+        as_given = self.layout.as_given or array.dtype.names
         if array.ndim == 3 and not as_given:
-            self.encoding["channel_added"] = True
+            self.layout = dataclasses.replace(self.layout, channel_added=True)
         x = _numbers(array, source) if as_given else as_examples(array, source, self.notes)
         if isinstance(array, np.memmap) and isinstance(array.base, mmap.mmap):
             return MappedRows(np.asarray(x), array.base, source)
@@ -89,7 +91,7 @@ class Arrays:
             y = y.argmax(1)
         if y.shape not in ((count,), (count, 1)):
             raise InputError(
-                f"{name} in {self.path} has shape {y.shape}, but one label is needed for each of "
+                f"{name} in {self.source} has shape {y.shape}, but one label is needed for each of "
                 f"{count:,} examples."
             )
         return as_label_texts(y)
@@ -103,7 +105,7 @@ class Arrays:
             return archive.namelist()
 
     def _read(self, name: str, mapped: bool) -> np.ndarray:
-        source = f"{name} in {self.path}"
+        source = f"{name} in {self.source}"
         if self.path.is_dir():
             return read_npy(self.path / f"{name}.npy", mapped, source)
         with _reading(source), zipfile.ZipFile(self.path) as zip_, zip_.open(f"{name}.npy") as file:
@@ -112,13 +114,18 @@ class Arrays:
             return np.lib.format.read_array(file)
 
 
-def encoding(as_given: bool) -> dict[str, Any]:
-    return {"kind": "array", "as_given": True} if as_given else {"kind": "array"}
+def load(request: Request) -> Dataset:
+    arrays = Arrays(request.path, request.layout.as_given)
+    if request.labelled:
+        return read_arrays(arrays, request.label, request.clean_label)
+    name = arrays.require("x_test", "x", "x_train")
+    x = arrays.features(name)
+    return Dataset.without_labels(x, [*arrays.notes, f"Predicting for {name}."])
 
 
 def read_arrays(arrays: Arrays, label: str | None, clean_label: str | None = None) -> Dataset:
     """Reads x_train and y_train, with x_test and y_test if both are there; or x and y."""
-    path = arrays.path
+    path = arrays.source
     x = arrays.features(x_name := arrays.require("x_train", "x"))
     label = arrays.require(label) if label else arrays.require("y_train", "y")
     texts, count = arrays.labels(label, x.shape[0]), x.shape[0]
@@ -146,7 +153,7 @@ def read_arrays(arrays: Arrays, label: str | None, clean_label: str | None = Non
         raise InputError(f"{label} and {y_test} in {path} have no class in common.")
     used = (x_name, label, x_test, y_test, clean_label and arrays.require(clean_label))
     notes = list(dict.fromkeys(arrays.notes + notes + arrays.note_unused(used)))
-    dataset = Dataset.of(x, labels[:count], classes, notes, arrays.encoding, test=test_split)
+    dataset = Dataset.of(x, labels[:count], classes, notes, arrays.layout, test=test_split)
     return dataset.with_truth(truth, f"{clean_label} in {path}") if clean_label else dataset
 
 
@@ -202,7 +209,7 @@ def check_values(x: np.ndarray, source: str, notes: list[Note]) -> np.ndarray:
     return x
 
 
-def check_shape(x: Rows, expected: Iterable[int], source: str) -> None:
+def check_shape(x: Examples, expected: Iterable[int], source: str) -> None:
     if x.shape[1:] != tuple(expected):
         raise InputError(
             f"Each example of {source} has shape {x.shape[1:]}, but those of the training data "
@@ -211,7 +218,7 @@ def check_shape(x: Rows, expected: Iterable[int], source: str) -> None:
 
 
 def as_label_texts(y: np.ndarray) -> list[str]:
-    def text(value: Any) -> str:
+    def text(value: object) -> str:
         if isinstance(value, bytes):
             return value.decode(errors="replace")
         return "" if value != value else str(value)

@@ -10,6 +10,7 @@ import numpy as np
 
 from robust_clip._src.errors import InputError
 from robust_clip.data.dataset import Dataset, Split
+from robust_clip.data.datasets import Request
 from robust_clip.data.datasets.download import (
     Remote,
     cache_folder,
@@ -77,6 +78,14 @@ _CIFAR_LAYOUT = {
 _DAMAGED = (OSError, EOFError, ValueError, zlib.error, tarfile.TarError)
 # The two IDX sets share their file names, and are told apart by their first labels.
 _FIRST_LABELS = {"mnist": [5, 0, 4, 1, 9, 2, 1, 3], "fashion_mnist": [9, 0, 0, 3, 0, 2, 7, 2]}
+
+
+def load(request: Request) -> Dataset:
+    request.refuse_clean_label()
+    request.refuse_label()
+    if request.source == "digits":
+        return read_digits()
+    return read_canonical(request.source, request.data_dir)
 
 
 def read_digits() -> Dataset:

@@ -10,13 +10,13 @@ import io
 import pathlib
 import pickle
 import zipfile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from robust_clip._src.errors import InputError
 from robust_clip.data.dataset import Dataset
-from robust_clip.data.datasets import canonical
+from robust_clip.data.datasets import Request, canonical
 from robust_clip.data.datasets.download import Remote, download
 
 _SITE = "https://raw.githubusercontent.com/UCSC-REAL/cifar-10-100n/main/data/"
@@ -46,6 +46,14 @@ SETS = {
     },
     "cifar100": {"noisy": Labels("noisy_label", 0.4020)},
 }
+
+
+def load(request: Request) -> Dataset:
+    """Unless --label names some human labels, it is the CIFAR set as it was first published."""
+    if request.label is None or request.label == "label":
+        return canonical.load(request)
+    request.refuse_clean_label()
+    return read(request.label, request.data_dir, request.source)
 
 
 def read(label: str, data_dir: str | None, name: str = "cifar10") -> Dataset:
@@ -79,7 +87,7 @@ def read(label: str, data_dir: str | None, name: str = "cifar10") -> Dataset:
 class _ArraysOnly(pickle.Unpickler):
     """Refuses every name but those that build an array, so that the file can run no code."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) == ("_codecs", "encode"):
             return str.encode
         if module.partition(".")[0] == "numpy" and name in _NUMPY:

@@ -6,7 +6,8 @@ import re
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, Note
 from robust_clip.data import labels as label_texts
-from robust_clip.data.dataset import Dataset, Split
+from robust_clip.data.dataset import Dataset, Layout, Split
+from robust_clip.data.datasets import Request
 from robust_clip.data.names import is_hidden
 from robust_clip.data.pictures.files import Pictures, list_images
 
@@ -14,9 +15,12 @@ from robust_clip.data.pictures.files import Pictures, list_images
 _SPLITS = ("train(ing)?", "test(ing)?", "val(id|idation)?|dev|eval")
 
 
-def read_folder(root: pathlib.Path) -> Dataset:
+def load(request: Request) -> Dataset:
     """Reads CLASS/image, or train/CLASS/image with an optional test/CLASS/image."""
-    notes: list[Note] = []
+    request.refuse_clean_label()
+    root, notes = request.path, list[Note]()
+    if not request.labelled:
+        return Dataset.without_labels(Pictures(root, list_images(root, notes)), notes)
     roots = _split_folders(root, notes)
     groups = []
     for folder in roots:
@@ -41,7 +45,7 @@ def read_folder(root: pathlib.Path) -> Dataset:
         test = Split.labelled(Pictures(root, files[count:]), labels[count:])
     train = Pictures(root, groups[0])
     notes += label_notes
-    return Dataset.of(train, labels[:count], classes, notes, {"kind": "images"}, train.ids, test)
+    return Dataset.of(train, labels[:count], classes, notes, Layout("images"), train.ids, test)
 
 
 def _split_folders(root: pathlib.Path, notes: list[Note]) -> list[pathlib.Path]:

@@ -14,8 +14,10 @@ import pyarrow.compute as pc
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Note
 from robust_clip.data import labels as label_texts
-from robust_clip.data.dataset import Dataset, Split
+from robust_clip.data.dataset import Dataset, Layout, Split
+from robust_clip.data.datasets import Request
 from robust_clip.data.hints import Hints
+from robust_clip.data.pictures import damage
 from robust_clip.data.pictures.files import EXTENSIONS, IMAGE_NAME, Listed
 from robust_clip.data.tables import delimited, packed, table_files
 from robust_clip.data.tables.table import as_texts
@@ -77,10 +79,15 @@ class Entries(NamedTuple):
         return found
 
 
-def read(lists: str, data_dir: str | None, label: str | None, hints: Hints) -> Dataset:
-    """Reads TRAIN or TRAIN:TEST. Paths start from `data_dir`, or else from each list's folder."""
-    notes: list[Note] = []
-    splits = [_open(path, data_dir, label or "label", hints, notes) for path in paths(lists)]
+def load(request: Request) -> Dataset:
+    """Reads list:TRAIN or list:TRAIN:TEST. Paths start from --data_dir, or each list's folder."""
+    request.refuse_clean_label()
+    files, notes = paths(request.source.removeprefix("list:")), list[Note]()
+    data_dir, hints = request.data_dir, request.hints
+    if not request.labelled:
+        pictures = _open(files[-1], data_dir, None, hints, notes).pictures()
+        return Dataset.without_labels(pictures, notes)
+    splits = [_open(path, data_dir, request.label or "label", hints, notes) for path in files]
     count = len(splits[0].names)
 
     def place(rows: np.ndarray) -> str:
@@ -91,12 +98,12 @@ def read(lists: str, data_dir: str | None, label: str | None, hints: Hints) -> D
     labels, classes, more = label_texts.encode(texts, str(splits[0].source), place)
     if len(splits) > 1 and not np.isin(labels[count:], labels[:count]).any():
         raise InputError(f"{splits[0].source} and {splits[1].source} have no class in common.")
-    return assemble(splits, np.split(labels, [count]), classes, notes + more)
+    return for_encoder(assemble(splits, np.split(labels, [count]), classes, notes + more), hints)
 
 
-def read_examples(lists: str, data_dir: str | None, hints: Hints, notes: list[Note]) -> Listed:
-    """The pictures of the last list. They need no labels."""
-    return _open(paths(lists)[-1], data_dir, None, hints, notes).pictures()
+def for_encoder(dataset: Dataset, hints: Hints) -> Dataset:
+    """An encoder reads every picture at once, and has no way to pass over a damaged one."""
+    return damage.without_damaged(dataset) if hints.encoder else dataset
 
 
 def assemble(
@@ -109,7 +116,7 @@ def assemble(
     """A data set of a training list and perhaps a test list, with the class of each entry."""
     train, *rest = (dataclasses.replace(split.pictures(), own_side=own_side) for split in splits)
     test = Split.labelled(rest[0], labels[1]) if rest else None
-    return Dataset.of(train, labels[0], tuple(classes), notes, {"kind": "images"}, train.ids, test)
+    return Dataset.of(train, labels[0], tuple(classes), notes, Layout("images"), train.ids, test)
 
 
 def read_lines(path: pathlib.Path, encoding: str | None, notes: list[Note]) -> pa.Array:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note
 from robust_clip.data.dataset import Dataset
-from robust_clip.data.datasets import lists
+from robust_clip.data.datasets import Request, lists
 from robust_clip.data.datasets.download import cache_folder, local_folder
 from robust_clip.data.pictures.files import list_images
 
@@ -58,15 +58,17 @@ def find(name: str, data_dir: str | None) -> pathlib.Path | None:
     return next((p for p in places if any((p / mark).exists() for mark in known.marks)), None)
 
 
-def read(name: str, data_dir: str | None) -> Dataset:
-    known = SETS[name]
-    if (root := find(name, data_dir)) is None:
+def load(request: Request) -> Dataset:
+    request.refuse_clean_label()
+    request.refuse_label()
+    name, known = request.source, SETS[request.source]
+    if (root := find(name, request.data_dir)) is None:
         raise InputError(
             f"--dataset={name} cannot be downloaded for you. Get it from {known.home}, unpack it, "
             f"and name the folder that has {known.marks[0]} with --data_dir."
         )
     try:
-        return known.read(root)
+        return lists.for_encoder(known.read(root), request.hints)
     except FileNotFoundError as error:
         raise InputError(f"--dataset={name} needs {error.filename}, which is missing.") from error
 

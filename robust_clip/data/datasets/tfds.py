@@ -17,8 +17,8 @@ from tensorboardX.record_writer import RecordWriter
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Note
 from robust_clip.data import labels as label_texts
-from robust_clip.data.dataset import Dataset, Rows, Split
-from robust_clip.data.datasets import arrays
+from robust_clip.data.dataset import Dataset, Layout, Rows, Split
+from robust_clip.data.datasets import Request, arrays
 from robust_clip.data.pictures import pixels
 
 # Decoding is slow, so a split up to this size is decoded once. A larger one streams.
@@ -75,10 +75,10 @@ class _TFRecords:
         return [self[row] for row in rows]
 
 
-def read_tfds(
-    name: str, data_dir: str | None, label: str | None, clean_label: str | None
-) -> Dataset:
+def load(request: Request) -> Dataset:
     """Reads the train split, and the test split or else the validation one, if it has labels."""
+    name, data_dir = request.source.removeprefix("tfds:"), request.data_dir
+    label, clean_label = request.label, request.clean_label
     try:
         builder = _prepared_builder(name, data_dir)
         dataset = _read(builder, label)
@@ -171,8 +171,8 @@ def _read(builder: Any, label: str | None) -> Dataset:
         labels, classes, more = label_texts.encode(texts, f"{label} of {source}", listing)
         notes += more
     test = None if x_test is None else Split.labelled(x_test, labels[len(y) :])
-    encoding = {"kind": "images" if resize_to else "array"}
-    return Dataset.of(x, labels[: len(y)], classes, notes, encoding, test=test)
+    layout = Layout("images" if resize_to else "array")
+    return Dataset.of(x, labels[: len(y)], classes, notes, layout, test=test)
 
 
 def _read_split(

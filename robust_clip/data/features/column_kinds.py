@@ -3,7 +3,6 @@
 import collections
 import enum
 import re
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,16 +10,15 @@ import pandas as pd
 from robust_clip._src.errors import listing
 from robust_clip._src.notes import Caution
 from robust_clip.data.features import dates
+from robust_clip.data.features.featuriser import Column
 from robust_clip.data.names import MISSING, fold, strays, tidy
 from robust_clip.data.pictures.files import IMAGE_NAME
 from robust_clip.data.tables.numerals import Numerals
 from robust_clip.data.tables.table import Table, as_texts
 
 MAX_CATEGORIES = 200
-# How a column becomes features: its `name`, its `type`, and what that type needs.
-Column = dict[str, Any]
 
-ID_NAME = re.compile(
+_ID_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|guid|key|index|idx|file|filename|path)$|^id[\W_])|[a-z](Id|ID)$"
 )
 _INDEX_NAME = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__")
@@ -39,7 +37,7 @@ class LeftOut(enum.StrEnum):
 
 
 def decide(table: Table, name: str, cells: Numerals, mark: str, declared: bool) -> Column | str:
-    """The column's entry in an encoding, or why it is left out. If `declared`, it is categories."""
+    """How it becomes features, or why it is left out. If `declared`, it is categories."""
     column, numbers = table.columns[name], cells.read(mark)
     numeric = not declared and _is_numeric(column, numbers, cells.blank)
     if numeric and not _is_code(table, name, numbers):
@@ -47,8 +45,8 @@ def decide(table: Table, name: str, cells: Numerals, mark: str, declared: bool) 
             table.notes.append(
                 Caution(f"Column {name!r} mixes currencies, which are not converted.")
             )
-        entry = {"name": name, "type": "number", "gaps": bool(np.isnan(numbers).any())}
-        return _idle_numbers(name, numbers) or entry | ({"unit": cells.unit} if cells.unit else {})
+        entry = Column(name, "number", gaps=bool(np.isnan(numbers).any()), unit=cells.unit)
+        return _idle_numbers(name, numbers) or entry
     counts = collections.Counter(categories(column))
     texts = [text for text in counts if text]
     rows = sum(counts[text] for text in texts)
@@ -62,7 +60,7 @@ def decide(table: Table, name: str, cells: Numerals, mark: str, declared: bool) 
         distinct = len(texts) > max(20, rows / 2) or len(texts) == rows >= 8
         if distinct and all(map(IMAGE_NAME.fullmatch, texts[:1000])):
             return LeftOut.FILE_NAMES
-        named = fold(name) == "id" or ID_NAME.search(name.strip())
+        named = fold(name) == "id" or is_named_as_id(name)
         if not named and (distinct or len(texts) > MAX_CATEGORIES) and _is_prose(texts, distinct):
             return LeftOut.TEXT
         if fold(name) == "id" or distinct:
@@ -73,7 +71,11 @@ def decide(table: Table, name: str, cells: Numerals, mark: str, declared: bool) 
                 f"Column {name!r} mixes numbers with text such as {column.iloc[row[0]]!r} in "
                 f"{table.place(row)}, so it is read as categories."
             )
-    return {"name": name, "type": "category", "values": _values(table, name, counts)}
+    return Column(name, "category", values=_values(table, name, counts))
+
+
+def is_named_as_id(name: str) -> bool:
+    return bool(_ID_NAME.search(name.strip()))
 
 
 def categories(column: pd.Series) -> list[str]:
@@ -108,7 +110,7 @@ def _idle_numbers(name: str, numbers: np.ndarray) -> str | None:
         return LeftOut.CONSTANT
     if whole and distinct == rows and _INDEX_NAME.fullmatch(name):
         return LeftOut.INDEX
-    if fold(name) == "id" or (whole and distinct > 0.9 * rows and ID_NAME.search(name.strip())):
+    if fold(name) == "id" or (whole and distinct > 0.9 * rows and is_named_as_id(name)):
         return LeftOut.IDS
     return LeftOut.ROW_NUMBERS if rows >= 20 and whole and (np.diff(known) == 1).all() else None
 
@@ -136,7 +138,7 @@ def _dates(table: Table, name: str) -> Column | None:
                 f"{found[doubt]:%d %B %Y}. Save dates as year-month-day to be sure."
             )
         )
-    return {"name": name, "type": "date", "day_first": day_first}
+    return Column(name, "date", day_first=day_first)
 
 
 def _values(table: Table, name: str, counts: collections.Counter[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Turns tables into feature matrices, under an encoding that JSON can hold.
+"""Turns a table's numbers, categories and dates into a matrix, by rules that JSON can hold.
 
 skrub's and scikit-learn's column encoders can be stored only as pickles, and know nothing of
 decimal commas or of categories that were saved again in another case.
@@ -6,7 +6,6 @@ decimal commas or of categories that were saved again in another case.
 
 import collections
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,12 +13,12 @@ from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution
 from robust_clip.data.dataset import check_decoded_size
 from robust_clip.data.features import dates
-from robust_clip.data.features.column_kinds import ID_NAME, Column, LeftOut, categories, decide
-from robust_clip.data.names import MISSING, fold
+from robust_clip.data.features.column_kinds import LeftOut, categories, decide, is_named_as_id
+from robust_clip.data.features.featuriser import Column
+from robust_clip.data.names import MISSING, fold, unpadded
 from robust_clip.data.tables.numerals import TIME, Numerals
 from robust_clip.data.tables.table import Table, as_texts
 
-Encoding = dict[str, Any]
 _LEAST_GAPS = 0.05
 
 
@@ -29,9 +28,12 @@ def learn(
     categorical: Collection[str] = (),
     use_text: bool = False,
     pictures: Sequence[Column] = (),
-) -> Encoding:
-    """What each column is. `left_out` has the reason for any that is known to be no feature."""
-    shown = [column["name"] for column in pictures]
+) -> tuple[list[Column], str, str | None]:
+    """The columns that are features, the usual decimal mark, and the column that names the rows.
+
+    `left_out` has the reason for any that is known to be no feature.
+    """
+    shown = [column.name for column in pictures]
     names = [name for name in table.columns if name not in left_out and name not in shown]
     numerals = {name: table.numerals(name) for name in names}
     mark = _decimal_mark(table, numerals, "," if table.delimiter == ";" else ".")
@@ -40,11 +42,11 @@ def learn(
     for name, cells in numerals.items():
         entry = decide(table, name, cells, mark, name in {*categorical, *table.categories})
         if entry == LeftOut.TEXT and use_text:
-            kept.append({"name": name, "type": "text"})
+            kept.append(Column(name, "text"))
         elif not isinstance(entry, str):
             kept.append(entry)
         elif entry != LeftOut.CONSTANT and _LEAST_GAPS <= cells.blank.mean() < 1:
-            kept.append({"name": name, "type": "filled"})
+            kept.append(Column(name, "filled"))
         else:
             reasons[name] = entry
     kept += pictures
@@ -62,20 +64,13 @@ def learn(
         for why in (LeftOut.DECLARED_ID, LeftOut.IDS, LeftOut.FILE_NAMES, LeftOut.ROW_NUMBERS)
         for name in by_reason[why]
     ]
-    ids.sort(
-        key=lambda name: reasons[name] != LeftOut.DECLARED_ID and not ID_NAME.search(name.strip())
-    )
-    return {
-        "kind": "table",
-        "decimal_mark": mark,
-        "columns": kept,
-        "id": next(iter(ids + shown), None),
-    }
+    ids.sort(key=lambda name: reasons[name] != LeftOut.DECLARED_ID and not is_named_as_id(name))
+    return kept, mark, next(iter(ids + shown), None)
 
 
-def find(table: Table, encoding: Encoding) -> Table:
-    """A new table's columns under the encoding's names, from any order and among others."""
-    names = [column["name"] for column in encoding["columns"]]
+def select(table: Table, columns: Sequence[Column]) -> Table:
+    """A new table's columns under these names, from any order and among others."""
+    names = [column.name for column in columns]
     headers: dict[str, str] = {}
     for name in names:
         header = table.find(name, reserved=[*names, *headers.values()])
@@ -87,18 +82,17 @@ def find(table: Table, encoding: Encoding) -> Table:
     return table.with_columns({name: table.columns[header] for name, header in headers.items()})
 
 
-def apply(table: Table, encoding: Encoding, new_rows: bool) -> np.ndarray:
+def apply(table: Table, columns: Sequence[Column], mark: str, new_rows: bool) -> np.ndarray:
     """The features of every column but the free text.
 
     `new_rows` may use another decimal mark, and a numeric column that is mostly text is refused.
     """
-    columns, mark = encoding["columns"], encoding["decimal_mark"]
     widths = list(map(_width, columns))
     check_decoded_size(table.source, 8 * len(table) * sum(widths))
     numerals = {
-        column["name"]: table.numerals(column["name"], column.get("unit", ""))
+        column.name: table.numerals(column.name, column.unit)
         for column in columns
-        if column["type"] == "number"
+        if column.type == "number"
     }
     if new_rows:
         mark = _decimal_mark(
@@ -106,10 +100,10 @@ def apply(table: Table, encoding: Encoding, new_rows: bool) -> np.ndarray:
         )
     features, gaps = np.zeros((len(table), sum(widths))), []
     for column, end, width in zip(columns, np.cumsum(widths), widths, strict=True):
-        name, kind, own = column["name"], column["type"], features[:, end - width : end]
+        name, kind, own = column.name, column.type, features[:, end - width : end]
         cells = table.columns[name]
         if kind == "category":
-            codes, unseen = _codes(categories(cells), column["values"])
+            codes, unseen = _codes(categories(cells), column.values)
             own[np.flatnonzero(codes >= 0), codes[codes >= 0]] = 1
             if unseen and new_rows:
                 table.notes.append(
@@ -121,13 +115,13 @@ def apply(table: Table, encoding: Encoding, new_rows: bool) -> np.ndarray:
         elif kind == "filled":
             own[:, 0] = ~table.numerals(name).blank
         elif kind == "date":
-            own[:] = dates.features(dates.read(as_texts(cells), column["day_first"])[0])
+            own[:] = dates.features(dates.read(as_texts(cells), column.day_first)[0])
             _unread(
                 table, name, "dates", np.isnan(own[:, 0]) & ~table.numerals(name).blank, new_rows
             )
         elif kind == "number":
             numbers, blank = numerals[name].read(mark), numerals[name].blank
-            what = f"numbers in {column['unit']}" if "unit" in column else "numbers"
+            what = f"numbers in {column.unit}" if column.unit else "numbers"
             _unread(table, name, what, np.isnan(numbers) & ~blank, new_rows)
             own[:] = np.stack([numbers, np.isnan(numbers)], 1)[:, :width]
             gaps += [f"{name!r} ({blank.sum():,})"] if blank.any() else []
@@ -139,11 +133,11 @@ def apply(table: Table, encoding: Encoding, new_rows: bool) -> np.ndarray:
 
 
 def _width(column: Column) -> int:
-    if column["type"] == "category":
-        return len(column["values"])
-    if column["type"] == "number":
-        return 1 + column["gaps"]
-    return {"date": dates.WIDTH, "filled": 1}.get(column["type"], 0)
+    if column.type == "category":
+        return len(column.values)
+    if column.type == "number":
+        return 1 + column.gaps
+    return {"date": dates.WIDTH, "filled": 1}.get(column.type, 0)
 
 
 def _unread(table: Table, name: str, what: str, unread: np.ndarray, new_rows: bool) -> None:
@@ -165,12 +159,10 @@ def _summary(columns: list[Column]) -> list[str]:
     }
     named: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for column in columns:
-        name, bracket, _ = column["name"].rpartition("[")
-        name = f"{name}[...]" if bracket and column["name"].endswith("]") else column["name"]
-        detail = column.get("unit", "").replace(TIME, "times, as seconds") or len(
-            column.get("values", "")
-        )
-        title = titles.get(column["type"], "Only whether it is filled")
+        name, bracket, _ = column.name.rpartition("[")
+        name = f"{name}[...]" if bracket and column.name.endswith("]") else column.name
+        detail = column.unit.replace(TIME, "times, as seconds") or len(column.values)
+        title = titles.get(column.type, "Only whether it is filled")
         named[title][f"{name!r} ({detail})" if detail else repr(name)] = None
     return [f"{title}: {listing(names, 20)}." for title, names in named.items()]
 
@@ -196,18 +188,11 @@ def _decimal_mark(table: Table, numerals: dict[str, Numerals], default: str) -> 
     return mark
 
 
-def _codes(texts: list[str], values: list[str]) -> tuple[np.ndarray, list[str]]:
+def _codes(texts: list[str], values: Sequence[str]) -> tuple[np.ndarray, list[str]]:
     """Each text's place in `values` or -1, and those with none. An exact match wins."""
 
     def key(text: str) -> str:
-        # A spreadsheet drops the zeros that pad a code.
-        return (
-            ""
-            if fold(text) in MISSING
-            else str(int(text))
-            if text.isdecimal() and len(text) < 99
-            else fold(text)
-        )
+        return "" if fold(text) in MISSING else unpadded(fold(text))
 
     folded = collections.Counter(map(key, values))
     near = {key(value): i for i, value in enumerate(values) if folded[key(value)] == 1}

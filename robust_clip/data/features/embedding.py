@@ -1,11 +1,12 @@
 """Turns texts and pictures into vectors, a batch at a time, and never encodes one twice."""
 
 import contextlib
+import dataclasses
 import hashlib
 import pathlib
 import sqlite3
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -13,14 +14,54 @@ from PIL import Image
 from robust_clip._src.errors import InputError, RunError
 from robust_clip._src.notes import Note
 from robust_clip._src.progress_bar import ProgressBar
+from robust_clip.data.dataset import Dataset, Examples, Rows
 from robust_clip.data.datasets.download import private_cache
 from robust_clip.data.features import descriptors, encoders
+from robust_clip.data.features.arrays import arrays_or_pictures
 from robust_clip.data.features.encoders import Encoder
+from robust_clip.data.features.featuriser import Featurised, Featuriser
 from robust_clip.data.hints import NO_HINTS, Hints
+from robust_clip.data.pictures.files import Pictures
 from robust_clip.data.pictures.pixels import Range, to_pixels, upright, with_picture
 from robust_clip.models.pretrained import hub
 
-DESCRIPTORS = Encoder(name="none", revision="1")
+DESCRIPTORS = Encoder(hub.Pinned("none", revision="1"))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EmbeddingFeaturiser(Featuriser):
+    """Pictures, from files or an array of bytes, as the vectors that an `encoder` gives them."""
+
+    encoder: Encoder
+
+    @classmethod
+    def fit(cls, raw: Dataset, hints: Hints, deep: Range | None, notes: list[Note]) -> Featurised:
+        pictures = _pictures(raw.examples, "The data")
+        encoder = choose(hints.encoder or "auto", None, notes, hints)
+        assert encoder
+        x = of_pictures(pictures, encoder, deep)
+        return cls(layout=raw.layout, encoder=encoder, deep=deep)._fitted(raw, x, notes)
+
+    def transform(self, examples: Examples, notes: list[Note], source: str) -> Rows:
+        x = of_pictures(_pictures(examples, source), self.encoder, self.deep)
+        return self._checked(x, source)
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"picture_encoder": self.encoder.to_json()}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], shape: Sequence[int]) -> Self:
+        encoder = Encoder.from_json(stored["picture_encoder"])
+        return cls(**cls._shared_fields(stored, shape), encoder=encoder)
+
+
+def _pictures(examples: Examples, source: str) -> Sequence[pathlib.Path] | np.ndarray:
+    x = arrays_or_pictures(examples, source)
+    if isinstance(x, Pictures):
+        return x.files
+    if len(x.shape) != 4 or x.shape[-1] not in (1, 3) or x.dtype != np.uint8:
+        raise InputError(f"{source} must be text, or pictures of bytes, to go through an encoder.")
+    return x if isinstance(x, np.ndarray) else x[np.arange(x.shape[0])]
 
 
 def choose(
@@ -36,9 +77,11 @@ def choose(
             raise InputError(f"{error} Or use --encoder=none, which needs no model.") from error
     if asked not in ("auto", "none"):
         encoder = encoders.identify(asked.removeprefix("hf:"), texts is None, hints)
-        notes.append(f"The encoder of the {what} is {asked}, revision {encoder['revision'][:12]}.")
-        if prefix := encoder.get("prefix"):
-            notes.append(f"It gets {prefix!r} before each text (--prefix).")
+        notes.append(
+            f"The encoder of the {what} is {asked}, revision {encoder.model.revision[:12]}."
+        )
+        if encoder.prefix:
+            notes.append(f"It gets {encoder.prefix!r} before each text (--prefix).")
         return encoder
     notes.append(
         "Pictures are described by their colours, edges and textures."
@@ -51,38 +94,41 @@ def choose(
 
 
 def of_texts(texts: Sequence[str], encoder: Encoder, notes: list[Note]) -> np.ndarray:
-    encoders.note_cuts(texts, encoder, notes)
+    encoder = Encoder.from_json(encoder) if isinstance(encoder, dict) else encoder  # SHIM
+    ids = encoders.tokenise(texts, encoder, notes)
     keys = [hashlib.sha256(text.encode(errors="replace")).digest() for text in texts]
     # Texts of like length waste least on padding.
     order = sorted(range(len(texts)), key=lambda row: len(texts[row]))
-    return _cached(keys, order, texts.__getitem__, encoder, lambda: encoders.load(encoder, False))
+    return _cached(keys, order, encoder, lambda: encoders.of_text(encoder, texts, ids))
 
 
-def of_pictures(pictures: Any, encoder: Encoder, deep: Range | None = None) -> np.ndarray:
+def of_pictures(
+    pictures: Sequence[pathlib.Path | None] | np.ndarray,
+    encoder: Encoder,
+    deep: Range | None = None,
+) -> np.ndarray:
     """`pictures` are files, of which None is a missing one, or an array of bytes."""
-    shape = (descriptors.SIDE, descriptors.SIDE, 3)
+    encoder = Encoder.from_json(encoder) if isinstance(encoder, dict) else encoder  # SHIM
+    rows = [row for row, picture in enumerate(pictures) if picture is not None]
+    present = [picture for picture in pictures if picture is not None]
 
-    def prepare(image: Image.Image) -> Any:
-        return (
-            to_pixels(image, shape, deep)
-            if encoder == DESCRIPTORS
-            else upright(image, max(256, encoder.get("image_size", 0)), deep).convert("RGB")
-        )
-
-    def key(picture: Any) -> bytes:
+    def key(picture: pathlib.Path | np.ndarray) -> bytes:
         data = picture.read_bytes() if isinstance(picture, pathlib.Path) else picture.tobytes()
         return hashlib.sha256(data + repr((deep, getattr(picture, "shape", ()))).encode()).digest()
 
-    def load() -> Callable[[list[Any]], np.ndarray]:
-        if encoder == DESCRIPTORS:
-            return lambda batch: np.stack(list(map(descriptors.describe, batch)))
-        return encoders.load(encoder, True)
+    def described(image: Image.Image) -> np.ndarray:
+        return descriptors.describe(to_pixels(image, (descriptors.SIDE, descriptors.SIDE, 3), deep))
 
-    rows = [row for row in range(len(pictures)) if pictures[row] is not None]
-    keys = [key(pictures[row]) for row in rows]
-    found = _cached(
-        keys, range(len(rows)), lambda i: with_picture(pictures[rows[i]], prepare), encoder, load
-    )
+    def decoded(image: Image.Image) -> Image.Image:
+        return upright(image, max(256, encoder.image_size or 0), deep).convert("RGB")
+
+    def load() -> encoders.OfRows:
+        if encoder == DESCRIPTORS:
+            return lambda batch: np.stack([with_picture(present[i], described) for i in batch])
+        encode = encoders.of_pictures(encoder)
+        return lambda batch: encode([with_picture(present[i], decoded) for i in batch])
+
+    found = _cached(list(map(key, present)), range(len(present)), encoder, load)
     vectors = np.full((len(pictures), found.shape[1]), np.nan, np.float32)
     vectors[rows] = found
     return vectors
@@ -91,12 +137,11 @@ def of_pictures(pictures: Any, encoder: Encoder, deep: Range | None = None) -> n
 def _cached(
     keys: list[bytes],
     order: Sequence[int],
-    item: Callable[[int], Any],
     encoder: Encoder,
-    load: Callable[[], Callable[[list[Any]], np.ndarray]],
+    load: Callable[[], encoders.OfRows],
 ) -> np.ndarray:
     """Each batch is saved as it is done, so a stopped command loses one at most."""
-    name = hashlib.sha256(repr(sorted(encoder.items())).encode()).hexdigest()[:16]
+    name = hashlib.sha256(repr(sorted(encoder.to_json().items())).encode()).hexdigest()[:16]
     path = private_cache("embeddings") / f"{name}.sqlite"
     path.touch()
     path.chmod(0o600)
@@ -104,8 +149,9 @@ def _cached(
         with contextlib.closing(sqlite3.connect(path, timeout=600)) as cache:
             cache.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)")
 
-            def stored(key: bytes) -> Any:
-                return cache.execute("SELECT vector FROM vectors WHERE key = ?", (key,)).fetchone()
+            def stored(key: bytes) -> bytes:
+                row = cache.execute("SELECT vector FROM vectors WHERE key = ?", (key,)).fetchone()
+                return row[0] if row else b""
 
             new = list({keys[row]: row for row in order if not stored(keys[row])}.values())
             if new:
@@ -113,11 +159,11 @@ def _cached(
                 with ProgressBar("embedding", 0, len(new), "item") as bar:
                     for start in range(0, len(new), encoders.BATCH_SIZE):
                         rows = new[start : start + encoders.BATCH_SIZE]
-                        vectors = map(bytes, encode(list(map(item, rows))).astype("<f4"))
+                        vectors = map(bytes, encode(rows).astype("<f4"))
                         with cache:
                             pairs = zip((keys[row] for row in rows), vectors, strict=True)
                             cache.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", pairs)
                         bar.advance(len(rows))
-            return np.stack([np.frombuffer(stored(key)[0], "<f4") for key in keys])
+            return np.stack([np.frombuffer(stored(key), "<f4") for key in keys])
     except sqlite3.Error as error:
         raise RunError(f"The cache {path} cannot be used ({error}). You may delete it.") from error

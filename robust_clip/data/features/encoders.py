@@ -6,10 +6,11 @@ Both pool as sentence-transformers or transformers would. Neither runs a model's
 # PyTorch is an extra, and it and scikit-learn take seconds to import.
 # ruff: noqa: PLC0415
 
+import dataclasses
 import importlib.util
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -17,13 +18,14 @@ from PIL import Image
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note
 from robust_clip.data.features import tokens
+from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.hints import NO_HINTS, Hints
 from robust_clip.data.pictures.crops import Crop
-from robust_clip.data.sequences import round_up
+from robust_clip.data.sequences import Sequences, round_up
 from robust_clip.models.pretrained import frozen, hub
 from robust_clip.models.pretrained.checkpoint import Checkpoint
 from robust_clip.models.pretrained.hub import Snapshot
-from robust_clip.models.pretrained.tensors import Unsupported
+from robust_clip.models.pretrained.tensors import Unsupported, only_pickles
 
 ENGLISH = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -36,16 +38,35 @@ _POOLINGS: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
 }
 _OLD_POOLINGS = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean"}
 _INSTALL = 'pip install "robust_clip[encoders]"'
+# From some row numbers, or from some images, to their vectors.
+OfRows = Callable[[Sequence[int]], np.ndarray]
+OfImages = Callable[[Sequence[Image.Image]], np.ndarray]
+_Encode = TypeVar("_Encode")
 
 
-class Encoder(TypedDict):
-    """What a model records of its encoder. An option that is absent is the encoder's own."""
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """A model, and how it reads its inputs. An option that is None is the model's own."""
 
-    name: str
-    revision: str
-    prefix: NotRequired[str]
-    max_length: NotRequired[int]
-    image_size: NotRequired[int]
+    model: hub.Pinned
+    prefix: str | None = None
+    max_length: int | None = None
+    image_size: int | None = None
+
+    def to_json(self) -> dict[str, str | int]:
+        options = {k: v for k, v in vars(self).items() if k != "model" and v is not None}
+        return self.model.to_json() | options
+
+    @staticmethod
+    def from_json(stored: dict[str, Any]) -> "Encoder":
+        options = dict(stored)
+        return Encoder(hub.Pinned(options.pop("name"), options.pop("revision")), **options)
+
+    def keys(self) -> Any:  # SHIM
+        return self.to_json().keys()
+
+    def __getitem__(self, key: str) -> Any:  # SHIM
+        return self.to_json()[key]
 
 
 def for_text(texts: Sequence[str], least_share: float = 0.1) -> str:
@@ -65,100 +86,105 @@ def for_text(texts: Sequence[str], least_share: float = 0.1) -> str:
 def identify(name: str, pictures: bool, hints: Hints = NO_HINTS) -> Encoder:
     """Fixes the revision, and the options that apply to this kind of input."""
     snapshot = hub.find(name)
-    encoder = Encoder(name=snapshot.name, revision=snapshot.revision)
+    model = hub.Pinned.of(snapshot)
     if pictures:
-        if hints.image_size:
-            encoder["image_size"] = hints.image_size
-        return encoder
-    usual = tokens.usual_prefix(snapshot)
+        return Encoder(model, image_size=hints.image_size)
+    usual, prefix = tokens.usual_prefix(snapshot), None
     if usual or hints.prefix:
-        encoder["prefix"] = usual if hints.prefix is None else hints.prefix
-    if hints.max_length:
-        encoder["max_length"] = hints.max_length
-    return encoder
+        prefix = usual if hints.prefix is None else hints.prefix
+    return Encoder(model, prefix, hints.max_length)
 
 
-def note_cuts(texts: Sequence[str], encoder: Encoder, notes: list[Note]) -> None:
-    """Says how many of these texts are too long for the encoder."""
+def tokenise(texts: Sequence[str], encoder: Encoder, notes: list[Note]) -> Sequences | None:
+    """The ids, if the model's tokeniser can be had. `notes` is told how many texts are cut."""
     try:
-        _tokenizer(_snapshot(encoder), encoder)(texts, notes)
+        return _tokenizer(encoder)(texts, notes)
     except Unsupported:
-        notes.append(f"{encoder['name']} may cut long texts. It does not say how many.")
+        notes.append(f"{encoder.model.name} may cut long texts. It does not say how many.")
     except InputError:
-        pass  # Vectors that are all in the cache need no model. Otherwise `load` will say this.
+        pass  # Vectors that are all in the cache need no model. Otherwise `of_text` will say this.
+    return None
 
 
-def load(encoder: Encoder, pictures: bool) -> Callable[[list[Any]], np.ndarray]:
-    """A function from a batch of texts, or of PIL images, to their vectors."""
-    snapshot, what = _snapshot(encoder), "pictures" if pictures else "text"
-    try:
+def of_text(encoder: Encoder, texts: Sequence[str], ids: Sequences | None) -> OfRows:
+    """Loads the model, to encode up to BATCH_SIZE of these texts at a time, with these ids."""
+    snapshot = encoder.model.snapshot
+
+    def in_jax() -> OfRows:
+        return _text_in_jax(Checkpoint(snapshot), ids or _tokenizer(encoder)(texts))
+
+    return _in_either(encoder, "text", in_jax, lambda: text_in_torch(encoder, texts))
+
+
+def of_pictures(encoder: Encoder) -> OfImages:
+    """Loads the model."""
+    snapshot = encoder.model.snapshot
+
+    def in_jax() -> OfImages:
         checkpoint = Checkpoint(snapshot)
-        if pictures:
-            return _pictures_in_jax(checkpoint, Crop.of(checkpoint, encoder.get("image_size")))
-        return _text_in_jax(checkpoint, _tokenizer(snapshot, encoder), BATCH_SIZE)
+        return _pictures_in_jax(checkpoint, Crop.of(checkpoint, encoder.image_size))
+
+    return _in_either(encoder, "pictures", in_jax, lambda: pictures_in_torch(snapshot))
+
+
+def _in_either(
+    encoder: Encoder, what: str, in_jax: Callable[[], _Encode], in_torch: Callable[[], _Encode]
+) -> _Encode:
+    try:
+        return in_jax()
     except Unsupported as error:
-        if "image_size" in encoder:
+        if encoder.image_size:
             raise InputError(f"--image_size needs an encoder that runs in JAX. {error}") from error
         if not has_torch():
             raise InputError(f"{error} Others need an extra: {_INSTALL}") from error
     try:
-        if pictures:
-            return pictures_in_torch(snapshot)
-        return text_in_torch(snapshot, encoder.get("max_length"), encoder.get("prefix"))
+        return in_torch()
     except InputError:
         raise
     except Exception as error:  # An unsuitable model fails in many ways.
         reason = " ".join(str(error).split())
         # The end of an ImportError says what to install.
         reason = reason if isinstance(error, ImportError) else reason[:300]
-        raise InputError(f"{snapshot.name} cannot encode {what}: {reason}") from error
+        raise InputError(f"{encoder.model.name} cannot encode {what}: {reason}") from error
 
 
-def _snapshot(encoder: Encoder) -> Snapshot:
-    return hub.find_again(encoder["name"], encoder["revision"])
+def _tokenizer(encoder: Encoder) -> tokens.Tokenizer:
+    snapshot = encoder.model.snapshot
+    prefix = tokens.own_prompt(snapshot) if encoder.prefix is None else encoder.prefix
+    return tokens.Tokenizer(snapshot, tokens.max_length(snapshot, encoder.max_length), prefix)
 
 
-def _tokenizer(snapshot: Snapshot, encoder: Encoder) -> tokens.Tokenizer:
-    length = tokens.max_length(snapshot, encoder.get("max_length"))
-    # An encoder that was stored with no prefix got only the prompt that its own files name.
-    return tokens.Tokenizer(snapshot, length, encoder.get("prefix", tokens.own_prompt(snapshot)))
-
-
-def _text_in_jax(
-    checkpoint: Checkpoint, tokenizer: tokens.Tokenizer, batch_size: int
-) -> Callable[[Sequence[str]], np.ndarray]:
-    """A function from at most `batch_size` texts to their vectors."""
+def _text_in_jax(checkpoint: Checkpoint, ids: Sequences) -> OfRows:
     pooling, normalizes = _sentence_modules(checkpoint.snapshot)
     network = checkpoint.network(2).clone(stop=-2)
     run = frozen.runner(network, checkpoint.params(network))
 
-    def encode(texts: Sequence[str]) -> np.ndarray:
-        ids = tokenizer(texts)
-        length = min(round_up(ids.lengths.max()), ids.length)
-        states = run(ids.filled_to(length)[np.arange(batch_size) % len(texts)])[: len(texts)]
-        vectors = _POOLINGS[pooling](states, np.maximum(ids.lengths[:, None], 1))
-        lengths = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return vectors / lengths if normalizes else vectors
+    def encode(rows: Sequence[int]) -> np.ndarray:
+        lengths = ids.lengths[list(rows)]
+        filled = ids.filled_to(min(round_up(lengths.max()), ids.length))
+        states = run(filled[np.resize(rows, BATCH_SIZE)])[: len(rows)]
+        vectors = _POOLINGS[pooling](states, np.maximum(lengths[:, None], 1))
+        norms = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+        return vectors / norms if normalizes else vectors
 
     return encode
 
 
-def _pictures_in_jax(
-    checkpoint: Checkpoint, crop: Crop, batch_size: int = 8
-) -> Callable[[Sequence[Image.Image]], np.ndarray]:
-    """A function from images to the class token's state, through the model's pooler if it has one.
+def _pictures_in_jax(checkpoint: Checkpoint, crop: Crop, batch_size: int = 8) -> OfImages:
+    """The class token's state, through the model's pooler if it has one.
 
     A small `batch_size` keeps the attention weights in a CPU's cache.
     """
     network = checkpoint.network(2).clone(stop=-1, pools_mean=False)
     run = frozen.runner(network, checkpoint.params(network))
+    scaling = Scaling(np.array(crop.mean), np.array(crop.deviation))
     kernel, bias = (
         checkpoint.tensor(f"{checkpoint.family.body}.pooler.dense.{name}")
         for name in ("weight", "bias")
     )
 
     def encode(images: Sequence[Image.Image]) -> np.ndarray:
-        x = crop.scaling.on_host(np.stack(list(map(crop, images))).astype(np.float64))
+        x = scaling.on_host(np.stack(list(map(crop, images))).astype(np.float64))
         batches = np.resize(np.arange(len(x)), (-(-len(x) // batch_size), batch_size))
         vectors = np.concatenate([run(x[rows]) for rows in batches])[: len(x)]
         return vectors if kernel is None else np.tanh(vectors @ kernel.T + bias)
@@ -185,34 +211,38 @@ def has_torch() -> bool:
     return all(map(importlib.util.find_spec, ("torch", "sentence_transformers")))
 
 
-def text_in_torch(
-    snapshot: Snapshot, max_length: int | None, prefix: str | None
-) -> Callable[[Sequence[str]], np.ndarray]:
+def text_in_torch(encoder: Encoder, texts: Sequence[str]) -> OfRows:
+    snapshot = encoder.model.snapshot
     device = _prepare_torch(snapshot)
     from sentence_transformers import SentenceTransformer
 
-    model = SentenceTransformer(str(snapshot.folder), device=device, trust_remote_code=False)
-    model.max_seq_length = max_length or model.max_seq_length
+    model = SentenceTransformer(
+        str(snapshot.folder),
+        device=device,
+        trust_remote_code=False,
+        model_kwargs={"use_safetensors": True},
+    )
+    model.max_seq_length = encoder.max_length or model.max_seq_length
 
-    def encode(texts: Sequence[str]) -> np.ndarray:
-        starts = [tokens.start_of(text, model.max_seq_length or len(text)) for text in texts]
+    def encode(batch: list[str]) -> np.ndarray:
+        starts = [tokens.start_of(text, model.max_seq_length or len(text)) for text in batch]
         vectors = model.encode(
-            starts, prompt=prefix, batch_size=len(texts), show_progress_bar=False
+            starts, prompt=encoder.prefix, batch_size=len(batch), show_progress_bar=False
         )
         return np.asarray(vectors)
 
     encode(["A trial."])
-    return encode
+    return lambda rows: encode([texts[row] for row in rows])
 
 
-def pictures_in_torch(snapshot: Snapshot) -> Callable[[Sequence[Image.Image]], np.ndarray]:
+def pictures_in_torch(snapshot: Snapshot) -> OfImages:
     device = _prepare_torch(snapshot)
     import torch
     from transformers import AutoModel
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     model, loading = AutoModel.from_pretrained(
-        snapshot.folder, trust_remote_code=False, output_loading_info=True
+        snapshot.folder, trust_remote_code=False, use_safetensors=True, output_loading_info=True
     )
     prepare = AutoImageProcessor.from_pretrained(snapshot.folder, trust_remote_code=False)
     model = getattr(model, "vision_model", model).to(device).eval()
@@ -231,12 +261,14 @@ def pictures_in_torch(snapshot: Snapshot) -> Callable[[Sequence[Image.Image]], n
 
 def _prepare_torch(snapshot: Snapshot) -> str:
     """Fetches the weights, quietens transformers, and names the device."""
+    sound = {file.parent for file in snapshot.fetch(["model*.safetensors", "*/model.safetensors"])}
+    # sentence-transformers would fall back on a pickle for any of its modules, such as 2_Dense.
+    pickled = {file.parent for file in snapshot.folder.rglob("pytorch_model*.bin")}
+    if not sound or pickled - sound:
+        raise only_pickles(snapshot)
     import torch
     import transformers
 
-    if not snapshot.fetch(["model*.safetensors", "*/model.safetensors"]):
-        # transformers reads these with PyTorch's weights_only loader, which runs no code.
-        snapshot.fetch(["*pytorch_model.bin"])
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -37,13 +36,16 @@ class Groups:
 
 
 def find(
-    split: Split, terms: Any, declared: Sequence[np.ndarray], most_copies: float = math.inf
+    split: Split,
+    terms: sparse.csr_matrix | None,
+    declared: Sequence[np.ndarray],
+    most_copies: float = math.inf,
 ) -> Groups:
     """Joins copies, near-copies, and rows that share a code.
 
     Args:
       split: The rows, standardised.
-      terms: Any sparse features of theirs.
+      terms: sparse.csr_matrix | None sparse features of theirs.
       declared: Codes for the rows, as `Dataset.groups` has them.
       most_copies: A set of identical rows that is larger than this is not joined.
     """
@@ -67,7 +69,7 @@ def joined(declared: Sequence[np.ndarray], size: int) -> np.ndarray:
     return _components(np.concatenate([np.zeros((0, 2), int), *map(_pairs_of, declared)]), size)
 
 
-def digests(split: Split, terms: Any) -> np.ndarray:
+def digests(split: Split, terms: sparse.csr_matrix | None) -> np.ndarray:
     """A hash of each row's features."""
     # Adding 0 turns -0.0 into 0.0, whose bytes differ.
     rows: Iterator[bytes] = (
@@ -82,7 +84,9 @@ def digests(split: Split, terms: Any) -> np.ndarray:
     return np.array([hashlib.sha256(row).digest()[:16] for row in rows], "S16")
 
 
-def sketch(split: Split, terms: Any, scaling: Scaling | None = None) -> np.ndarray:
+def sketch(
+    split: Split, terms: sparse.csr_matrix | None, scaling: Scaling | None = None
+) -> np.ndarray:
     """A random projection, which keeps distances well enough to tell copies from neighbours."""
     random, size = stream(0, "sketch"), int(np.prod(split.example_shape))
 

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from robust_clip.data.features.column_kinds import ID_NAME
+from robust_clip.data.features.column_kinds import is_named_as_id
 
 RECODING, CLASS_ID, ORDER, PERFECT = (
     "a copy of the label",
@@ -61,7 +61,7 @@ def in_array(x: np.ndarray, labels: np.ndarray) -> dict[int, str]:
 
 def may_be_group(name: str) -> bool:
     """Whether a column is named as one that says who or what each row is about."""
-    return bool(_SUBJECT.search(name.strip()) or ID_NAME.search(name.strip()))
+    return bool(_SUBJECT.search(name.strip()) or is_named_as_id(name))
 
 
 def is_group(name: str, codes: np.ndarray, labels: np.ndarray) -> bool:
@@ -70,7 +70,7 @@ def is_group(name: str, codes: np.ndarray, labels: np.ndarray) -> bool:
     if len(sizes) < _LEAST_GROUPS or sizes[sizes > 1].sum() < 0.2 * len(codes):
         return False
     if _SUBJECT.search(name.strip()):
-        return bool(np.median(sizes) > 1 or ID_NAME.search(name) or agreement(codes, labels) > 0.5)
+        return bool(np.median(sizes) > 1 or is_named_as_id(name) or agreement(codes, labels) > 0.5)
     return bool(np.median(sizes) < 10) or agreement(codes, labels) > 0.5
 
 

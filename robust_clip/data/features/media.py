@@ -1,32 +1,38 @@
-"""Finds the texts or the pictures in a data set, for a model that reads nothing else."""
+"""Finds the texts or the pictures among some examples."""
 
 import dataclasses
-from typing import Any, Literal
+import pathlib
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, Note
-from robust_clip.data.dataset import Dataset
-from robust_clip.data.features import column_kinds, columns, roles, tables
-from robust_clip.data.features.column_kinds import LeftOut
-from robust_clip.data.features.columns import Encoding
+from robust_clip.data.dataset import Dataset, Examples, Ids, Rows
+from robust_clip.data.features import column_kinds, roles
+from robust_clip.data.features.column_kinds import LeftOut, is_named_as_id
+from robust_clip.data.features.columns import select
+from robust_clip.data.features.featuriser import Column
 from robust_clip.data.hints import Hints
-from robust_clip.data.pictures.files import Pictures
+from robust_clip.data.pictures.files import IMAGE_NAME, Pictures
 from robust_clip.data.tables.table import Table, as_texts
 
 
 def find(
     dataset: Dataset, hints: Hints, kind: Literal["text", "picture"], notes: list[Note]
-) -> Encoding | None:
-    """An encoding that names the columns to read, if this is a table. None if it has no `kind`."""
-    table = dataset.train.store
+) -> list[Column] | None:
+    """For a model that reads only `kind`: the columns of a table that hold it.
+
+    The list is empty if the examples are pictures themselves, and None if they have no `kind`.
+    """
+    table = dataset.examples
     if not isinstance(table, Table):
-        return {} if kind == "picture" and _are_pictures(table) else None
+        return [] if kind == "picture" and _are_pictures(table) else None
     declared = roles.declared(table, hints)
     free = [name for name in table.columns if name not in declared.left_out]
     if kind == "picture":
-        names = list(filter(None, [tables.picture_column(table, declared)]))
+        names = list(filter(None, [picture_column(table, declared)]))
     else:
         names = _text_columns(table, [name for name in free if name not in declared.categorical])
     if not names:
@@ -34,18 +40,10 @@ def find(
     notes += [*table.notes, f"The {kind}s are in {listing(map(repr, names))}."]
     if unused := [name for name in free if name not in names]:
         notes.append(f"These columns are not read with them: {listing(map(repr, unused))}.")
-    ids = [name for name, why in declared.left_out.items() if why == LeftOut.DECLARED_ID]
-    ids = [name for name in ids if name not in declared.ignored]
-    ids += [name for name in unused if column_kinds.ID_NAME.search(name.strip())]
-    if kind == "picture":
-        ids += names
-    return {
-        "columns": [{"name": name, "type": kind} for name in names],
-        "id": next(iter(ids), None),
-    }
+    return [Column(name, kind) for name in names]
 
 
-def describe(examples: Any) -> str:
+def describe(examples: Examples) -> str:
     """What some data holds, for a message that says what it lacks."""
     if isinstance(examples, Table):
         return (
@@ -57,29 +55,39 @@ def describe(examples: Any) -> str:
     return f"This data is arrays of {examples.dtype}, each of shape {examples.shape[1:]}."
 
 
-def ids_of(examples: Any, encoding: Encoding) -> tuple[str, list[str]] | None:
-    name = encoding.get("id")
-    if not isinstance(examples, Table) or name not in examples.columns:
+def ids_of(examples: Examples, name: str | None) -> Ids | None:
+    if not isinstance(examples, Table) or name is None or name not in examples.columns:
         return None
     return name, as_texts(examples.columns[name]).tolist()
 
 
-def texts_of(examples: Any, encoding: Encoding, notes: list[Note], source: str) -> list[str]:
+def texts_of(
+    examples: Examples, columns: Sequence[Column], notes: list[Note], source: str
+) -> list[str]:
+    """Each row's text, for a model that reads nothing else."""
     if not isinstance(examples, Table):
         raise InputError(f"{source} does not suit this model, which reads text.")
-    texts = tables.texts_of(columns.find(examples, encoding), encoding)
+    texts = joined_texts(select(examples, columns), columns)
     if blank := [row for row, text in enumerate(texts) if not text.strip()]:
         notes.append(Caution(f"{examples.source} has no text in {examples.place(blank)}."))
     return texts
 
 
-def pictures_of(examples: Any, encoding: Encoding, source: str) -> Any:
-    """A list of files or images, or rows of bytes."""
-    if isinstance(examples, Table) and encoding.get("columns"):
-        files = tables.pictures_of(columns.find(examples, encoding), encoding)
+def joined_texts(table: Table, columns: Sequence[Column]) -> list[str]:
+    """Each row's free text, with a line break between columns. Empty if no column is text."""
+    parts = [as_texts(table.columns[c.name]).tolist() for c in columns if c.type == "text"]
+    return ["\n".join(filter(None, row)) for row in zip(*parts, strict=True)]
+
+
+def pictures_of(
+    examples: Examples, columns: Sequence[Column], source: str
+) -> Sequence[pathlib.Path] | Rows:
+    """Each row's file, or rows of bytes, for a model that reads nothing else."""
+    if isinstance(examples, Table) and columns:
+        files = paths_in(select(examples, columns), columns)
         if blank := [row for row, file in enumerate(files) if file is None]:
             raise InputError(f"{examples.source} names no picture in {examples.place(blank)}.")
-        return files
+        return [file for file in files if file]
     if isinstance(examples, Table) or not _are_pictures(examples):
         raise InputError(f"{source} does not suit this model, which reads pictures of bytes.")
     if isinstance(examples, Pictures) and not examples.files:
@@ -87,7 +95,46 @@ def pictures_of(examples: Any, encoding: Encoding, source: str) -> Any:
     return examples.files if isinstance(examples, Pictures) else examples
 
 
-def _are_pictures(examples: Any) -> bool:
+def picture_files(examples: Examples, columns: Sequence[Column]) -> list[pathlib.Path | None]:
+    """As `paths_in`, for a table whose headers may be spelt otherwise. It adds no notes."""
+    assert isinstance(examples, Table)
+    return paths_in(select(dataclasses.replace(examples, notes=[]), columns), columns)
+
+
+def paths_in(table: Table, columns: Sequence[Column]) -> list[pathlib.Path | None]:
+    """Each row's picture, or None for a blank cell. Empty if no column is of pictures."""
+    names = [column.name for column in columns if column.type == "picture"]
+    texts = [text.strip() for name in names for text in as_texts(table.columns[name]).tolist()]
+    paths = [_locate(table, text) if text else None for text in texts]
+    if absent := [row for row, path in enumerate(paths) if path and not path.is_file()]:
+        raise InputError(f"{table.source}, {table.place(absent)}: there is no {paths[absent[0]]}.")
+    return paths
+
+
+def picture_column(table: Table, found: roles.Roles) -> str | None:
+    """The first column of which most cells name pictures that exist."""
+    for name, cells in table.columns.items():
+        if cells.dtype.kind == "f" or (name in found.left_out and name not in found.ids):
+            continue
+        sample = [text.strip() for text in cells[:200] if text.strip()]
+        if sample and all(map(IMAGE_NAME.fullmatch, sample)):
+            if 2 * sum(_locate(table, text).is_file() for text in sample) > len(sample):
+                return name
+            table.notes.append(
+                f"Column {name!r} names pictures, but {_locate(table, sample[0])} does not exist. "
+                "To use them, give their paths from the table's folder."
+            )
+    return None
+
+
+def _locate(table: Table, text: str) -> pathlib.Path:
+    """A path is from the table's folder, or else from the working directory."""
+    path = pathlib.Path(text.replace("\\", "/"))
+    beside = pathlib.Path(table.source).parent / path
+    return path if path.is_file() and not beside.is_file() else beside
+
+
+def _are_pictures(examples: Pictures | Rows) -> bool:
     if isinstance(examples, Pictures):
         return True
     shape = examples.shape
@@ -104,7 +151,7 @@ def _text_columns(table: Table, names: list[str]) -> list[str]:
     words = [
         name
         for name, kind in kinds.items()
-        if kind != LeftOut.FILE_NAMES and not column_kinds.ID_NAME.search(name.strip())
+        if kind != LeftOut.FILE_NAMES and not is_named_as_id(name)
         if np.mean(np.isnan(numerals[name].read(".")) & ~numerals[name].blank) > 0.5
     ]
     return words if len(words) == 1 else [name for name in words if name.lower() == "text"]

@@ -1,78 +1,151 @@
 """What a pretrained model reads when it is fine-tuned: token ids, or pictures at its size."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note
-from robust_clip.data.dataset import Dataset, Rows
-from robust_clip.data.features import media, tokens
-from robust_clip.data.features.columns import Encoding
+from robust_clip.data.dataset import Dataset, Examples, Rows
+from robust_clip.data.features import media, roles, tokens
+from robust_clip.data.features.column_kinds import is_named_as_id
+from robust_clip.data.features.featuriser import Column, Featurised, Featuriser
+from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.hints import Hints
 from robust_clip.data.pictures import pixels
 from robust_clip.data.pictures.crops import Crop, CroppedRows
+from robust_clip.data.tables.table import Table
 from robust_clip.models.pretrained import hub, resnet
 from robust_clip.models.pretrained.checkpoint import Checkpoint
 
 
-def encode(dataset: Dataset, hints: Hints, stored: Encoding | None) -> Dataset:
-    """Both splits as the model's inputs, under a new encoding or the one that a run began with."""
-    notes: list[Note] = []
-    encoding = stored or dataset.encoding | _learn(dataset, hints, notes)
-    origin = encoding["pretrained"]
-    notes.append(f"The model is {origin['name']}, revision {origin['revision'][:12]}.")
-    if origin.get("prefix"):
-        notes.append(f"It gets {origin['prefix']!r} before each text (--prefix).")
-    train, test = (
-        split and dataclasses.replace(split, store=apply(split.store, encoding, notes, source))
-        for split, source in ((dataset.train, "The data"), (dataset.test, "The test split"))
-    )
-    assert train
-    return dataclasses.replace(
-        dataset,
-        train=train,
-        test=test,
-        notes=tuple(dict.fromkeys((*dataset.notes, *notes))),
-        encoding=encoding,
-        ids=dataset.ids or media.ids_of(dataset.train.store, encoding),
-    )
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelInputs(Featuriser):
+    """The inputs of the `model` that --model=hf:NAME names."""
+
+    model: hub.Pinned
+
+    @staticmethod
+    def fit(raw: Dataset, hints: Hints, name: str, begun: "ModelInputs | None") -> Featurised:
+        """Keeps the revision and the options of a run that has `begun`."""
+        notes: list[Note] = []
+        self = begun or _learn(raw, hints, hub.find(name), notes)
+        notes.append(f"The model is {self.model.name}, revision {self.model.revision[:12]}.")
+        if isinstance(self, TokenFeaturiser) and self.prefix:
+            notes.append(f"It gets {self.prefix!r} before each text (--prefix).")
+        found = self._fitted(raw, self.transform(raw.examples, notes, "The data"), notes)
+        ids = raw.ids or media.ids_of(raw.examples, self.id_column)
+        return dataclasses.replace(found, notes=tuple(dict.fromkeys(found.notes)), ids=ids)
+
+    @property
+    def pretrained(self) -> hub.Pinned:
+        return self.model
 
 
-def apply(examples: Any, encoding: Encoding, notes: list[Note], source: str) -> Rows:
-    """The inputs for a table, for pictures, or for an array of bytes."""
-    origin = encoding["pretrained"]
-    if "crop" in origin:
-        found = media.pictures_of(examples, encoding, source)
-        return CroppedRows(found, Crop.from_json(origin["crop"]), encoding.get("range"))
-    snapshot = hub.find_again(origin["name"], origin["revision"])
-    tokenizer = tokens.Tokenizer(snapshot, origin["max_length"], origin["prefix"])
-    return tokenizer(media.texts_of(examples, encoding, notes, source), notes)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TokenFeaturiser(ModelInputs):
+    """A table's text, with `prefix` before it, as at most `max_length` token ids."""
+
+    max_length: int
+    prefix: str
+
+    @property
+    def scaling(self) -> Scaling:
+        return Scaling.none()
+
+    def transform(self, examples: Examples, notes: list[Note], source: str) -> Rows:
+        tokenizer = tokens.Tokenizer(self.model.snapshot, self.max_length, self.prefix)
+        return tokenizer(media.texts_of(examples, self.columns, notes, source), notes)
+
+    def to_json(self) -> dict[str, Any]:
+        options = {"max_length": self.max_length, "prefix": self.prefix}
+        return super().to_json() | {"pretrained": {**self.model.to_json(), **options}}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], shape: Sequence[int]) -> Self:
+        model = stored["pretrained"]
+        return cls(
+            **cls._shared_fields(stored, shape),
+            model=hub.Pinned(model["name"], model["revision"]),
+            max_length=model["max_length"],
+            prefix=model["prefix"],
+        )
 
 
-def _learn(dataset: Dataset, hints: Hints, notes: list[Note]) -> Encoding:
-    assert hints.pretrained
-    snapshot, examples = hub.find(hints.pretrained), dataset.train.store
-    is_resnet = resnet.describes(snapshot)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CropFeaturiser(ModelInputs):
+    """Pictures, from files, a table or an array of bytes, as the model's processor crops them."""
+
+    crop: Crop
+
+    @property
+    def scaling(self) -> Scaling:
+        return Scaling(np.array(self.crop.mean), np.array(self.crop.deviation))
+
+    @property
+    def streams(self) -> bool:
+        return True
+
+    def transform(self, examples: Examples, notes: list[Note], source: str) -> Rows:
+        return CroppedRows(media.pictures_of(examples, self.columns, source), self.crop, self.deep)
+
+    def to_json(self) -> dict[str, Any]:
+        model = {**self.model.to_json(), "crop": self.crop.to_json()}
+        return {"range": None, **super().to_json(), "pretrained": model}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], shape: Sequence[int]) -> Self:
+        model = stored["pretrained"]
+        return cls(
+            **cls._shared_fields(stored, shape),
+            model=hub.Pinned(model["name"], model["revision"]),
+            crop=Crop.from_json(model["crop"]),
+        )
+
+
+def _learn(raw: Dataset, hints: Hints, snapshot: hub.Snapshot, notes: list[Note]) -> ModelInputs:
+    is_resnet, examples = resnet.describes(snapshot), raw.examples
     model = resnet.PretrainedResNet.of(snapshot, 2) if is_resnet else Checkpoint(snapshot)
     reads_text = isinstance(model, Checkpoint) and model.network(2).reads_text
-    origin: dict[str, Any] = {"name": snapshot.name, "revision": snapshot.revision}
-    encoding = media.find(dataset, hints, "text" if reads_text else "picture", notes)
-    if encoding is None:
+    columns = media.find(raw, hints, "text" if reads_text else "picture", notes)
+    if columns is None:
         needed = "a column of text" if reads_text else "pictures: files, or arrays of bytes"
         raise InputError(f"{snapshot.name} reads {needed}. {media.describe(examples)}")
+    id_column, groups = _id_and_groups(examples, columns, hints)
+    found: ModelInputs
     if reads_text:
-        origin["max_length"] = tokens.max_length(snapshot, hints.max_length)
-        origin["prefix"] = tokens.usual_prefix(snapshot) if hints.prefix is None else hints.prefix
-        encoding["input_type"] = repr(np.dtype(np.int32).str)
+        found = TokenFeaturiser(
+            layout=raw.layout,
+            model=hub.Pinned.of(snapshot),
+            max_length=tokens.max_length(snapshot, hints.max_length),
+            prefix=tokens.usual_prefix(snapshot) if hints.prefix is None else hints.prefix,
+            input_type=np.dtype(np.int32),
+        )
     else:
         if isinstance(model, Checkpoint):
             crop = Crop.of(model, hints.image_size)
         else:
             crop = Crop.of_processor(snapshot, "ConvNext", hints.image_size)
-        origin["crop"] = crop.to_json()
         notes.append(f"Pictures are read at {crop.side}x{crop.side} pixels (--image_size).")
-        encoding["range"] = pixels.depth(media.pictures_of(examples, encoding, "The data"), notes)
+        deep = pixels.depth(media.pictures_of(examples, columns, "The data"), notes)
+        found = CropFeaturiser(
+            layout=raw.layout, model=hub.Pinned.of(snapshot), crop=crop, deep=deep
+        )
     model.check()
-    return encoding | {"pretrained": origin}
+    return dataclasses.replace(found, columns=columns, id_column=id_column, groups=groups or None)
+
+
+def _id_and_groups(
+    examples: Examples, read: Sequence[Column], hints: Hints
+) -> tuple[str | None, list[str]]:
+    """The id is that of --id, or else a column that is named like one, or else the pictures."""
+    if not isinstance(examples, Table):
+        return None, []
+    declared = roles.declared(dataclasses.replace(examples, notes=[]), hints)
+    taken = {*declared.left_out, *(column.name for column in read)}
+    ids = [name for name in declared.ids if name not in declared.ignored]
+    ids += [name for name in examples.columns if name not in taken and is_named_as_id(name)]
+    ids += [column.name for column in read if column.type == "picture"]
+    return next(iter(ids), None), declared.groups

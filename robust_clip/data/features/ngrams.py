@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from scipy import sparse
@@ -12,7 +12,7 @@ from robust_clip.data.names import fold
 
 # Runs of characters serve any script, and survive misspelling. The default pattern for a word
 # would cut one at a combining accent.
-_KINDS: dict[str, dict[str, Any]] = {
+_KINDS: dict[str, dict[str, object]] = {
     "words": {"ngram_range": (1, 2), "token_pattern": r"[^\s.,;:!?()\[\]\"/\\]+"},
     "characters": {"ngram_range": (2, 4), "analyzer": "char_wb"},
 }
@@ -22,8 +22,22 @@ _LEARNT_FROM, _MOST_CHARACTERS = 50_000, 250_000_000
 _PIECE = 20_000
 
 
-def learn(texts: Sequence[str], most: int) -> dict[str, Any]:
-    """For each kind, its commonest terms and their inverse document frequencies, as lines."""
+class Terms(TypedDict):
+    """The terms of one kind, as they are stored.
+
+    Attributes:
+      terms: One on each line.
+      weights: Their inverse document frequencies, with spaces between them.
+      longest: How many characters of a text are read, or None for all.
+    """
+
+    terms: str
+    weights: str
+    longest: int | None
+
+
+def learn(texts: Sequence[str], most: int) -> dict[str, Terms]:
+    """The commonest terms of each kind."""
     step = 1 + max(len(texts) // _LEARNT_FROM, sum(map(len, texts)) // _MOST_CHARACTERS)
     sample, found = texts[::step], {}
     for kind in _KINDS:
@@ -33,22 +47,22 @@ def learn(texts: Sequence[str], most: int) -> dict[str, Any]:
             continue
         terms = "\n".join(fitted.get_feature_names_out())
         weights = " ".join(f"{weight:.3f}" for weight in fitted.idf_)
-        found[kind] = {"terms": terms, "weights": weights, "longest": None}
+        found[kind] = Terms(terms=terms, weights=weights, longest=None)
     return found
 
 
-def apply(texts: Sequence[str], learnt: dict[str, Any]) -> sparse.csr_matrix:
+def apply(texts: Sequence[str], learnt: dict[str, Terms]) -> sparse.csr_matrix:
     parts = [sparse.csr_matrix((len(texts), 0), dtype=np.float32)]
     for kind, stored in learnt.items():
         # A model that does not say otherwise was trained on the first 5,000 characters of a text.
-        longest = stored.get("longest", 5_000)
+        longest = stored.get("longest", 5_000)  # SHIM
         vectorizer = _vectorizer(kind, longest, vocabulary=stored["terms"].split("\n"))
         vectorizer.idf_ = np.array(stored["weights"].split(), np.float32)
         parts.append(vectorizer.transform(texts))
     return sparse.hstack(parts, "csr")
 
 
-def _vectorizer(kind: str, longest: int | None, **options: Any) -> TfidfVectorizer:
+def _vectorizer(kind: str, longest: int | None, **options: object) -> TfidfVectorizer:
     """It reads the first `longest` characters of each text, or with None all of them."""
     terms_of = TfidfVectorizer(preprocessor=fold, **_KINDS[kind]).build_analyzer()
 

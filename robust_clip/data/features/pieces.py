@@ -1,5 +1,7 @@
 """SHIM."""
 
-from robust_clip.data.features import preprocessing as p
+from robust_clip.data.features.preprocessing import Quartile as Piece
+from robust_clip.data.features.preprocessing import find_quartiles as find
+from robust_clip.data.features.preprocessing import with_quartiles as append
 
-Piece, append, find = p.Quartile, p.with_quartiles, p.find_quartiles
+__all__ = ["Piece", "append", "find"]

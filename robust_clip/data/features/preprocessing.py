@@ -2,23 +2,29 @@
 
 import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from robust_clip.data.dataset import Split, check_decoded_size
 from robust_clip.data.features.scaling import Scaling
 
-_QUARTILES = np.linspace(0, 1, 5)
-# Beyond this, as for embeddings, they would cost several times the training and add little.
-_MOST = 400
+_EDGES = np.linspace(0, 1, 5)
+# More, as for embeddings, would cost several times the training and add little.
+_MOST_QUARTILES = 400
+_Array = TypeVar("_Array", np.ndarray, jax.Array)
 _KNOTS = 64
 _SAMPLE_ROWS = 20_000
 _HEAVY_KURTOSIS = 10.0
 
 
 class Quartile(NamedTuple):
-    """One feature, held within one of its quartiles and then standardised."""
+    """An extra input: one feature, held within one of its quartiles and then standardised.
+
+    These let a small network bend where a tree would split.
+    """
 
     feature: int
     low: float
@@ -28,23 +34,23 @@ class Quartile(NamedTuple):
 
 
 def find_quartiles(sample: np.ndarray) -> list[Quartile]:
-    """The pieces of every feature that has more than ten values."""
+    """The quartiles of every feature that has more than ten values."""
     found = []
     for feature, column in enumerate(sample.T.astype(np.float64)):
-        knots = np.unique(np.quantile(column, _QUARTILES).astype(np.float32)).tolist()
+        knots = np.unique(np.quantile(column, _EDGES).astype(np.float32)).tolist()
         if len(knots) > 2 and len(np.unique(column)) > 10:
             for low, high in itertools.pairwise(knots):
                 held = column.clip(low, high)
                 found.append(Quartile(feature, low, high, float(held.mean()), float(held.std())))
-        if len(found) > _MOST:
+        if len(found) > _MOST_QUARTILES:
             return []
     return found
 
 
-def with_quartiles(x: Any, pieces: Any) -> Any:
-    """NumPy or JAX features, followed by their pieces. Those are `Quartile`s, or an array of them."""
+def with_quartiles(x: _Array, quartiles: Sequence[Quartile] | np.ndarray | jax.Array) -> _Array:
+    """NumPy or JAX features, then an input for each `Quartile`, or each row of an array of them."""
     xp = x.__array_namespace__()
-    features, low, high, mean, scale = xp.asarray(pieces, dtype=xp.float32).T
+    features, low, high, mean, scale = xp.asarray(quartiles, dtype=xp.float32).T
     return xp.concat([x, (x[..., features.astype(int)].clip(low, high) - mean) / scale], axis=-1)
 
 
@@ -57,12 +63,12 @@ class Preprocessing:
     Attributes:
       ranks: By feature, increasing values and the share of training rows below each.
       scaling: Applied after the ranks.
-      pieces: Further inputs made from the scaled ones, for the networks that take them.
+      quartiles: Further inputs made from the scaled ones, for the networks that take them.
     """
 
     ranks: dict[int, tuple[list[float], list[float]]]
     scaling: Scaling
-    pieces: list[Quartile]
+    quartiles: list[Quartile]
 
     @staticmethod
     def fit(split: Split) -> "Preprocessing":
@@ -79,8 +85,14 @@ class Preprocessing:
                     ranks[index] = knots.tolist(), (below / (2 * len(values))).tolist()
         ranked = Split.whole(_to_ranks(split.features(slice(None)), ranks), split.labels)
         scaling = Scaling.fit(ranked)
-        pieces = find_quartiles(scaling.on_host(ranked.spread(_SAMPLE_ROWS).features(slice(None))))
-        return Preprocessing(ranks, scaling, pieces)
+        quartiles = find_quartiles(
+            scaling.on_host(ranked.spread(_SAMPLE_ROWS).features(slice(None)))
+        )
+        return Preprocessing(ranks, scaling, quartiles)
+
+    @property
+    def pieces(self) -> list[Quartile]:  # SHIM
+        return self.quartiles
 
     def apply(self, split: Split) -> tuple[Split, Scaling]:
         """The split with features in memory, and the scaling that is still to be done."""
@@ -94,13 +106,13 @@ class Preprocessing:
         return self.scaling.on_host(_to_ranks(vectors, self.ranks))
 
     def to_json(self) -> dict[str, Any]:
-        return {"ranks": self.ranks, "scaling": self.scaling.to_json(), "pieces": self.pieces}
+        return {"ranks": self.ranks, "scaling": self.scaling.to_json(), "pieces": self.quartiles}
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Preprocessing":
         ranks = {int(index): (xs, ys) for index, (xs, ys) in stored["ranks"].items()}
-        pieces = [Quartile(*piece) for piece in stored.get("pieces", ())]
-        return Preprocessing(ranks, Scaling.from_json(stored["scaling"]), pieces)
+        quartiles = [Quartile(*each) for each in stored.get("pieces", ())]
+        return Preprocessing(ranks, Scaling.from_json(stored["scaling"]), quartiles)
 
 
 def _to_ranks(x: np.ndarray, ranks: dict[int, tuple[list[float], list[float]]]) -> np.ndarray:

@@ -29,6 +29,11 @@ class Roles:
     weight: str | None
     ignored: list[str]
 
+    @property
+    def ids(self) -> list[str]:
+        """The column of --id, if there is one."""
+        return [name for name, why in self.left_out.items() if why == LeftOut.DECLARED_ID]
+
 
 def declared(table: Table, hints: Hints) -> Roles:
     flags = ("categorical", "ignore", "weight", "group", "id")
@@ -89,8 +94,7 @@ def leave_out_leaks(roles: Roles, table: Table, labels: np.ndarray, found: dict[
 
 def add_groups(roles: Roles, table: Table, labels: np.ndarray, set_aside: bool = True) -> None:
     """Adds the columns that are groups. With `set_aside`, an ignored one or the id may be too."""
-    ids = [name for name, why in roles.left_out.items() if why == LeftOut.DECLARED_ID]
-    for name in _features(roles, table) + (roles.ignored + ids if set_aside else []):
+    for name in _features(roles, table) + (roles.ignored + roles.ids if set_aside else []):
         if name in roles.groups or not _ties_rows(roles, table, name, labels):
             continue
         if not _is_class_id(table, name, labels):

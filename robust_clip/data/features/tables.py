@@ -4,87 +4,144 @@
 # ruff: noqa: PLC0415
 
 import dataclasses
-import pathlib
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from robust_clip._src.errors import InputError
-from robust_clip.data.dataset import Dataset, MixedRows
-from robust_clip.data.features import columns, leaks, roles
-from robust_clip.data.features.column_kinds import LeftOut
-from robust_clip.data.features.columns import Encoding
+from robust_clip._src.notes import Note
+from robust_clip.data.dataset import Dataset, Examples, MixedRows, Rows
+from robust_clip.data.features import columns, embedding, leaks, media, roles
+from robust_clip.data.features.encoders import Encoder
+from robust_clip.data.features.featuriser import Column, Featurised, Featuriser
 from robust_clip.data.hints import Hints
-from robust_clip.data.tables.table import Table, as_texts
+from robust_clip.data.pictures import pixels
+from robust_clip.data.pictures.files import Pictures
+from robust_clip.data.tables.table import Table, text_series
 
-# A network takes the terms as dense inputs, where `fit` keeps them sparse.
-_MOST_TERMS = {True: 60_000, False: 8_000}
+if TYPE_CHECKING:
+    from robust_clip.data.features.ngrams import Terms
 
-
-def encode(dataset: Dataset, hints: Hints, stored: Encoding | None, audit: bool) -> Dataset:
-    """The training table under a new encoding, or under the one stored for this same table."""
-    table, rows, unlabelled = dataset.train.store_as(Table), dataset.train.rows, dataset.unlabelled
-    # A row of totals or units has no label, and must not decide what a column is.
-    labelled = table.take(rows) if unlabelled.size else table
-    found, labels = roles.declared(labelled, hints), dataset.train.labels
-    leaking = roles.find_leaks(found, labelled, labels)
-    if audit or not stored:  # A stored run keeps the columns that it began with.
-        roles.leave_out_leaks(found, labelled, labels, leaking)
-        if dataset.noisy_labels is not None:
-            noisy = dataset.noisy_labels[rows]
-            roles.leave_out_leaks(found, labelled, noisy, roles.find_leaks(found, labelled, noisy))
-    if audit:
-        _add_groups(found, labelled, labels, stored)
-    encoding = stored or _learn(labelled, found, hints, audit) | {"groups": found.groups}
-    if missing := [c["name"] for c in encoding["columns"] if c["name"] not in table.columns]:
-        raise table.lacks(missing[0], "The stored run was begun with it.")
-    perfect = [column["name"] for column in encoding["columns"] if column["name"] in leaking]
-    x = columns.apply(labelled, encoding, new_rows=False)
-    if unlabelled.size:
-        rest = dataclasses.replace(table.take(unlabelled), notes=[])
-        x = np.concatenate([x, columns.apply(rest, encoding, new_rows=False)])
-        x = x[np.argsort(np.concatenate([rows, unlabelled]))]
-    name, weights = encoding["id"], None
-    if found.weight:
-        weights = np.ones(len(table))
-        weights[rows] = roles.weights(labelled, found.weight)
-    store, shown = _with_media(x, table, encoding), set(table.columns) - set(found.ignored)
-    return dataclasses.replace(
-        dataset,
-        train=dataclasses.replace(dataset.train, store=store),
-        notes=(*dataset.notes, *table.notes),
-        encoding=dataset.encoding | encoding,
-        ids=(name, as_texts(table.columns[name]).tolist()) if name in shown else None,
-        groups=tuple(roles.codes_of(table.columns[name]) for name in found.groups),
-        weights=weights,
-        perfect=tuple(f"Column {name!r}" for name in perfect),
-    )
+# `fit` keeps the terms sparse, where a network takes them as dense inputs.
+_MOST_SPARSE_TERMS, _MOST_DENSE_TERMS = 60_000, 8_000
 
 
-def apply(table: Table, encoding: Encoding) -> Any:
-    """The features of new rows."""
-    table = columns.find(table, encoding)
-    return _with_media(columns.apply(table, encoding, new_rows=True), table, encoding)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableFeaturiser(Featuriser):
+    """Numbers, categories and dates by their `columns`; text and pictures by the fields below.
+
+    Attributes:
+      decimal_mark: That of a column which does not show its own.
+      ngrams: The words and the runs of characters that are counted in the free text.
+    """
+
+    decimal_mark: str
+    ngrams: "dict[str, Terms]" = dataclasses.field(default_factory=dict)
+    text_encoder: Encoder | None = None
+    picture_encoder: Encoder | None = None
+
+    @staticmethod
+    def fit(raw: Dataset, hints: Hints, begun: "TableFeaturiser | None", audit: bool) -> Featurised:
+        """Keeps the columns of a run that has `begun`. With `audit`, it looks for groups."""
+        table, rows, unlabelled = raw.train.store_as(Table), raw.train.rows, raw.unlabelled
+        # A row of totals or units has no label, and must not decide what a column is.
+        labelled = table.take(rows) if unlabelled.size else table
+        found, labels = roles.declared(labelled, hints), raw.train.labels
+        leaking = roles.find_leaks(found, labelled, labels)
+        if audit or not begun:
+            roles.leave_out_leaks(found, labelled, labels, leaking)
+            if raw.noisy_labels is not None:
+                noisy = raw.noisy_labels[rows]
+                of_noisy = roles.find_leaks(found, labelled, noisy)
+                roles.leave_out_leaks(found, labelled, noisy, of_noisy)
+        if audit and begun and begun.groups is None:
+            _add_unrecorded_groups(found, labelled, labels)
+        elif audit:
+            roles.add_groups(found, labelled, labels)
+
+        if begun:
+            self = dataclasses.replace(begun, layout=raw.layout)
+        else:
+            self = _learn(raw, labelled, found, hints, audit)
+        names = [column.name for column in self.columns]
+        if missing := [name for name in names if name not in table.columns]:
+            raise table.lacks(missing[0], "The stored run was begun with it.")
+        x = columns.apply(labelled, self.columns, self.decimal_mark, new_rows=False)
+        if unlabelled.size:
+            rest = dataclasses.replace(table.take(unlabelled), notes=[])
+            x_rest = columns.apply(rest, self.columns, self.decimal_mark, new_rows=False)
+            x = np.concatenate([x, x_rest])[np.argsort(np.concatenate([rows, unlabelled]))]
+        weights = None
+        if found.weight:
+            weights = np.ones(len(table))
+            weights[rows] = roles.weights(labelled, found.weight)
+        store = self._with_media(x, table)
+        return dataclasses.replace(
+            self._fitted(raw, store, list(table.notes)),
+            ids=None if self.id_column in found.ignored else media.ids_of(table, self.id_column),
+            groups=tuple(roles.codes_of(table.columns[name]) for name in found.groups),
+            weights=weights,
+            perfect=tuple(f"Column {name!r}" for name in names if name in leaking),
+        )
+
+    def transform(self, examples: Examples, notes: list[Note], source: str) -> Rows:
+        if isinstance(examples, Pictures) and (named := self.names("picture")):
+            paths = text_series([str(file.absolute()) for file in examples.files])
+            examples = Table(str(examples.root), {named[0]: paths})
+        if not isinstance(examples, Table):
+            raise InputError(
+                f"{source} does not suit this model, which needs a table with the same columns."
+            )
+        table = columns.select(examples, self.columns)
+        plain = columns.apply(table, self.columns, self.decimal_mark, new_rows=True)
+        x = self._with_media(plain, table)
+        notes += table.notes
+        return self._checked(x, source)
+
+    def to_json(self) -> dict[str, Any]:
+        stored = super().to_json() | {"decimal_mark": self.decimal_mark}
+        if self.names("text"):
+            stored["ngrams"] = self.ngrams
+            stored["text_encoder"] = self.text_encoder and self.text_encoder.to_json()
+        if self.picture_encoder:
+            stored["picture_encoder"] = self.picture_encoder.to_json()
+            stored.setdefault("range", None)
+        return stored
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any], shape: Sequence[int]) -> Self:
+        of_text, of_pictures = stored.get("text_encoder"), stored.get("picture_encoder")
+        return cls(
+            **cls._shared_fields(stored, shape),
+            decimal_mark=stored["decimal_mark"],
+            ngrams=stored.get("ngrams", {}),
+            text_encoder=Encoder.from_json(of_text) if of_text else None,
+            picture_encoder=Encoder.from_json(of_pictures) if of_pictures else None,
+        )
+
+    def _with_media(self, x: np.ndarray, table: Table) -> Rows:
+        if not self.has_media:
+            return x
+        parts, texts = [x], media.joined_texts(table, self.columns)
+        if self.picture_encoder:
+            if not any(files := media.paths_in(table, self.columns)):
+                raise InputError(f"{table.source} names no picture.")
+            parts.append(embedding.of_pictures(files, self.picture_encoder, self.deep))
+        if self.text_encoder:
+            parts.append(embedding.of_texts(texts, self.text_encoder, table.notes))
+        x = np.concatenate([part for part in parts if part.size] or [x], 1)
+        if self.ngrams:
+            from robust_clip.data.features import ngrams
+
+            return MixedRows(x, ngrams.apply(texts, self.ngrams))
+        if not x.size:
+            raise InputError(f"{table.source} has too little text to learn from.")
+        return x
 
 
-def texts_of(table: Table, encoding: Encoding) -> list[str]:
-    """Each row's free text, joined; or nothing if it has none."""
-    parts = [as_texts(table.columns[name]).tolist() for name in _named(encoding, "text")]
-    return ["\n".join(filter(None, row)) for row in zip(*parts, strict=True)]
-
-
-def pictures_of(table: Table, encoding: Encoding) -> list[pathlib.Path | None]:
-    """Each row's picture; or nothing if the table names none."""
-    return [path for name in _named(encoding, "picture") for path in _paths(table, name)]
-
-
-def _add_groups(
-    found: roles.Roles, table: Table, labels: np.ndarray, stored: Encoding | None
-) -> None:
-    """A fit from before format 4 stores no groups, and keeps the folds that it began with."""
-    if not stored or "groups" in stored:
-        roles.add_groups(found, table, labels)
-        return
+def _add_unrecorded_groups(found: roles.Roles, table: Table, labels: np.ndarray) -> None:
+    """A fit that recorded no groups drew its folds by these, and must keep those folds."""
     named = list(found.groups)
     roles.add_groups(found, table, labels, set_aside=False)
     unnamed = [name for name in table.columns if name not in named]
@@ -93,82 +150,36 @@ def _add_groups(
     ]
 
 
-def _learn(table: Table, found: roles.Roles, hints: Hints, audit: bool) -> Encoding:
-    encoder = hints.encoder
-    picture = encoder and picture_column(table, found)
-    entries = [{"name": picture, "type": "picture"}] if picture else []
-    encoding = columns.learn(table, found.left_out, found.categorical, bool(encoder), entries)
-    if encoder and (texts := texts_of(table, encoding)):
-        from robust_clip.data.features import embedding, ngrams
+def _learn(
+    raw: Dataset, table: Table, found: roles.Roles, hints: Hints, audit: bool
+) -> TableFeaturiser:
+    """Text and pictures are read only if there is an --encoder, be it `none`."""
+    asked = hints.encoder
+    picture = media.picture_column(table, found) if asked else None
+    pictures = [Column(picture, "picture")] if picture else []
+    kept, mark, id_column = columns.learn(
+        table, found.left_out, found.categorical, bool(asked), pictures
+    )
+    self = TableFeaturiser(
+        layout=raw.layout, columns=kept, decimal_mark=mark, id_column=id_column, groups=found.groups
+    )
+    if asked and (texts := media.joined_texts(table, kept)):
+        from robust_clip.data.features import ngrams
 
-        encoding["ngrams"] = ngrams.learn(texts, _MOST_TERMS[audit])
         # One named model cannot serve both, so with pictures it is theirs.
-        asked = "auto" if picture and encoder != "none" else encoder
-        encoding["text_encoder"] = embedding.choose(asked, texts, table.notes, hints)
-        if encoding["text_encoder"] and not audit:  # Losses are compared on the frozen features.
-            encoding["ngrams"] = {}
-    if encoder and picture:
-        from robust_clip.data.features import embedding
-        from robust_clip.data.pictures import pixels
-
-        files = [path for path in _paths(table, picture) if path]
-        encoding["range"] = pixels.survey(files, table.notes)[1]
-        encoding["picture_encoder"] = embedding.choose(encoder, None, table.notes, hints)
-    return encoding
-
-
-def _with_media(x: np.ndarray, table: Table, encoding: Encoding) -> Any:
-    if not (texts := texts_of(table, encoding)) and not encoding.get("picture_encoder"):
-        return x
-    from robust_clip.data.features import embedding, ngrams
-
-    parts = [x]
-    if encoder := encoding.get("picture_encoder"):
-        if not any(files := pictures_of(table, encoding)):
-            raise InputError(f"{table.source} names no picture.")
-        parts.append(embedding.of_pictures(files, encoder, encoding["range"]))
-    if encoder := encoding.get("text_encoder"):
-        parts.append(embedding.of_texts(texts, encoder, table.notes))
-    x = np.concatenate([part for part in parts if part.size] or [x], 1)
-    if not x.size and not encoding.get("ngrams"):
-        raise InputError(f"{table.source} has too little text to learn from.")
-    return MixedRows(x, ngrams.apply(texts, encoding["ngrams"])) if encoding.get("ngrams") else x
+        for_text = "auto" if picture and asked != "none" else asked
+        encoder = embedding.choose(for_text, texts, table.notes, hints)
+        self = dataclasses.replace(self, text_encoder=encoder)
+        if audit or not encoder:  # `train` compares losses on the frozen features alone.
+            terms = ngrams.learn(texts, _MOST_SPARSE_TERMS if audit else _MOST_DENSE_TERMS)
+            self = dataclasses.replace(self, ngrams=terms)
+    if asked and picture:
+        files = [path for path in media.paths_in(table, pictures) if path]
+        deep = pixels.survey(files, table.notes).deep
+        encoder = embedding.choose(asked, None, table.notes, hints)
+        self = dataclasses.replace(self, deep=deep, picture_encoder=encoder)
+    return self
 
 
-def _named(encoding: Encoding, kind: str) -> list[str]:
-    return [column["name"] for column in encoding["columns"] if column["type"] == kind]
-
-
-def picture_column(table: Table, found: roles.Roles) -> str | None:
-    """The first column of which most cells name pictures that exist."""
-    from robust_clip.data.pictures.files import IMAGE_NAME
-
-    for name, cells in table.columns.items():
-        free = (
-            cells.dtype.kind != "f"
-            and found.left_out.get(name, LeftOut.DECLARED_ID) == LeftOut.DECLARED_ID
-        )
-        sample = [text.strip() for text in cells[:200] if text.strip()] if free else []
-        if sample and all(map(IMAGE_NAME.fullmatch, sample)):
-            if 2 * sum(_locate(table, text).is_file() for text in sample) > len(sample):
-                return name
-            table.notes.append(
-                f"Column {name!r} names pictures, but {_locate(table, sample[0])} does not exist. "
-                "To use them, give their paths from the table's folder."
-            )
-    return None
-
-
-def _paths(table: Table, name: str) -> list[pathlib.Path | None]:
-    texts = as_texts(table.columns[name]).tolist()
-    paths = [_locate(table, text.strip()) if text.strip() else None for text in texts]
-    if absent := [row for row, path in enumerate(paths) if path and not path.is_file()]:
-        raise InputError(f"{table.source}, {table.place(absent)}: there is no {paths[absent[0]]}.")
-    return paths
-
-
-def _locate(table: Table, text: str) -> pathlib.Path:
-    """A path is from the table's folder, or else from the working directory."""
-    path = pathlib.Path(text.replace("\\", "/"))
-    beside = pathlib.Path(table.source).parent / path
-    return path if path.is_file() and not beside.is_file() else beside
+def pictures_of(table: Table, encoding: Any) -> Any:  # SHIM
+    return media.paths_in(table, [Column(**column) for column in encoding["columns"]])

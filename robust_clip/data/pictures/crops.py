@@ -14,7 +14,6 @@ from PIL import Image
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, log_notes
 from robust_clip._src.progress_bar import ProgressBar
-from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.pictures.pixels import Picture, Range, upright, with_picture
 from robust_clip.models.pretrained.checkpoint import Checkpoint
 from robust_clip.models.pretrained.embeddings import Patches
@@ -121,7 +120,9 @@ class Crop:
         return {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
 
     @property
-    def scaling(self) -> Scaling:
+    def scaling(self) -> Any:  # SHIM
+        from robust_clip.data.features.scaling import Scaling  # noqa: PLC0415
+
         return Scaling(np.array(self.mean), np.array(self.deviation))
 
     def __call__(self, image: Image.Image) -> np.ndarray:

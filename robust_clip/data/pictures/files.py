@@ -4,10 +4,10 @@ import dataclasses
 import pathlib
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from robust_clip._src.errors import listing
 from robust_clip._src.notes import Note
+from robust_clip.data.dataset import Ids
 from robust_clip.data.names import is_hidden
 
 EXTENSIONS = "png|jpe?g|jfif|bmp|gif|tiff?|webp|p[pgb]m|avif"
@@ -26,16 +26,11 @@ class Pictures:
         return (len(self.files),)
 
     @property
-    def ids(self) -> tuple[str, Sequence[str]]:
+    def ids(self) -> Ids:
         # A list may name a file by its whole path, outside its own folder.
         root = self.root
         paths = (p.relative_to(root) if p.is_relative_to(root) else p for p in self.files)
         return "file", [path.as_posix() for path in paths]
-
-    def as_table(self, column: str) -> Any:
-        from robust_clip.data.tables.table import Table, text_series  # noqa: PLC0415 - pandas is slow.
-
-        return Table(str(self.root), {column: text_series([str(f.absolute()) for f in self.files])})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +61,7 @@ class Listed(Pictures):
         return Listed(root, _Paths(root, names))
 
     @property
-    def ids(self) -> tuple[str, Sequence[str]]:
+    def ids(self) -> Ids:
         return "file", self.files.names
 
 

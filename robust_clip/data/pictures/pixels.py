@@ -4,7 +4,7 @@ import pathlib
 import struct
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -13,7 +13,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Caution, Note
 from robust_clip._src.progress_bar import ProgressBar
-from robust_clip.data.dataset import check_decoded_size
+from robust_clip.data.dataset import Rows, check_decoded_size
 
 LONGEST_SIDE = 64
 # A picture is decoded whole, at four bytes a pixel, however small its file.
@@ -33,6 +33,13 @@ Range = Sequence[float]
 # A file, an open image, or [height, width, channels] bytes.
 Picture = pathlib.Path | Image.Image | np.ndarray
 _T = TypeVar("_T")
+
+
+class Survey(NamedTuple):
+    """Each image's upright height and width, and the range of those with over 8 bits a sample."""
+
+    sizes: np.ndarray
+    deep: Range | None
 
 
 def is_deep(image: Image.Image) -> bool:
@@ -99,9 +106,7 @@ def read_images(
     return x
 
 
-def survey(files: Sequence[pathlib.Path], notes: list[Note]) -> tuple[np.ndarray, Range | None]:
-    """Each image's upright height and width, and the range of those with over 8 bits a sample."""
-
+def survey(files: Sequence[pathlib.Path], notes: list[Note]) -> Survey:
     def measure(image: Image.Image) -> tuple[float, ...]:
         turned = orientation(image) in (5, 6, 7, 8)
         values = np.asarray(image) if is_deep(image) else np.zeros(0)
@@ -113,18 +118,18 @@ def survey(files: Sequence[pathlib.Path], notes: list[Note]) -> tuple[np.ndarray
     deep = found[~np.isnan(found[:, 2]), 2:]
     # Beside ordinary images, those that use all 16 bits are on the same scale as they are.
     if not len(deep) or (len(deep) < len(found) and deep.max() > 2**14):
-        return found[:, :2], None
+        return Survey(found[:, :2], None)
     low, high = float(deep.min()), float(deep.max())
     notes.append(f"Images of over 8 bits share one scale, with {low:g} black and {high:g} white.")
     if np.median(np.ptp(deep, axis=1)) < (high - low) / 32:
         notes.append(Caution("Most images span under 8 of that scale's 256 levels. Clip outliers."))
-    return found[:, :2], (low, high)
+    return Survey(found[:, :2], (low, high))
 
 
-def depth(pictures: Any, notes: list[Note]) -> Range | None:
+def depth(pictures: Sequence[pathlib.Path] | Rows, notes: list[Note]) -> Range | None:
     """The range that `survey` finds among the readable pictures of a list, if it is in memory."""
     sound = list(filter(_opens, pictures)) if isinstance(pictures, list) else []
-    return survey(sound, notes)[1] if sound else None
+    return survey(sound, notes).deep if sound else None
 
 
 def _opens(picture: Picture) -> bool:

@@ -7,7 +7,6 @@ import itertools
 import math
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +15,6 @@ import pyarrow as pa
 from robust_clip._src.errors import InputError, listing, suggestion
 from robust_clip._src.notes import Note
 from robust_clip.data import labels as label_texts
-from robust_clip.data.dataset import Dataset
 from robust_clip.data.names import fold
 from robust_clip.data.tables.numerals import Numerals
 
@@ -89,16 +87,6 @@ class Table:
     def with_columns(self, columns: dict[str, pd.Series]) -> "Table":
         return dataclasses.replace(self, columns=columns)
 
-    def in_order(self, layouts: dict[str, list[str]]) -> "Table":
-        """Names columns that had no header by whichever of these lists has as many."""
-        for names in layouts.values():
-            if len(names) == len(self.columns):
-                return self.with_columns(dict(zip(names, self.columns.values(), strict=True)))
-        raise InputError(
-            f"{self.source} has {len(self.columns)} columns and no header, so it needs exactly "
-            f"these, in order: {listing(layouts['features'])}."
-        )
-
     def take(self, rows: np.ndarray) -> "Table":
         """Some rows, as a table that adds to the same notes."""
         columns = {name: c.iloc[rows].reset_index(drop=True) for name, c in self.columns.items()}
@@ -135,32 +123,6 @@ class Table:
         )
 
 
-def to_dataset(table: Table, label: str, clean_label: str | None = None) -> Dataset:
-    """Reads the labels from one column, and keeps all the others as they are."""
-    header = table.find(label)
-    if header is None:
-        raise table.lacks(label, "Name the label column with --label.")
-    clean = clean_label and table.find(clean_label, reserved=[header])
-    if clean_label and not clean:
-        raise table.lacks(clean_label, "--clean_label names the column of true labels.")
-    labels, truth, classes, notes = label_texts.encode_with_truth(
-        table.label_cells(header).tolist(),
-        as_texts(table.columns[clean]).tolist() if clean else [],
-        f"Column {header!r} of {table.source}",
-        table.place,
-    )
-    rest = {name: column for name, column in table.columns.items() if name not in (header, clean)}
-    if not rest:
-        raise InputError(f"{table.source} has no column to learn from.")
-    store = dataclasses.replace(table, columns=rest, notes=[])
-    encoding: dict[str, Any] = {"kind": "table", "label": header}
-    if table.unnamed:
-        encoding["unnamed"] = {"all": list(table.columns), "features": list(rest)}
-        notes.append(f"The labels are in {header}.")
-    dataset = Dataset.of(store, labels, classes, table.notes + notes, encoding)
-    return dataset.with_truth(truth, f"Column {clean!r} of {table.source}") if clean else dataset
-
-
 def check_size(source: str, rows: int, columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise InputError(f"{source} has {columns:,} columns; the limit is {MAX_COLUMNS:,}.")
@@ -171,7 +133,7 @@ def check_size(source: str, rows: int, columns: int) -> None:
         )
 
 
-def cell_text(value: Any) -> str:
+def cell_text(value: object) -> str:
     """A typed cell as a text file would hold it, so that every format reads alike."""
     if value is None or value is pd.NA or value is pd.NaT:
         return ""
@@ -188,7 +150,7 @@ def as_texts(column: pd.Series) -> pd.Series:
     return text_series(list(map(cell_text, column))) if column.dtype.kind == "f" else column
 
 
-def text_series(values: Any) -> pd.Series:
+def text_series(values: Sequence[str] | np.ndarray | pa.Array) -> pd.Series:
     # Given a list, pandas would first pad every text to the length of the longest.
     return pd.Series(pd.arrays.ArrowExtensionArray(pa.array(values, pa.large_string())))
 

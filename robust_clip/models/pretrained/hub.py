@@ -53,6 +53,31 @@ class Snapshot:
             raise InputError(f"{file} of {self.name} cannot be read: {error}.") from error
 
 
+@dataclasses.dataclass
+class Pinned:
+    """The name and revision that are stored with a model. Its files are found when first needed.
+
+    Checking a folder means reading all its weights, so each of these objects does that only once.
+    """
+
+    name: str
+    revision: str
+    _found: Snapshot | None = dataclasses.field(default=None, compare=False, repr=False)
+
+    @staticmethod
+    def of(snapshot: Snapshot) -> "Pinned":
+        return Pinned(snapshot.name, snapshot.revision, snapshot)
+
+    @property
+    def snapshot(self) -> Snapshot:
+        if self._found is None:
+            self._found = find_again(self.name, self.revision)
+        return self._found
+
+    def to_json(self) -> dict[str, str]:
+        return {"name": self.name, "revision": self.revision}
+
+
 def find(name: str) -> Snapshot:
     """The folder of this name, or else the hub's newest revision."""
     if not installed():

@@ -16,6 +16,15 @@ class Unsupported(InputError):
     """A sound model, which these modules do not compute."""
 
 
+def only_pickles(snapshot: Snapshot) -> InputError:
+    return InputError(
+        f"{snapshot.name} has no model.safetensors for some or all of its weights. Pickled "
+        "weights, such as pytorch_model.bin, can run code and are not loaded. If you trust them, "
+        "load the model in transformers or sentence-transformers, call save_pretrained(FOLDER), "
+        "and name that folder."
+    )
+
+
 class _Place(NamedTuple):
     file: pathlib.Path
     key: str
@@ -57,11 +66,7 @@ class Tensors:
         snapshot, found = self.snapshot, {}
         files = snapshot.fetch(["model.safetensors"]) or snapshot.fetch(["model-*.safetensors"])
         if not files:
-            raise Unsupported(
-                f"{snapshot.name} has no model.safetensors. Pickled weights, such as "
-                "pytorch_model.bin, can run code and are not loaded. If you trust them, load the "
-                "model in transformers, call save_pretrained(FOLDER), and name that folder."
-            )
+            raise only_pickles(snapshot)
         for path in files:
             try:
                 with safetensors.safe_open(path, "numpy") as file:

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import numpy as np
@@ -32,10 +33,10 @@ def test_pictures_give_the_class_token_at_any_size():
     encoder = encoders.identify(str(tiny.FOLDER / "dinov2"), True)
     vectors = embedding.of_pictures(tiny.PICTURES, encoder)
     assert_allclose(vectors, tiny.EXPECTED["dinov2"]["vectors"], atol=1e-4)
-    smaller = embedding.of_pictures(tiny.PICTURES, encoder | {"image_size": 8})
+    smaller = embedding.of_pictures(tiny.PICTURES, dataclasses.replace(encoder, image_size=8))
     assert smaller.shape == vectors.shape and not np.allclose(smaller, vectors, atol=0.01)
     with pytest.raises(InputError, match="such as 8 or 12"):
-        embedding.of_pictures(tiny.PICTURES, encoder | {"image_size": 10})
+        embedding.of_pictures(tiny.PICTURES, dataclasses.replace(encoder, image_size=10))
 
 
 def test_the_models_own_pooling_is_followed_or_left_to_pytorch(tmp_path, monkeypatch):
@@ -100,13 +101,19 @@ def test_only_english_goes_to_the_english_model(text, english):
 def test_jax_gives_the_vectors_that_pytorch_gave(name):
     pictures = name == encoders.PICTURES
     encoder = encoders.identify(name, pictures)
-    snapshot = tiny.checkpoint(name).snapshot
     if pictures:
-        batch, theirs = list(map(Image.open, tiny.PICTURES)), encoders.pictures_in_torch(snapshot)
+        batch = list(map(Image.open, tiny.PICTURES))
+        ours, theirs = (
+            encoders.of_pictures(encoder),
+            encoders.pictures_in_torch(encoder.model.snapshot),
+        )
     else:
-        batch = ["Où est ma carte ?", " Where is my card? ", "tax " * 300]
-        theirs = encoders.text_in_torch(snapshot, None, encoder.get("prefix"))
-    assert_allclose(encoders.load(encoder, pictures)(batch), theirs(batch), atol=1e-4)
+        texts, batch = ["Où est ma carte ?", " Where is my card? ", "tax " * 300], range(3)
+        ours, theirs = (
+            encoders.of_text(encoder, texts, None),
+            encoders.text_in_torch(encoder, texts),
+        )
+    assert_allclose(ours(batch), theirs(batch), atol=1e-4)
 
 
 @pytest.mark.slow
@@ -119,4 +126,4 @@ def test_other_architectures_go_through_pytorch(tmp_path):
     vectors, notes = embed(folder)
     assert vectors.shape == (4, 16) and "1 of 4 texts are cut" in notes
     with pytest.raises(InputError, match="pip install timm"):
-        encoders.load(encoders.identify("timm/resnet18.a1_in1k", True), True)
+        encoders.of_pictures(encoders.identify("timm/resnet18.a1_in1k", True))

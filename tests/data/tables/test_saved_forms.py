@@ -22,7 +22,7 @@ from PIL import Image
 from robust_clip._src.errors import InputError
 from robust_clip.data import sources
 from robust_clip.data.features import dates
-from robust_clip.data.features.pipeline import load, load_features
+from robust_clip.data.features.pipeline import load, read_features, restore
 from robust_clip.data.hints import Hints
 from robust_clip.data.tables import delimited, table_files
 from robust_clip.data.tables.numerals import Numerals
@@ -119,17 +119,15 @@ def test_a_table_with_no_header_is_named_and_can_be_read_and_predicted_for(read,
     assert_array_equal(dataset.train.store[:, 0], A)
     for new in ("1.5,2.5\n3.5,4.5\n", "cat,1.5,2.5\ndog,3.5,4.5\n"):
         (tmp_path / "new").write_text(new)
-        found = load_features(str(tmp_path / "new"), None, dataset.encoding, (2,))[0]
+        found = read_features(str(tmp_path / "new"), None, dataset.featuriser)[0]
         assert found.store.tolist() == [[1.5, 2.5], [3.5, 4.5]]
     assert len(read(pd.DataFrame(np.c_[A, A**2, A > 0]), "2").train) == N
 
 
 def test_columns_may_be_named_by_uneven_numbers(read, tmp_path):
-    encoding = read("400,425,700,label\n1,2,3,a\n2,5,1,b\n").encoding
+    featuriser = read("400,425,700,label\n1,2,3,a\n2,5,1,b\n").featuriser
     (tmp_path / "new").write_text("400,425,700\n7,8,9\n")
-    assert load_features(str(tmp_path / "new"), None, encoding, (3,))[0].store.tolist() == [
-        [7, 8, 9]
-    ]
+    assert read_features(str(tmp_path / "new"), None, featuriser)[0].store.tolist() == [[7, 8, 9]]
 
 
 def test_merged_cells_hold_for_their_range_but_a_title_does_not(read):
@@ -168,10 +166,10 @@ def test_units_currencies_and_times_are_numbers(read, form, scale):
 def test_units_are_never_mixed_silently(read, tmp_path):
     mixed = read(FRAME.assign(q=[f"{n} {'kg' if n % 2 else 'lb'}" for n in range(N)]))
     assert "mixed units (lb, kg): 'q'" in " ".join(map(str, mixed.notes))
-    encoding = read(UNSORTED.assign(q=[f"{n * n} kg" for n in range(N)])).encoding
+    featuriser = read(UNSORTED.assign(q=[f"{n * n} kg" for n in range(N)])).featuriser
     (tmp_path / "new").write_text("a,q\n1,4 lb\n")
     with pytest.raises(InputError, match="numbers in kg, not '4 lb'"):
-        load_features(str(tmp_path / "new"), None, encoding, (2,))
+        read_features(str(tmp_path / "new"), None, featuriser)
 
 
 def test_typed_columns_keep_their_meaning(read):
@@ -247,8 +245,10 @@ def test_deep_images_share_one_scale_which_is_kept_for_new_ones(tmp_path, dtype,
     ramp = np.linspace(0, top, 16).reshape(4, 4).astype(dtype)
     dataset = pictures(tmp_path, {"cat/0": ramp, "dog/0": (ramp / 5).astype(dtype)}, suffix)
     assert dataset.train.store.max((1, 2, 3)).tolist() == [255, 51]
-    new = load_features(
-        str(tmp_path / "dog"), None, json.loads(json.dumps(dataset.encoding)), (4, 4, 1)
+    new = read_features(
+        str(tmp_path / "dog"),
+        None,
+        restore(json.loads(json.dumps(dataset.featuriser.to_json())), (4, 4, 1)),
     )
     assert new[0].store.max() == 51
 

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from robust_clip._src.errors import InputError
 from robust_clip.data import sources
-from robust_clip.data.features.pipeline import encode, load, load_features
+from robust_clip.data.features.pipeline import featurise, load, read_features
 from robust_clip.data.tables.numerals import Numerals
 
 FRAME = pd.DataFrame(
@@ -126,7 +126,7 @@ def test_each_column_is_named_with_how_it_was_taken_and_a_slip_is_reported(read)
     ]
     dataset = read("\n".join(["customer_id,comment,when,x,label", *rows]))
     notes = " ".join(map(str, dataset.notes))
-    assert [column["name"] for column in dataset.encoding["columns"]] == ["when", "x"]
+    assert [column.name for column in dataset.featuriser.columns] == ["when", "x"]
     assert dataset.ids[0] == "customer_id" and dataset.ids[1][7] == "007"
     for said in ("ids: 'customer_id'", "free text: 'comment'", "Dates: 'when'", "'1O' in row 3"):
         assert said in notes
@@ -164,14 +164,14 @@ def test_a_bad_table_gets_one_message_that_names_it(read, tmp_path, content, mes
 
 
 def test_new_rows_may_have_reordered_extra_and_recased_columns_and_new_categories(read, tmp_path):
-    encoding, path = read(CLEAN).encoding, tmp_path / "new.csv"
+    featuriser, path = read(CLEAN).featuriser, tmp_path / "new.csv"
     path.write_text("TOWN;extra;size\nRome;x;1,5\noslo;y;\n")
-    split, notes, _ = load_features(str(path), None, encoding, (5,))
+    split, notes, _ = read_features(str(path), None, featuriser)
     assert_array_equal(split.store, [[1.5, 0, 0, 0, 0], [np.nan, 1, 0, 1, 0]])
     assert "'Rome'" in " ".join(map(str, notes))
     path.write_text("town,extra\nOslo,1\n")
     with pytest.raises(InputError, match="no column 'size'"):
-        load_features(str(path), None, encoding, (5,))
+        read_features(str(path), None, featuriser)
 
 
 def test_a_reader_keeps_text_and_unlabelled_rows_for_the_features_to_use(tmp_path):
@@ -179,4 +179,4 @@ def test_a_reader_keeps_text_and_unlabelled_rows_for_the_features_to_use(tmp_pat
     (tmp_path / "t.csv").write_text("\n".join(["note,size,label", *rows]))
     raw = sources.read(str(tmp_path / "t.csv"))
     assert raw.train.store.columns["note"][3] == "a note about 3" and list(raw.unlabelled) == [3]
-    assert_array_equal(encode(raw).train.store[:, 0], np.arange(30) ** 2)
+    assert_array_equal(featurise(raw).train.store[:, 0], np.arange(30) ** 2)

@@ -1,0 +1,61 @@
+"""A table with a column of labels: delimited text, JSON Lines, Parquet or xlsx."""
+
+import dataclasses
+
+from robust_clip._src.errors import InputError, listing
+from robust_clip.data import labels as label_texts
+from robust_clip.data.dataset import Dataset, Layout, Unnamed
+from robust_clip.data.datasets import Request
+from robust_clip.data.tables import table_files
+from robust_clip.data.tables.table import Table, as_texts
+
+
+def load(request: Request) -> Dataset:
+    if not request.labelled:
+        return Dataset.without_labels(_new_rows(request), [])
+    table = table_files.open_table(request.path, [request.label or "label"], request.hints)
+    return to_dataset(table, request.label or table.usual_label, request.clean_label)
+
+
+def to_dataset(table: Table, label: str, clean_label: str | None = None) -> Dataset:
+    """Reads the labels from one column, and keeps all the others as they are."""
+    header = table.find(label)
+    if header is None:
+        raise table.lacks(label, "Name the label column with --label.")
+    clean = clean_label and table.find(clean_label, reserved=[header])
+    if clean_label and not clean:
+        raise table.lacks(clean_label, "--clean_label names the column of true labels.")
+    labels, truth, classes, notes = label_texts.encode_with_truth(
+        table.label_cells(header).tolist(),
+        as_texts(table.columns[clean]).tolist() if clean else [],
+        f"Column {header!r} of {table.source}",
+        table.place,
+    )
+    rest = {name: column for name, column in table.columns.items() if name not in (header, clean)}
+    if not rest:
+        raise InputError(f"{table.source} has no column to learn from.")
+    store, unnamed = dataclasses.replace(table, columns=rest, notes=[]), None
+    if table.unnamed:
+        unnamed = Unnamed(list(table.columns), list(rest))
+        notes.append(f"The labels are in {header}.")
+    layout = Layout("table", label=header, unnamed=unnamed)
+    dataset = Dataset.of(store, labels, classes, table.notes + notes, layout)
+    return dataset.with_truth(truth, f"Column {clean!r} of {table.source}") if clean else dataset
+
+
+def _new_rows(request: Request) -> Table:
+    """With no header, they have all the training table's columns in order, or just its features."""
+    hints, unnamed, columns = request.hints, request.layout.unnamed, list(request.columns)
+    if unnamed and hints.header is None:
+        hints = dataclasses.replace(hints, header=False)
+    table = table_files.open_table(request.path, columns, hints)
+    if not table.unnamed:
+        return table
+    unnamed = unnamed or Unnamed(columns, columns)
+    for names in (unnamed.all, unnamed.features):
+        if len(names) == len(table.columns):
+            return table.with_columns(dict(zip(names, table.columns.values(), strict=True)))
+    raise InputError(
+        f"{table.source} has {len(table.columns)} columns and no header, so it needs exactly "
+        f"these, in order: {listing(unnamed.features)}."
+    )
