@@ -11,9 +11,9 @@ from robust_clip._src.errors import InputError, listing, suggestion
 from robust_clip._src.notes import Note, about
 from robust_clip.data.dataset import Split
 from robust_clip.data.datasets import arrays
-from robust_clip.data.hints import Hints
 from robust_clip.data.labels import MAX_CLASSES, UNLABELLED
 from robust_clip.data.names import fold, tidy
+from robust_clip.data.reading import Reading
 from robust_clip.data.tables import table_files
 from robust_clip.data.tables.numerals import Numerals
 from robust_clip.data.tables.table import as_texts, text_series
@@ -115,7 +115,7 @@ def read_labels(
     if path.suffix.lower() == ".npy":
         texts = arrays.as_label_texts(arrays.read_npy(path))
     else:
-        table = table_files.open_table(path, _LABEL_COLUMNS, Hints(encoding, header=True))
+        table = table_files.open_table(path, _LABEL_COLUMNS, Reading(encoding, header=True))
         column = next(filter(None, map(table.find, _LABEL_COLUMNS)), None)
         if column is None:
             raise table.lacks(_LABEL_COLUMNS[0], "Name the column of noisy labels so, or `label`.")

@@ -13,8 +13,8 @@ from robust_clip.data import no_label
 from robust_clip.data.dataset import Dataset, Examples, Layout
 from robust_clip.data.datasets import Request, canonical, memory
 from robust_clip.data.datasets.download import is_url
-from robust_clip.data.hints import NO_HINTS, Hints
 from robust_clip.data.names import is_hidden
+from robust_clip.data.reading import DEFAULT_READING, Reading
 
 NAMES = ("digits", *canonical.SOURCES)
 PHOTO_SETS = ("animal10n", "clothing1m", "webvision", "webvision50")
@@ -69,7 +69,7 @@ def read(
     data_dir: str | None = None,
     label: str | None = None,
     clean_label: str | None = None,
-    hints: Hints = NO_HINTS,
+    reading: Reading = DEFAULT_READING,
     *,
     as_given: bool = False,
 ) -> Dataset:
@@ -78,16 +78,18 @@ def read(
     With `as_given`, arrays keep their shape, as --scale=none has it for a user's model. Otherwise
     they are read as vectors or images.
     """
-    as_given = as_given or hints.as_given  # SHIM
-    request = Request("", data_dir, label, clean_label, hints, layout=Layout(as_given=as_given))
-    return no_label.apply(_load(source, request), hints.no_label)
+    as_given = as_given or reading.as_given  # SHIM
+    request = Request("", data_dir, label, clean_label, reading, layout=Layout(as_given=as_given))
+    return no_label.apply(_load(source, request), reading.no_label)
 
 
 def read_examples(
-    source: object, data_dir: str | None, trained: Layout, columns: Sequence[str], hints: Hints
+    source: object, data_dir: str | None, trained: Layout, columns: Sequence[str], reading: Reading
 ) -> tuple[Examples, list[Note]]:
     """Examples for a model to predict for, and notes. Of a named set, they are its test split."""
-    request = Request("", data_dir, hints=hints, labelled=False, layout=trained, columns=columns)
+    request = Request(
+        "", data_dir, reading=reading, labelled=False, layout=trained, columns=columns
+    )
     dataset = _load(source, request)
     # The notes on a named set are about labels and splits, which play no part here.
     return (dataset.test or dataset.train).store, [] if dataset.classes else list(dataset.notes)

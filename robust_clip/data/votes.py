@@ -10,9 +10,9 @@ from robust_clip._src.notes import Caution, Note, about
 from robust_clip.data import labels, no_label, sources
 from robust_clip.data.dataset import Dataset, Examples, Ids, Layout, Split
 from robust_clip.data.datasets import arrays
-from robust_clip.data.hints import Hints
 from robust_clip.data.names import MISSING, fold, tidy
 from robust_clip.data.pictures.files import Pictures, list_images
+from robust_clip.data.reading import Reading
 from robust_clip.data.tables import table_files
 from robust_clip.data.tables.table import Table, as_texts
 
@@ -56,24 +56,24 @@ class _Items:
 
 
 def read(
-    source: str, data_dir: str | None, label: str | None, file: str | None, hints: Hints
+    source: str, data_dir: str | None, label: str | None, file: str | None, reading: Reading
 ) -> tuple[Dataset, Votes | None]:
     """The data with any votes. With votes, each row that has one is labelled by the first."""
     found = (
-        _items(sources.existing(source), label, bool(file), hints)
+        _items(sources.existing(source), label, bool(file), reading)
         if file or ":" in (label or "")
         else None
     )
     if found is None:
-        return sources.read(source, data_dir, label, None, hints), None
+        return sources.read(source, data_dir, label, None, reading), None
     size = found.store.shape[0]
     if file:
-        items, annotators, texts = _long_table(file, size, found.ids, hints, found.notes)
+        items, annotators, texts = _long_table(file, size, found.ids, reading, found.notes)
     else:
         items = np.tile(np.arange(size), len(found.columns))
         annotators = np.repeat(list(found.columns), size)
         texts = [text for column in found.columns.values() for text in column]
-    declared = hints.no_label and tidy(hints.no_label)
+    declared = reading.no_label and tidy(reading.no_label)
     cast = np.flatnonzero([fold(text) not in _NO_VOTE and tidy(text) != declared for text in texts])
     tested = ["" if tidy(text) == declared else text for text in found.tested]
     written = [*(texts[vote] for vote in cast.tolist()), *tested]
@@ -86,7 +86,9 @@ def read(
     return Dataset.of(found.store, first, classes, notes, found.layout, found.ids, test), votes
 
 
-def _items(path: pathlib.Path, label: str | None, replaced: bool, hints: Hints) -> _Items | None:
+def _items(
+    path: pathlib.Path, label: str | None, replaced: bool, reading: Reading
+) -> _Items | None:
     """None if `label` is one name with a colon in it, and no votes have `replaced` it."""
     names, notes = label.split(":") if label else [], list[Note]()
     if sources.holds_images(path):
@@ -105,7 +107,7 @@ def _items(path: pathlib.Path, label: str | None, replaced: bool, hints: Hints) 
         used = [held.find("x_train", "x"), *map(held.find, ("x_test", "y_test", *names))]
         found.notes += held.note_unused(used)
         return found
-    table = table_files.open_table(path, [label, *names] if label else [], hints)
+    table = table_files.open_table(path, [label, *names] if label else [], reading)
     if label in table.columns and not replaced:
         return None
     names = names or [name for name in table.columns if fold(name) == "label"]
@@ -114,8 +116,8 @@ def _items(path: pathlib.Path, label: str | None, replaced: bool, hints: Hints) 
     rest = {name: cells for name, cells in table.columns.items() if name not in headers}
     found = _Items(dataclasses.replace(table, columns=rest, notes=[]), Layout("table"), table.notes)
     found.columns = {name: table.label_cells(name).tolist() for name in headers}
-    if hints.id:
-        name = _header(table, str(hints.id), "--id names a column.")
+    if reading.id:
+        name = _header(table, str(reading.id), "--id names a column.")
         found.ids = name, as_texts(table.columns[name]).tolist()
     return found
 
@@ -127,12 +129,12 @@ def _header(table: Table, name: str, advice: str) -> str:
 
 
 def _long_table(
-    file: str, size: int, ids: Ids | None, hints: Hints, notes: list[Note]
+    file: str, size: int, ids: Ids | None, reading: Reading, notes: list[Note]
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     path = pathlib.Path(file).expanduser()
     if not path.exists():
         raise InputError(f"--votes={file}: there is no such file.")
-    table = table_files.open_table(path, list(_COLUMNS), Hints(hints.encoding, header=True))
+    table = table_files.open_table(path, list(_COLUMNS), Reading(reading.encoding, header=True))
     items, annotators, texts = (_column(table, *names) for names in _COLUMNS.items())
     notes += [about(file, note) for note in table.notes]
     keys = list(map(tidy, ids[1])) if ids else list(map(str, range(size)))

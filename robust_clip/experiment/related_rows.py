@@ -21,10 +21,10 @@ from robust_clip._src.errors import listing
 from robust_clip.data.dataset import Dataset, Examples, Rows, Split
 from robust_clip.data.features.featuriser import Featurised
 from robust_clip.data.features.preprocessing import Preprocessing
-from robust_clip.data.hints import Hints
 from robust_clip.data.pictures.crops import Crop, CroppedRows
 from robust_clip.data.pictures.files import Pictures
 from robust_clip.data.pictures.pixels import Range
+from robust_clip.data.reading import Reading
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
@@ -51,18 +51,21 @@ class Related:
     note: str
 
 
-def group_columns(raw: Dataset, hints: Hints) -> tuple[tuple[str, ...], list[str]]:
+def group_columns(raw: Dataset, reading: Reading) -> tuple[tuple[str, ...], list[str]]:
     """The columns that --group names, and those that `fit` would take for groups too; and notes."""
-    if hints.group == ROW_BY_ROW:
+    if reading.group == ROW_BY_ROW:
         return (), []
-    named = () if hints.group == AUTOMATIC else hints.group
+    named = () if reading.group == AUTOMATIC else reading.group
     if raw.layout.kind != "table":
         return (named,) if isinstance(named, str) else named, []  # Featurising will refuse any.
     from robust_clip.data.features import grouping, leaks, roles
     from robust_clip.data.tables.table import Table
 
     table = dataclasses.replace(raw.train.store_as(Table), notes=[]).take(raw.train.rows)
-    found, labels = roles.declared(table, dataclasses.replace(hints, group=named)), raw.train.labels
+    found, labels = (
+        roles.declared(table, dataclasses.replace(reading, group=named)),
+        raw.train.labels,
+    )
     chosen, notes = list(found.groups), []
     roles.add_groups(found, table, labels)
     codes = {name: roles.codes_of(table.columns[name]) for name in found.groups}

@@ -6,7 +6,7 @@ import pytest
 
 from robust_clip._src.errors import InputError
 from robust_clip.data import sources, votes
-from robust_clip.data.hints import Hints
+from robust_clip.data.reading import Reading
 
 X = np.arange(12.0)[:, None]
 
@@ -19,12 +19,12 @@ def test_minus_one_is_a_class_with_a_warning_until_it_is_declared(tmp_path):
     labels = np.resize([-1, 0, 1], 12)
     assert "--no_label=-1" in warnings(sources.read((X, labels)))
     assert not warnings(sources.read((X, np.resize([-1, 1], 12))))
-    declared = sources.read((X, labels, X, np.full(12, -1)), hints=Hints(no_label="-1"))
+    declared = sources.read((X, labels, X, np.full(12, -1)), reading=Reading(no_label="-1"))
     assert declared.classes == ("0", "1") and declared.test is None and not warnings(declared)
     assert declared.train.labels.tolist() == labels[declared.train.rows].tolist() == [0, 1] * 4
 
     pd.DataFrame({"x": X[:, 0], "a": labels, "b": labels[::-1]}).to_csv(tmp_path / "t.csv")
-    dataset, cast = votes.read(str(tmp_path / "t.csv"), None, "a:b", None, Hints(no_label="-1"))
+    dataset, cast = votes.read(str(tmp_path / "t.csv"), None, "a:b", None, Reading(no_label="-1"))
     assert dataset.classes == ("0", "1") and len(cast.labels) == 16
 
 

@@ -13,8 +13,8 @@ from PIL import Image, ImageOps
 from robust_clip._src.errors import InputError
 from robust_clip.data import sources
 from robust_clip.data.features import ngrams, pipeline, tokens
-from robust_clip.data.hints import Hints
 from robust_clip.data.pictures.pixels import upright
+from robust_clip.data.reading import Reading
 from tests import tiny_models
 
 X = np.arange(48.0).reshape(24, 2)
@@ -63,14 +63,14 @@ def photographs(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("hints", [Hints(), Hints(image_size=16)], ids=["whole", "streamed"])
-def test_a_photograph_with_a_mistyped_tag_is_used_and_turned(photographs, hints):
+@pytest.mark.parametrize("reading", [Reading(), Reading(image_size=16)], ids=["whole", "streamed"])
+def test_a_photograph_with_a_mistyped_tag_is_used_and_turned(photographs, reading):
     # The orientation is 3, upside down, and the resolution is text where a fraction belongs.
     tags = struct.pack("<HHIHH", 0x112, 3, 1, 3, 0) + struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
     exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
     pixels = np.repeat(np.uint8([0, 255]), 128).reshape(16, 16)
     Image.fromarray(pixels).save(photographs / "a/00.jpg", exif=exif)
-    x = pipeline.load(str(photographs), hints=hints).train.features(np.array([1]))[0]
+    x = pipeline.load(str(photographs), reading=reading).train.features(np.array([1]))[0]
     assert x[:4].min() > 200 and x[-4:].max() < 50
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from robust_clip._src.errors import InputError
 from robust_clip.data.dataset import Layout
-from robust_clip.data.hints import NO_HINTS, Hints
+from robust_clip.data.reading import DEFAULT_READING, Reading
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Request:
     data_dir: str | None = None
     label: str | None = None
     clean_label: str | None = None
-    hints: Hints = NO_HINTS
+    reading: Reading = DEFAULT_READING
     labelled: bool = True
     layout: Layout = dataclasses.field(default_factory=Layout)
     columns: Sequence[str] = ()

@@ -16,9 +16,9 @@ from robust_clip._src.notes import Note
 from robust_clip.data import labels as label_texts
 from robust_clip.data.dataset import Dataset, Layout, Split
 from robust_clip.data.datasets import Request
-from robust_clip.data.hints import Hints
 from robust_clip.data.pictures import damage
 from robust_clip.data.pictures.files import EXTENSIONS, IMAGE_NAME, Listed
+from robust_clip.data.reading import Reading
 from robust_clip.data.tables import delimited, packed, table_files
 from robust_clip.data.tables.table import as_texts
 
@@ -83,11 +83,11 @@ def load(request: Request) -> Dataset:
     """Reads list:TRAIN or list:TRAIN:TEST. Paths start from --data_dir, or each list's folder."""
     request.refuse_clean_label()
     files, notes = paths(request.source.removeprefix("list:")), list[Note]()
-    data_dir, hints = request.data_dir, request.hints
+    data_dir, reading = request.data_dir, request.reading
     if not request.labelled:
-        pictures = _open(files[-1], data_dir, None, hints, notes).pictures()
+        pictures = _open(files[-1], data_dir, None, reading, notes).pictures()
         return Dataset.without_labels(pictures, notes)
-    splits = [_open(path, data_dir, request.label or "label", hints, notes) for path in files]
+    splits = [_open(path, data_dir, request.label or "label", reading, notes) for path in files]
     count = len(splits[0].names)
 
     def place(rows: np.ndarray) -> str:
@@ -98,12 +98,12 @@ def load(request: Request) -> Dataset:
     labels, classes, more = label_texts.encode(texts, str(splits[0].source), place)
     if len(splits) > 1 and not np.isin(labels[count:], labels[:count]).any():
         raise InputError(f"{splits[0].source} and {splits[1].source} have no class in common.")
-    return for_encoder(assemble(splits, np.split(labels, [count]), classes, notes + more), hints)
+    return for_encoder(assemble(splits, np.split(labels, [count]), classes, notes + more), reading)
 
 
-def for_encoder(dataset: Dataset, hints: Hints) -> Dataset:
+def for_encoder(dataset: Dataset, reading: Reading) -> Dataset:
     """An encoder reads every picture at once, and has no way to pass over a damaged one."""
-    return damage.without_damaged(dataset) if hints.encoder else dataset
+    return damage.without_damaged(dataset) if reading.encoder else dataset
 
 
 def assemble(
@@ -164,22 +164,22 @@ def paths(lists: str) -> list[pathlib.Path]:
 
 
 def _open(
-    path: pathlib.Path, data_dir: str | None, label: str | None, hints: Hints, notes: list[Note]
+    path: pathlib.Path, data_dir: str | None, label: str | None, reading: Reading, notes: list[Note]
 ) -> Entries:
     root = pathlib.Path(data_dir).expanduser() if data_dir else path.parent
     if path.suffix.lower() in _TABLES:
-        entries = _open_table(path, root, label, hints, notes)
+        entries = _open_table(path, root, label, reading, notes)
     elif label in (None, "label"):
-        entries = open_text(path, root, notes, hints.encoding)
+        entries = open_text(path, root, notes, reading.encoding)
     else:
         raise InputError(f"--label={label}: {path} has no columns, only a label after each path.")
     return entries._replace(names=pc.replace_substring(entries.names, "\\", "/"))
 
 
 def _open_table(
-    path: pathlib.Path, root: pathlib.Path, label: str | None, hints: Hints, notes: list[Note]
+    path: pathlib.Path, root: pathlib.Path, label: str | None, reading: Reading, notes: list[Note]
 ) -> Entries:
-    table = table_files.open_table(path, [label or "label"], hints)
+    table = table_files.open_table(path, [label or "label"], reading)
 
     def texts(cells: pd.Series) -> pa.Array:
         array = pa.chunked_array([pa.array(as_texts(cells))]).combine_chunks()

@@ -68,7 +68,7 @@ def load(request: Request) -> Dataset:
             f"and name the folder that has {known.marks[0]} with --data_dir."
         )
     try:
-        return lists.for_encoder(known.read(root), request.hints)
+        return lists.for_encoder(known.read(root), request.reading)
     except FileNotFoundError as error:
         raise InputError(f"--dataset={name} needs {error.filename}, which is missing.") from error
 

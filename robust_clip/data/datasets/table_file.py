@@ -13,7 +13,7 @@ from robust_clip.data.tables.table import Table, as_texts
 def load(request: Request) -> Dataset:
     if not request.labelled:
         return Dataset.without_labels(_new_rows(request), [])
-    table = table_files.open_table(request.path, [request.label or "label"], request.hints)
+    table = table_files.open_table(request.path, [request.label or "label"], request.reading)
     return to_dataset(table, request.label or table.usual_label, request.clean_label)
 
 
@@ -45,10 +45,10 @@ def to_dataset(table: Table, label: str, clean_label: str | None = None) -> Data
 
 def _new_rows(request: Request) -> Table:
     """With no header, they have all the training table's columns in order, or just its features."""
-    hints, unnamed, columns = request.hints, request.layout.unnamed, list(request.columns)
-    if unnamed and hints.header is None:
-        hints = dataclasses.replace(hints, header=False)
-    table = table_files.open_table(request.path, columns, hints)
+    reading, unnamed, columns = request.reading, request.layout.unnamed, list(request.columns)
+    if unnamed and reading.header is None:
+        reading = dataclasses.replace(reading, header=False)
+    table = table_files.open_table(request.path, columns, reading)
     if not table.unnamed:
         return table
     unnamed = unnamed or Unnamed(columns, columns)

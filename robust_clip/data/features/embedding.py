@@ -20,9 +20,9 @@ from robust_clip.data.features import descriptors, encoders
 from robust_clip.data.features.arrays import arrays_or_pictures
 from robust_clip.data.features.encoders import Encoder
 from robust_clip.data.features.featuriser import Featurised, Featuriser
-from robust_clip.data.hints import NO_HINTS, Hints
 from robust_clip.data.pictures.files import Pictures
 from robust_clip.data.pictures.pixels import Range, to_pixels, upright, with_picture
+from robust_clip.data.reading import DEFAULT_READING, Reading
 from robust_clip.models.pretrained import hub
 
 DESCRIPTORS = Encoder(hub.Pinned("none", revision="1"))
@@ -35,9 +35,11 @@ class EmbeddingFeaturiser(Featuriser):
     encoder: Encoder
 
     @classmethod
-    def fit(cls, raw: Dataset, hints: Hints, deep: Range | None, notes: list[Note]) -> Featurised:
+    def fit(
+        cls, raw: Dataset, reading: Reading, deep: Range | None, notes: list[Note]
+    ) -> Featurised:
         pictures = _pictures(raw.examples, "The data")
-        encoder = choose(hints.encoder or "auto", None, notes, hints)
+        encoder = choose(reading.encoder or "auto", None, notes, reading)
         assert encoder
         x = of_pictures(pictures, encoder, deep)
         return cls(layout=raw.layout, encoder=encoder, deep=deep)._fitted(raw, x, notes)
@@ -65,18 +67,18 @@ def _pictures(examples: Examples, source: str) -> Sequence[pathlib.Path] | np.nd
 
 
 def choose(
-    asked: str, texts: Sequence[str] | None, notes: list[Note], hints: Hints = NO_HINTS
+    asked: str, texts: Sequence[str] | None, notes: list[Note], reading: Reading = DEFAULT_READING
 ) -> Encoder | None:
     """The encoder for these texts, or with None for pictures. Text needs none."""
     what = "pictures" if texts is None else "text"
     if asked == "auto" and hub.installed():
         usual = encoders.PICTURES if texts is None else encoders.for_text(texts)
         try:
-            return choose(usual, texts, notes, hints)
+            return choose(usual, texts, notes, reading)
         except InputError as error:
             raise InputError(f"{error} Or use --encoder=none, which needs no model.") from error
     if asked not in ("auto", "none"):
-        encoder = encoders.identify(asked.removeprefix("hf:"), texts is None, hints)
+        encoder = encoders.identify(asked.removeprefix("hf:"), texts is None, reading)
         notes.append(
             f"The encoder of the {what} is {asked}, revision {encoder.model.revision[:12]}."
         )

@@ -19,8 +19,8 @@ from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note
 from robust_clip.data.features import tokens
 from robust_clip.data.features.scaling import Scaling
-from robust_clip.data.hints import NO_HINTS, Hints
 from robust_clip.data.pictures.crops import Crop
+from robust_clip.data.reading import DEFAULT_READING, Reading
 from robust_clip.data.sequences import Sequences, round_up
 from robust_clip.models.pretrained import frozen, hub
 from robust_clip.models.pretrained.checkpoint import Checkpoint
@@ -83,16 +83,16 @@ def for_text(texts: Sequence[str], least_share: float = 0.1) -> str:
     return ENGLISH if english > least_share * len(words) else MULTILINGUAL
 
 
-def identify(name: str, pictures: bool, hints: Hints = NO_HINTS) -> Encoder:
+def identify(name: str, pictures: bool, reading: Reading = DEFAULT_READING) -> Encoder:
     """Fixes the revision, and the options that apply to this kind of input."""
     snapshot = hub.find(name)
     model = hub.Pinned.of(snapshot)
     if pictures:
-        return Encoder(model, image_size=hints.image_size)
+        return Encoder(model, image_size=reading.image_size)
     usual, prefix = tokens.usual_prefix(snapshot), None
-    if usual or hints.prefix:
-        prefix = usual if hints.prefix is None else hints.prefix
-    return Encoder(model, prefix, hints.max_length)
+    if usual or reading.prefix:
+        prefix = usual if reading.prefix is None else reading.prefix
+    return Encoder(model, prefix, reading.max_length)
 
 
 def tokenise(texts: Sequence[str], encoder: Encoder, notes: list[Note]) -> Sequences | None:

@@ -14,13 +14,13 @@ from robust_clip.data.features import column_kinds, roles
 from robust_clip.data.features.column_kinds import LeftOut, is_named_as_id
 from robust_clip.data.features.columns import select
 from robust_clip.data.features.featuriser import Column
-from robust_clip.data.hints import Hints
 from robust_clip.data.pictures.files import IMAGE_NAME, Pictures
+from robust_clip.data.reading import Reading
 from robust_clip.data.tables.table import Table, as_texts
 
 
 def find(
-    dataset: Dataset, hints: Hints, kind: Literal["text", "picture"], notes: list[Note]
+    dataset: Dataset, reading: Reading, kind: Literal["text", "picture"], notes: list[Note]
 ) -> list[Column] | None:
     """For a model that reads only `kind`: the columns of a table that hold it.
 
@@ -29,7 +29,7 @@ def find(
     table = dataset.examples
     if not isinstance(table, Table):
         return [] if kind == "picture" and _are_pictures(table) else None
-    declared = roles.declared(table, hints)
+    declared = roles.declared(table, reading)
     free = [name for name in table.columns if name not in declared.left_out]
     if kind == "picture":
         names = list(filter(None, [picture_column(table, declared)]))

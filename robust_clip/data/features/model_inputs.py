@@ -13,9 +13,9 @@ from robust_clip.data.features import media, roles, tokens
 from robust_clip.data.features.column_kinds import is_named_as_id
 from robust_clip.data.features.featuriser import Column, Featurised, Featuriser
 from robust_clip.data.features.scaling import Scaling
-from robust_clip.data.hints import Hints
 from robust_clip.data.pictures import pixels
 from robust_clip.data.pictures.crops import Crop, CroppedRows
+from robust_clip.data.reading import Reading
 from robust_clip.data.tables.table import Table
 from robust_clip.models.pretrained import hub, resnet
 from robust_clip.models.pretrained.checkpoint import Checkpoint
@@ -28,10 +28,10 @@ class ModelInputs(Featuriser):
     model: hub.Pinned
 
     @staticmethod
-    def fit(raw: Dataset, hints: Hints, name: str, begun: "ModelInputs | None") -> Featurised:
+    def fit(raw: Dataset, reading: Reading, name: str, begun: "ModelInputs | None") -> Featurised:
         """Keeps the revision and the options of a run that has `begun`."""
         notes: list[Note] = []
-        self = begun or _learn(raw, hints, hub.find(name), notes)
+        self = begun or _learn(raw, reading, hub.find(name), notes)
         notes.append(f"The model is {self.model.name}, revision {self.model.revision[:12]}.")
         if isinstance(self, TokenFeaturiser) and self.prefix:
             notes.append(f"It gets {self.prefix!r} before each text (--prefix).")
@@ -105,29 +105,31 @@ class CropFeaturiser(ModelInputs):
         )
 
 
-def _learn(raw: Dataset, hints: Hints, snapshot: hub.Snapshot, notes: list[Note]) -> ModelInputs:
+def _learn(
+    raw: Dataset, reading: Reading, snapshot: hub.Snapshot, notes: list[Note]
+) -> ModelInputs:
     is_resnet, examples = resnet.describes(snapshot), raw.examples
     model = resnet.PretrainedResNet.of(snapshot, 2) if is_resnet else Checkpoint(snapshot)
     reads_text = isinstance(model, Checkpoint) and model.network(2).reads_text
-    columns = media.find(raw, hints, "text" if reads_text else "picture", notes)
+    columns = media.find(raw, reading, "text" if reads_text else "picture", notes)
     if columns is None:
         needed = "a column of text" if reads_text else "pictures: files, or arrays of bytes"
         raise InputError(f"{snapshot.name} reads {needed}. {media.describe(examples)}")
-    id_column, groups = _id_and_groups(examples, columns, hints)
+    id_column, groups = _id_and_groups(examples, columns, reading)
     found: ModelInputs
     if reads_text:
         found = TokenFeaturiser(
             layout=raw.layout,
             model=hub.Pinned.of(snapshot),
-            max_length=tokens.max_length(snapshot, hints.max_length),
-            prefix=tokens.usual_prefix(snapshot) if hints.prefix is None else hints.prefix,
+            max_length=tokens.max_length(snapshot, reading.max_length),
+            prefix=tokens.usual_prefix(snapshot) if reading.prefix is None else reading.prefix,
             input_type=np.dtype(np.int32),
         )
     else:
         if isinstance(model, Checkpoint):
-            crop = Crop.of(model, hints.image_size)
+            crop = Crop.of(model, reading.image_size)
         else:
-            crop = Crop.of_processor(snapshot, "ConvNext", hints.image_size)
+            crop = Crop.of_processor(snapshot, "ConvNext", reading.image_size)
         notes.append(f"Pictures are read at {crop.side}x{crop.side} pixels (--image_size).")
         deep = pixels.depth(media.pictures_of(examples, columns, "The data"), notes)
         found = CropFeaturiser(
@@ -138,12 +140,12 @@ def _learn(raw: Dataset, hints: Hints, snapshot: hub.Snapshot, notes: list[Note]
 
 
 def _id_and_groups(
-    examples: Examples, read: Sequence[Column], hints: Hints
+    examples: Examples, read: Sequence[Column], reading: Reading
 ) -> tuple[str | None, list[str]]:
     """The id is that of --id, or else a column that is named like one, or else the pictures."""
     if not isinstance(examples, Table):
         return None, []
-    declared = roles.declared(dataclasses.replace(examples, notes=[]), hints)
+    declared = roles.declared(dataclasses.replace(examples, notes=[]), reading)
     taken = {*declared.left_out, *(column.name for column in read)}
     ids = [name for name in declared.ids if name not in declared.ignored]
     ids += [name for name in examples.columns if name not in taken and is_named_as_id(name)]

@@ -15,9 +15,9 @@ from robust_clip.data import sources
 from robust_clip.data.dataset import Dataset, Ids, Split
 from robust_clip.data.features.arrays import ArrayFeaturiser, PixelFeaturiser
 from robust_clip.data.features.featuriser import Featurised, Featuriser
-from robust_clip.data.hints import NO_HINTS, Hints
 from robust_clip.data.pictures import damage, pixels
 from robust_clip.data.pictures.files import Listed, Pictures
+from robust_clip.data.reading import DEFAULT_READING, Reading
 
 # Up to this many pixels a side, `fit` learns from the pixels unless it is given a model's name.
 _THUMBNAIL = 40
@@ -29,15 +29,17 @@ def load(
     data_dir: str | None = None,
     label: str | None = None,
     clean_label: str | None = None,
-    hints: Hints = NO_HINTS,
+    reading: Reading = DEFAULT_READING,
+    hints: Reading | None = None,  # SHIM
 ) -> Featurised:
     """Reads a data set, and fits a featuriser to it."""
-    return featurise(sources.read(source, data_dir, label, clean_label, hints), hints)
+    reading = hints or reading  # SHIM
+    return featurise(sources.read(source, data_dir, label, clean_label, reading), reading)
 
 
 def featurise(
     raw: Dataset,
-    hints: Hints = NO_HINTS,
+    reading: Reading = DEFAULT_READING,
     begun: Featuriser | None = None,
     *,
     pretrained: str | None = None,
@@ -47,7 +49,7 @@ def featurise(
 
     Args:
       raw: From a reader.
-      hints: What the user has said of it.
+      reading: What the user has said of it.
       begun: What a stored run fitted to this same data. It is kept, if the data is of its kind.
       pretrained: The NAME of --model=hf:NAME. The features are then that model's inputs.
       audit: Whether labels are to be judged, so that groups, and leaks in arrays, are looked for.
@@ -55,44 +57,44 @@ def featurise(
     examples, is_table = raw.examples, raw.layout.kind == "table"
     if begun and begun.layout.kind != raw.layout.kind:
         begun = None
-    if not is_table and (named := [flag for flag in _NAMING_COLUMNS if getattr(hints, flag)]):
+    if not is_table and (named := [flag for flag in _NAMING_COLUMNS if getattr(reading, flag)]):
         raise InputError(f"--{named[0]} names columns, and this data is not a table.")
     if pretrained:
         from robust_clip.data.features.model_inputs import ModelInputs
 
         assert begun is None or isinstance(begun, ModelInputs)
-        return ModelInputs.fit(raw, hints, pretrained, begun)
+        return ModelInputs.fit(raw, reading, pretrained, begun)
     if is_table:
         from robust_clip.data.features.tables import TableFeaturiser
 
         assert begun is None or isinstance(begun, TableFeaturiser)
-        return TableFeaturiser.fit(raw, hints, begun, audit)
+        return TableFeaturiser.fit(raw, reading, begun, audit)
 
-    names_a_model = hints.encoder not in (None, "auto", "none")
+    names_a_model = reading.encoder not in (None, "auto", "none")
     if not isinstance(examples, Pictures) and not names_a_model:
         return ArrayFeaturiser.fit(raw, audit)
     if begun:
         return _under(begun, raw)
-    if not hints.encoder and (isinstance(examples, Listed) or hints.image_size):
-        return PixelFeaturiser.fit_streamed(raw, hints.image_size)
+    if not reading.encoder and (isinstance(examples, Listed) or reading.image_size):
+        return PixelFeaturiser.fit_streamed(raw, reading.image_size)
     notes: list[Note] = []
     deep = None
     if isinstance(examples, Pictures):
         survey = pixels.survey(examples.files, notes)
-        if not names_a_model and not (hints.encoder and np.median(survey.sizes) > _THUMBNAIL):
+        if not names_a_model and not (reading.encoder and np.median(survey.sizes) > _THUMBNAIL):
             return PixelFeaturiser.fit(raw, survey, notes)
         deep = survey.deep
     from robust_clip.data.features.embedding import EmbeddingFeaturiser
 
-    return EmbeddingFeaturiser.fit(raw, hints, deep, notes)
+    return EmbeddingFeaturiser.fit(raw, reading, deep, notes)
 
 
-def featurise_like(earlier: Featuriser, raw: Dataset, hints: Hints) -> Featurised:
+def featurise_like(earlier: Featuriser, raw: Dataset, reading: Reading) -> Featurised:
     """A table under what was fitted to another, so that saved weights find their columns in it."""
     from robust_clip.data.features import roles
     from robust_clip.data.tables.table import Table
 
-    groups = roles.find_all(raw.train.store_as(Table), hints.group, "group")
+    groups = roles.find_all(raw.train.store_as(Table), reading.group, "group")
     return _under(dataclasses.replace(earlier, groups=groups), raw)
 
 
@@ -126,11 +128,11 @@ def restore(stored: dict[str, Any], shape: Sequence[int]) -> Featuriser:
 
 
 def read_features(
-    source: object, data_dir: str | None, featuriser: Featuriser, hints: Hints = NO_HINTS
+    source: object, data_dir: str | None, featuriser: Featuriser, reading: Reading = DEFAULT_READING
 ) -> tuple[Split, list[Note], Ids | None]:
     """The features of new examples, which need no labels; notes; and any file names."""
     columns = [column.name for column in featuriser.columns]
-    examples, notes = sources.read_examples(source, data_dir, featuriser.layout, columns, hints)
+    examples, notes = sources.read_examples(source, data_dir, featuriser.layout, columns, reading)
     x = featuriser.transform(examples, notes, source if isinstance(source, str) else "x")
     split, damaged = damage.readable(Split.whole(x, np.zeros(x.shape[0], np.int32)))
     ids = examples.ids if isinstance(examples, Pictures) else None
@@ -144,19 +146,23 @@ def read_features(
 
 # SHIM, to the end of the file.
 def load_features(
-    source: Any, data_dir: Any, encoding: Any, shape: Any, hints: Any = NO_HINTS
+    source: Any, data_dir: Any, encoding: Any, shape: Any, reading: Any = DEFAULT_READING
 ) -> Any:
-    return read_features(source, data_dir, restore(encoding, shape), hints)
+    return read_features(source, data_dir, restore(encoding, shape), reading)
 
 
 def encode(
-    raw: Any, hints: Any = NO_HINTS, stored: Any = None, same_rows: bool = True, audit: bool = False
+    raw: Any,
+    reading: Any = DEFAULT_READING,
+    stored: Any = None,
+    same_rows: bool = True,
+    audit: bool = False,
 ) -> Any:
     begun = restore(stored["encoding"], stored["example_shape"]) if stored else None
     if begun and not same_rows:
-        found = featurise_like(begun, raw, hints)
+        found = featurise_like(begun, raw, reading)
     else:
-        found = featurise(raw, hints, begun, pretrained=hints.pretrained, audit=audit)
+        found = featurise(raw, reading, begun, pretrained=reading.pretrained, audit=audit)
     return Dataset(**{k: v for k, v in vars(found).items() if k != "featuriser"})
 
 

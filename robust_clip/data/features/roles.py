@@ -9,7 +9,7 @@ from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution
 from robust_clip.data.features import dates, leaks
 from robust_clip.data.features.column_kinds import LeftOut
-from robust_clip.data.hints import Hints, Names
+from robust_clip.data.reading import Names, Reading
 from robust_clip.data.tables.table import Table, as_texts
 
 
@@ -35,9 +35,9 @@ class Roles:
         return [name for name, why in self.left_out.items() if why == LeftOut.DECLARED_ID]
 
 
-def declared(table: Table, hints: Hints) -> Roles:
+def declared(table: Table, reading: Reading) -> Roles:
     flags = ("categorical", "ignore", "weight", "group", "id")
-    named = {flag: find_all(table, getattr(hints, flag), flag) for flag in flags}
+    named = {flag: find_all(table, getattr(reading, flag), flag) for flag in flags}
     for flag in ("weight", "id"):
         if len(named[flag]) > 1:
             raise InputError(f"--{flag} takes one column, not {listing(map(repr, named[flag]))}.")

@@ -15,9 +15,9 @@ from robust_clip.data.dataset import Dataset, Examples, MixedRows, Rows
 from robust_clip.data.features import columns, embedding, leaks, media, roles
 from robust_clip.data.features.encoders import Encoder
 from robust_clip.data.features.featuriser import Column, Featurised, Featuriser
-from robust_clip.data.hints import Hints
 from robust_clip.data.pictures import pixels
 from robust_clip.data.pictures.files import Pictures
+from robust_clip.data.reading import Reading
 from robust_clip.data.tables.table import Table, text_series
 
 if TYPE_CHECKING:
@@ -42,12 +42,14 @@ class TableFeaturiser(Featuriser):
     picture_encoder: Encoder | None = None
 
     @staticmethod
-    def fit(raw: Dataset, hints: Hints, begun: "TableFeaturiser | None", audit: bool) -> Featurised:
+    def fit(
+        raw: Dataset, reading: Reading, begun: "TableFeaturiser | None", audit: bool
+    ) -> Featurised:
         """Keeps the columns of a run that has `begun`. With `audit`, it looks for groups."""
         table, rows, unlabelled = raw.train.store_as(Table), raw.train.rows, raw.unlabelled
         # A row of totals or units has no label, and must not decide what a column is.
         labelled = table.take(rows) if unlabelled.size else table
-        found, labels = roles.declared(labelled, hints), raw.train.labels
+        found, labels = roles.declared(labelled, reading), raw.train.labels
         leaking = roles.find_leaks(found, labelled, labels)
         if audit or not begun:
             roles.leave_out_leaks(found, labelled, labels, leaking)
@@ -63,7 +65,7 @@ class TableFeaturiser(Featuriser):
         if begun:
             self = dataclasses.replace(begun, layout=raw.layout)
         else:
-            self = _learn(raw, labelled, found, hints, audit)
+            self = _learn(raw, labelled, found, reading, audit)
         names = [column.name for column in self.columns]
         if missing := [name for name in names if name not in table.columns]:
             raise table.lacks(missing[0], "The stored run was begun with it.")
@@ -151,10 +153,10 @@ def _add_unrecorded_groups(found: roles.Roles, table: Table, labels: np.ndarray)
 
 
 def _learn(
-    raw: Dataset, table: Table, found: roles.Roles, hints: Hints, audit: bool
+    raw: Dataset, table: Table, found: roles.Roles, reading: Reading, audit: bool
 ) -> TableFeaturiser:
     """Text and pictures are read only if there is an --encoder, be it `none`."""
-    asked = hints.encoder
+    asked = reading.encoder
     picture = media.picture_column(table, found) if asked else None
     pictures = [Column(picture, "picture")] if picture else []
     kept, mark, id_column = columns.learn(
@@ -168,7 +170,7 @@ def _learn(
 
         # One named model cannot serve both, so with pictures it is theirs.
         for_text = "auto" if picture and asked != "none" else asked
-        encoder = embedding.choose(for_text, texts, table.notes, hints)
+        encoder = embedding.choose(for_text, texts, table.notes, reading)
         self = dataclasses.replace(self, text_encoder=encoder)
         if audit or not encoder:  # `train` compares losses on the frozen features alone.
             terms = ngrams.learn(texts, _MOST_SPARSE_TERMS if audit else _MOST_DENSE_TERMS)
@@ -176,7 +178,7 @@ def _learn(
     if asked and picture:
         files = [path for path in media.paths_in(table, pictures) if path]
         deep = pixels.survey(files, table.notes).deep
-        encoder = embedding.choose(asked, None, table.notes, hints)
+        encoder = embedding.choose(asked, None, table.notes, reading)
         self = dataclasses.replace(self, deep=deep, picture_encoder=encoder)
     return self
 

@@ -9,7 +9,7 @@ import tempfile
 import numpy as np
 
 from robust_clip._src.errors import InputError
-from robust_clip.data.hints import Hints
+from robust_clip.data.reading import Reading
 from robust_clip.data.tables import (
     delimited,
     packed,
@@ -33,7 +33,7 @@ _CODEC_OF_MARK = {
 
 
 def rewrite(
-    path: pathlib.Path, table: Table, column: str, copies: Copies, hints: Hints, suffix: str
+    path: pathlib.Path, table: Table, column: str, copies: Copies, reading: Reading, suffix: str
 ) -> bytes:
     """The new file's contents. `suffix` is that of its name, and decides any compression.
 
@@ -48,14 +48,14 @@ def rewrite(
     if kind == "xlsx":
         content = relabel_workbook.rewrite(path, table, column, copies)
     else:
-        content = packed.pack(_text(path, table, column, copies, hints), path, suffix)
-    _check_cells(content, table, column, copies, hints)
+        content = packed.pack(_text(path, table, column, copies, reading), path, suffix)
+    _check_cells(content, table, column, copies, reading)
     return content
 
 
-def _text(path: pathlib.Path, table: Table, column: str, copies: Copies, hints: Hints) -> bytes:
+def _text(path: pathlib.Path, table: Table, column: str, copies: Copies, reading: Reading) -> bytes:
     data = packed.read(path)
-    text = delimited.decode(str(path), data, hints.encoding)
+    text = delimited.decode(str(path), data, reading.encoding)
     mark = next((mark for mark in _CODEC_OF_MARK if data.startswith(mark)), b"")
     codec = _CODEC_OF_MARK.get(mark, text.codec)
     if mark + text.content.encode(codec, "replace") != data:
@@ -88,13 +88,15 @@ def _delimited_edits(content: str, table: Table, column: str, copies: Copies) ->
     ]
 
 
-def _check_cells(content: bytes, table: Table, column: str, copies: Copies, hints: Hints) -> None:
+def _check_cells(
+    content: bytes, table: Table, column: str, copies: Copies, reading: Reading
+) -> None:
     """Reads the new file back, to see that each edit hit its cell. Other bytes were copied."""
     with tempfile.TemporaryDirectory() as folder:
         copy = pathlib.Path(folder, "table")
         copy.write_bytes(content)
         try:
-            again = table_files.open_table(copy, [column], hints)
+            again = table_files.open_table(copy, [column], reading)
         except InputError as error:
             raise Unfaithful("it could not be read with these labels") from error
     for name, cells in table.columns.items():

@@ -16,25 +16,29 @@ import pyarrow.dataset
 
 from robust_clip._src.errors import InputError
 from robust_clip.data.dataset import check_decoded_size
-from robust_clip.data.hints import NO_HINTS, Hints
+from robust_clip.data.reading import DEFAULT_READING, Reading
 from robust_clip.data.tables import delimited, frames, packed, table_rows, workbooks
 from robust_clip.data.tables.table import MAX_TEXT_BYTES, Row, Table, check_size
 
 
-def open_table(path: pathlib.Path, expected: Sequence[str], hints: Hints = NO_HINTS) -> Table:
+def open_table(
+    path: pathlib.Path, expected: Sequence[str], reading: Reading = DEFAULT_READING
+) -> Table:
     """Reads a file by its content, not its name. `expected` columns help to find the header."""
     kind = kind_of(path)
     if kind == "parquet":
         return _open_parquet(path, expected)
     if kind == "xlsx":
-        return workbooks.open_workbook(path, expected, hints.header)
+        return workbooks.open_workbook(path, expected, reading.header)
     # Notes are stored, and a word that one quoted might be from an ignored column.
-    text = delimited.decode(str(path), packed.read(path), hints.encoding, quotes=not hints.ignore)
+    text = delimited.decode(
+        str(path), packed.read(path), reading.encoding, quotes=not reading.ignore
+    )
     if re.match(r'\s*\[?\s*\{\s*"', text.content):
         table = _open_json(text, expected)
     else:
         rows, delimiter = delimited.split(text, expected)
-        table = table_rows.from_rows(str(path), rows, expected, False, hints.header)
+        table = table_rows.from_rows(str(path), rows, expected, False, reading.header)
         table.delimiter = delimiter
     table.notes[:0] = text.notes
     return table

@@ -12,8 +12,8 @@ from robust_clip._src.errors import InputError, Stopped
 from robust_clip.data import sources
 from robust_clip.data.datasets import photo_sets
 from robust_clip.data.features import pipeline
-from robust_clip.data.hints import Hints
 from robust_clip.data.pictures.crops import Crop
+from robust_clip.data.reading import Reading
 from robust_clip.runs import recorder
 from robust_clip.training import devices
 
@@ -121,7 +121,7 @@ def test_a_list_is_read_however_it_was_saved(tmp_path, file, text, encoding):
     picture(tmp_path / "my cat.png", 0)
     picture(tmp_path / "in/é.JPG", 1)
     (tmp_path / file).write_bytes(text.encode(encoding))
-    dataset = pipeline.load(f"list:{tmp_path / file}", hints=Hints(image_size=8))
+    dataset = pipeline.load(f"list:{tmp_path / file}", reading=Reading(image_size=8))
     assert dataset.classes == ("guinea pig", "wolf") and shown(dataset.train) == [0, 1]
     assert list(dataset.ids[1]) == ["my cat.png", "in/é.JPG"]
 
@@ -206,7 +206,7 @@ def test_an_accelerator_and_mixup_skip_the_same_pictures(damaged, monkeypatch):
 
 
 def test_an_encoder_gets_only_the_sound_pictures(damaged):
-    dataset = pipeline.load(damaged["dataset"], hints=Hints(encoder="none"))
+    dataset = pipeline.load(damaged["dataset"], reading=Reading(encoder="none"))
     assert (len(dataset.train), len(dataset.test)) == (17, 7) and "3.jpg" not in dataset.ids[1]
     assert any("Left out 4 pictures" in str(note) for note in dataset.notes)
 

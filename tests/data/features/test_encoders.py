@@ -8,7 +8,7 @@ from PIL import Image
 
 from robust_clip._src.errors import InputError
 from robust_clip.data.features import embedding, encoders, tokens
-from robust_clip.data.hints import Hints
+from robust_clip.data.reading import Reading
 from tests import tiny_models as tiny
 
 
@@ -17,9 +17,9 @@ def _own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
-def embed(folder, texts=tiny.TEXTS, **hints):
+def embed(folder, texts=tiny.TEXTS, **reading):
     notes = []
-    encoder = embedding.choose(str(folder), texts, notes, Hints(**hints))
+    encoder = embedding.choose(str(folder), texts, notes, Reading(**reading))
     return embedding.of_texts(texts, encoder, notes), " ".join(map(str, notes))
 
 

@@ -23,7 +23,7 @@ from robust_clip._src.errors import InputError
 from robust_clip.data import sources
 from robust_clip.data.features import dates
 from robust_clip.data.features.pipeline import load, read_features, restore
-from robust_clip.data.hints import Hints
+from robust_clip.data.reading import Reading
 from robust_clip.data.tables import delimited, table_files
 from robust_clip.data.tables.numerals import Numerals
 from robust_clip.data.tables.table import as_texts, text_series
@@ -38,11 +38,11 @@ UNSORTED = FRAME.assign(label=np.resize(["cat", "dog"], N))
 
 @pytest.fixture
 def read(tmp_path):
-    def run(content, label=None, **hints):
+    def run(content, label=None, **reading):
         if isinstance(content, pd.DataFrame):
             content = content.to_csv(index=False)
         (tmp_path / "data").write_bytes(content.encode() if isinstance(content, str) else content)
-        return load(str(tmp_path / "data"), label=label, hints=Hints(**hints))
+        return load(str(tmp_path / "data"), label=label, reading=Reading(**reading))
 
     return run
 
