@@ -55,61 +55,83 @@ def stacks(
     A stack never crosses the end of an epoch. The last batch of an epoch is filled with examples
     from its start, which are masked but keep BatchNorm's statistics those of real data.
     """
-    data, plan, size, count = job.data, job.plan, len(job.data.train), jax.device_count()
-    places = np.arange(math.ceil(plan.batch_size / count) * count, dtype=np.int32)
-    corrupted = np.zeros(size, bool) if data.corrupted is None else data.corrupted
-    is_kept = ~np.isin(np.arange(size), data.held_out)
-    held = resident.rows.searchsorted(data.train.rows).astype(np.int32) if resident else None
-
-    def inputs(split: Split, rows: np.ndarray) -> Inputs:
-        return features(split, data.scaling, rows) if held is None else held[rows]
-
-    def soft_labels(rows: np.ndarray) -> np.ndarray | None:
-        if data.soft_labels is None:
-            return None
-        return data.soft_labels[rows.ravel()].reshape(*rows.shape, *data.soft_labels.shape[1:])
-
-    order, ordered_epoch = np.arange(0), -1
+    plan, stacker = job.plan, _Stacker(job, resident)
     while step < plan.steps:
-        epoch, first = divmod(step, plan.steps_per_epoch)
-        if epoch != ordered_epoch:
-            order, ordered_epoch = _order(job, epoch), epoch
-        taken = min(plan.steps_per_call, plan.steps_per_epoch - first, plan.steps - step)
-        offsets = np.arange(plan.steps_per_call)
-        starts = (first + offsets[:, None]) * plan.batch_size
-        whole = order[(starts + places) % size]
-        train, rows = data.train.trimmed(whole), devices.local_share(whole)
-        mask = devices.local_share((starts + places < size) & (places < plan.batch_size))
-        if data.intact_only:
-            mask = mask & ~corrupted[rows]
-        steps, partner = np.broadcast_to(step + offsets, rows.shape[:2]), None
+        epoch = step // plan.steps_per_epoch
+        order, end = _order(job, epoch), min((epoch + 1) * plan.steps_per_epoch, plan.steps)
+        for first in range(step, end, plan.steps_per_call):
+            yield stacker.stack(order, first), min(plan.steps_per_call, end - first)
+        step = end
+
+
+class _Stacker:
+    """Makes this process's part of a stack, as arrays of [local devices, steps, examples, ...]."""
+
+    def __init__(self, job: Job, resident: Resident | None) -> None:
+        self._job, data = job, job.data
+        size, count = len(data.train), jax.device_count()
+        # The batch is padded until the devices have equal shares.
+        self._places = np.arange(math.ceil(job.plan.batch_size / count) * count, dtype=np.int32)
+        self._corrupted = np.zeros(size, bool) if data.corrupted is None else data.corrupted
+        self._held_out = np.isin(np.arange(size), data.held_out)
+        self._resident_rows = None
+        if resident:
+            self._resident_rows = resident.rows.searchsorted(data.train.rows).astype(np.int32)
+
+    def stack(self, order: np.ndarray, first: int) -> DeviceBatch:
+        """The steps from `first` on, of an epoch that takes the rows in this order."""
+        job, data, plan, places = self._job, self._job.data, self._job.plan, self._places
+        epoch, first_in_epoch = divmod(first, plan.steps_per_epoch)
+        offsets, size = np.arange(plan.steps_per_call), len(order)
+        starts = (first_in_epoch + offsets[:, None]) * plan.batch_size
+        all_rows = order[(starts + places) % size]
+        train, rows = data.train.trimmed(all_rows), devices.local_share(all_rows)
+        steps = np.broadcast_to(first + offsets, rows.shape[:2])
+
+        partner, sources = None, [rows]  # The rows from which each example is made.
         if data.mixup:
             other_places = data.mixup.partner_places(places, plan.batch_size)
             others = devices.local_share(order[(starts + other_places) % size])
-            shares = data.mixup.shares(job.seed, epoch, steps - epoch * plan.steps_per_epoch)
             partner = Partner(
-                inputs(train, others), data.train.labels[others], shares, soft_labels(others)
+                x=self._inputs(train, others),
+                labels=data.train.labels[others],
+                share=data.mixup.shares(job.seed, epoch, steps - epoch * plan.steps_per_epoch),
+                soft_labels=self._soft_labels(others),
             )
-        x = inputs(train, rows)
-        if data.damage:  # It is known only now that they have been read.
-            mask = mask & ~data.damage.among(rows)
-            mask = mask & ~data.damage.among(others) if data.mixup else mask
-        batches = DeviceBatch(
+            sources.append(others)
+        x = self._inputs(train, rows)
+
+        mask = devices.local_share((starts + places < size) & (places < plan.batch_size))
+        if data.intact_only:
+            mask = mask & ~self._corrupted[rows]
+        held_out = np.zeros_like(mask)
+        for source in sources:
+            held_out |= self._held_out[source]
+            if data.damage:  # It is known only now that the pictures have been read.
+                mask = mask & ~data.damage.among(source)
+        return DeviceBatch(
             x=x,
             labels=data.train.labels[rows],
             rows=np.where(mask, rows, size).astype(np.int32),
             mask=mask,
-            taught=mask & is_kept[rows] & (is_kept[others] if data.mixup else True),
-            corrupted=corrupted[rows],
+            taught=mask & ~held_out,
+            corrupted=self._corrupted[rows],
             places=devices.local_share(np.broadcast_to(places, (len(offsets), len(places)))),
             step=steps.astype(np.int32),
             learning_rate=job.schedule.learning_rates(steps, plan),
             tau=job.schedule.taus(steps, plan),
             partner=partner,
-            soft_labels=soft_labels(rows),
+            soft_labels=self._soft_labels(rows),
         )
-        yield batches, taken
-        step += taken
+
+    def _inputs(self, train: Split, rows: np.ndarray) -> Inputs:
+        if self._resident_rows is None:
+            return features(train, self._job.data.scaling, rows)
+        return self._resident_rows[rows]
+
+    def _soft_labels(self, rows: np.ndarray) -> np.ndarray | None:
+        soft = self._job.data.soft_labels
+        return None if soft is None else soft[rows.ravel()].reshape(*rows.shape, *soft.shape[1:])
 
 
 def _order(job: Job, epoch: int) -> np.ndarray:
