@@ -16,7 +16,7 @@ from robust_clip._src.settings import TEXT
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment
 from robust_clip.fit import cross_validation, fit
-from robust_clip.fit.inputs import encode, read_labelled
+from robust_clip.fit.loading import encode, read_labelled
 
 
 def problems(folder: pathlib.Path, scratch: pathlib.Path) -> Iterator[tuple[str, Any, Any]]:
@@ -42,11 +42,11 @@ def compare(settings: dict[str, Any], truth: Any) -> dict[str, float]:
     from crowdkit.aggregation.classification.dawid_skene import DawidSkene  # noqa: PLC0415
 
     settings = dict.fromkeys(fit.SHARED + fit.OWN) | settings
-    inputs = encode(read_labelled(settings), settings, None).reviewed({})
-    votes, classes, size = inputs.votes, inputs.dataset.classes, len(truth)
+    reviewed = encode(read_labelled(settings), settings, None).reviewed({})
+    votes, classes, size = reviewed.votes, reviewed.dataset.classes, len(truth)
     assert votes is not None
     truth = np.array([classes.index(str(label)) for label in truth])
-    p = cross_validation.fit(inputs.dataset, "accuracy", 0, None).probabilities
+    p = cross_validation.fit(reviewed.dataset, "accuracy", 0, None).probabilities
     long = pd.DataFrame({"task": votes.items, "worker": votes.annotators, "label": votes.labels})
     wide = long.pivot_table("label", "task", "worker", "last").astype("Int64")
     tally = votes.tally((size, len(classes)))

@@ -17,10 +17,10 @@ from robust_clip.data.hints import Hints
 from robust_clip.data.tables import relabel_workbook, relabelling, table_files
 from robust_clip.data.tables.edits import Copies, Unfaithful
 from robust_clip.data.tables.table import Table, as_texts
-from robust_clip.fit import decision_files, decisions, inputs, rounds
+from robust_clip.fit import decision_files, decisions, loading, rounds
 from robust_clip.fit.decisions import DROP, WITHDRAWN, Decision
 from robust_clip.fit.identity import RowIndex
-from robust_clip.fit.inputs import Labelled, Settings
+from robust_clip.fit.loading import Labelled, Settings
 from robust_clip.fit.rounds import Review
 from robust_clip.reports import exports, suspects
 from robust_clip.runs import storage
@@ -51,7 +51,7 @@ def clean(
         "dataset": source or _whereabouts("dataset", stored, directory),
         "votes": _whereabouts("votes", stored, directory),
     }
-    labelled = inputs.read_labelled(settings)
+    labelled = loading.read_labelled(settings)
     classes = list(dict.fromkeys([*stored["data"]["classes"], *labelled.source.classes]))
     index = labelled.index(settings, result.get("id_column"), result.get("columns", ()))
     lines = suspects.read(directory.path, classes)
@@ -78,7 +78,7 @@ def clean(
         "reviewed": [d for d in reviewed if d.row is not None and d.label != d.given_label],
         "flagged": _place_flags(flags, reviewed, index, classes, notes) if use_flags else [],
     }
-    readers = inputs.access(labelled, settings | {"decisions": decided}, {}) | directory.access
+    readers = loading.access(labelled, settings | {"decisions": decided}, {}) | directory.access
     return notes + _write(labelled, index, changes, settings, target, readers)
 
 
@@ -111,7 +111,7 @@ def _check_data(
         return
     data = stored["data"]
     before = data.get("before_review", data["fingerprint"])
-    if inputs.encode(labelled, settings, data).fingerprint != before:
+    if loading.encode(labelled, settings, data).fingerprint != before:
         raise InputError(
             f"The rows of {settings['dataset']} are not those that were fitted, or not in that "
             "order, and the release that made this workdir knew rows only by number. Give the "

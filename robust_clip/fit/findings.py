@@ -13,7 +13,7 @@ from robust_clip.data.labels import UNLABELLED
 from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.evidence import judge, with_features
 from robust_clip.fit.identity import RowIndex
-from robust_clip.fit.inputs import Ids, Reviewed
+from robust_clip.fit.loading import Ids, Reviewed
 from robust_clip.reports import suspects
 from robust_clip.runs.run_directory import Record
 
@@ -120,8 +120,8 @@ class Findings:
         }
 
 
-def of_training(inputs: Reviewed, fitted: Fitted) -> Findings:
-    dataset, given, reviewed = inputs.dataset, inputs.given, inputs.checked
+def of_training(reviewed: Reviewed, fitted: Fitted) -> Findings:
+    dataset, given, checked = reviewed.dataset, reviewed.given, reviewed.checked
     train, store = dataset.train, dataset.train.store
     probabilities, groups = np.zeros((len(given), len(dataset.classes))), -1 - np.arange(len(given))
     probabilities[train.rows], groups[train.rows] = (
@@ -130,13 +130,13 @@ def of_training(inputs: Reviewed, fitted: Fitted) -> Findings:
     )
     if (unseen := dataset.unlabelled).size:
         probabilities[unseen] = fitted.model.probabilities(Split(store, unseen, 0 * unseen))
-    dropped = [row for row, label in inputs.decisions.items() if label == UNLABELLED]
-    labels = np.where(given < 0, reviewed, given)
+    dropped = [row for row, label in reviewed.decisions.items() if label == UNLABELLED]
+    labels = np.where(given < 0, checked, given)
     labels[dropped] = UNLABELLED
-    evidence, consensus = judge(dataset, labels, probabilities, groups, reviewed), None
-    if votes := inputs.votes:
+    evidence, consensus = judge(dataset, labels, probabilities, groups, checked), None
+    if votes := reviewed.votes:
         consensus = combine_votes(
-            votes.items, votes.annotators, votes.labels, probabilities, reviewed=reviewed
+            votes.items, votes.annotators, votes.labels, probabilities, reviewed=checked
         )
         evidence = _with_votes(evidence, consensus, labels)
     evidence, strays = with_features(evidence, fitted)
@@ -146,11 +146,11 @@ def of_training(inputs: Reviewed, fitted: Fitted) -> Findings:
     notes = {int(row): "class too small to judge" for row in np.flatnonzero(~errors.judged)}
     notes |= dict.fromkeys(strays.tolist(), UNLIKE_ANY_CLASS)
     notes |= {int(row): "no vote" if votes else "no label" for row in np.flatnonzero(given < 0)}
-    for row, label in inputs.decisions.items():
+    for row, label in reviewed.decisions.items():
         notes[row] = "dropped" if label < 0 else "confirmed" if label == given[row] else "corrected"
         errors.suggested[row] = label
     return Findings(
-        dataset.classes, dataset.ids, given, probabilities, errors, notes, consensus, inputs.index
+        dataset.classes, dataset.ids, given, probabilities, errors, notes, consensus, reviewed.index
     )
 
 

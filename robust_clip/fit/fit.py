@@ -18,7 +18,7 @@ from robust_clip.fit import (
 )
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.ensemble import Ensemble
-from robust_clip.fit.inputs import Encoded, Reviewed, Settings, access, encode, read_labelled
+from robust_clip.fit.loading import Encoded, Reviewed, Settings, access, encode, read_labelled
 from robust_clip.fit.rounds import Review
 from robust_clip.reports import suspects
 from robust_clip.runs import ownership, storage, version3
@@ -79,7 +79,7 @@ class _Round:
       edited: The user's version of the workdir's table, as `rounds.edited_copy` gave it.
     """
 
-    inputs: Reviewed
+    reviewed: Reviewed
     review: Review
     description: Record
     access: Access
@@ -97,27 +97,27 @@ def _next_round(settings: Settings, directory: RunDirectory, stored: Record | No
     file, encoding = settings["decisions"], settings["encoding"]
     news = rounds.news(review, directory, file, index.id_column, classes, encoding)
     review, notes = rounds.advanced(review, news, index, classes, fitted_rows)
-    inputs = encoded.reviewed(decisions.by_row(review.decisions, classes))
-    log_notes([*inputs.dataset.notes, *notes])
+    reviewed = encoded.reviewed(decisions.by_row(review.decisions, classes))
+    log_notes([*reviewed.dataset.notes, *notes])
     is_new = stored is not None and (
-        stored["data"]["fingerprint"] != inputs.fingerprint()
+        stored["data"]["fingerprint"] != reviewed.fingerprint()
         or ("review" in stored and review != before)
         or bool(edited)
     )
     if is_new:
         review = dataclasses.replace(review, round=review.round + 1)
-    description = _description(settings, inputs) | {"review": review.to_json()}
-    readers = access(encoded.labelled, settings, inputs.dataset.encoding)
-    return _Round(inputs, review, description, readers, is_new, fitted_rows, edited)
+    description = _description(settings, reviewed) | {"review": review.to_json()}
+    readers = access(encoded.labelled, settings, reviewed.dataset.encoding)
+    return _Round(reviewed, review, description, readers, is_new, fitted_rows, edited)
 
 
 def _carry_out(
     this: _Round, directory: RunDirectory, stored: Record | None, started: float
 ) -> Record:
-    inputs, settings = this.inputs, this.description["config"]
+    reviewed, settings = this.reviewed, this.description["config"]
     names = [*FIT_FILES, sample.STORED, sample.TABLE]
-    names += ["annotators.csv"] if inputs.votes else []
-    names += ["test_suspects.csv"] if inputs.dataset.test else []
+    names += ["annotators.csv"] if reviewed.votes else []
+    names += ["test_suspects.csv"] if reviewed.dataset.test else []
     names += [] if this.edited else rounds.table(this.review)
     ownership.check(directory.path, names)
     if stored and stored["format_version"] == 1 and not directory.result():
@@ -125,9 +125,9 @@ def _carry_out(
     parts = directory.path / PARTS
     if this.is_new or not stored or stored["format_version"] > 3:
         # Another round's candidates must not be taken for these.
-        parts /= inputs.fingerprint()[:16]
+        parts /= reviewed.fingerprint()[:16]
     model = cross_validation.fit(
-        inputs.dataset,
+        reviewed.dataset,
         settings["objective"],
         settings["seed"],
         settings["epochs"],
@@ -135,7 +135,7 @@ def _carry_out(
     )
     _log.info("Judging the labels.")
     result, files = results.of_round(
-        inputs, this.review, this.description, this.fitted, model, directory
+        reviewed, this.review, this.description, this.fitted, model, directory
     )
     if rounds.edited_copy(directory) != this.edited:
         raise InputError(f"{rounds.TABLE} was edited meanwhile. Run the command again to read it.")
@@ -207,11 +207,11 @@ def _read(
     return encoded, False
 
 
-def _description(settings: Settings, inputs: Reviewed) -> Record:
+def _description(settings: Settings, reviewed: Reviewed) -> Record:
     """What config.json records. `paths` lets a command find the files from any folder."""
-    data = inputs.dataset.describe() | {
-        "fingerprint": inputs.fingerprint(),
-        "before_review": inputs.unreviewed_fingerprint,
+    data = reviewed.dataset.describe() | {
+        "fingerprint": reviewed.fingerprint(),
+        "before_review": reviewed.unreviewed_fingerprint,
     }
     named = {name: settings[name] for name in _FILES if settings[name] and name != "decisions"}
     if not sources.is_path(named["dataset"]):

@@ -23,7 +23,7 @@ from robust_clip.data.tables.table import Table, cell_text
 from robust_clip.fit import decisions, rounds, sample
 from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.findings import Findings
-from robust_clip.fit.inputs import Reviewed
+from robust_clip.fit.loading import Reviewed
 from robust_clip.fit.sample import Measuring
 from robust_clip.reports import pages
 from robust_clip.runs import storage
@@ -39,7 +39,7 @@ _SMALLEST_SIDE, _LARGEST_SIDE = 160, 1000
 
 
 def render(
-    inputs: Reviewed,
+    reviewed: Reviewed,
     fitted: Fitted,
     findings: Findings,
     measuring: Measuring,
@@ -47,13 +47,13 @@ def render(
     result: Record,
     workdir: storage.Folder,
 ) -> str:
-    lists = [_suspects(inputs, fitted, findings), _sample(measuring), _earlier(inputs)]
+    lists = [_suspects(reviewed, fitted, findings), _sample(measuring), _earlier(reviewed)]
     lists = [one for one in lists if one["entries"]]
     state = description["review"]
-    review = _rows(inputs, [entry for one in lists for entry in one["entries"]]) | {
+    review = _rows(reviewed, [entry for one in lists for entry in one["entries"]]) | {
         "keys": [state["key"], description["data"]["before_review"]],
         "round": hashlib.sha256(storage.to_json([str(workdir), state]).encode()).hexdigest()[:12],
-        "classes": inputs.dataset.classes,
+        "classes": reviewed.dataset.classes,
         "withdrawn": decisions.WITHDRAWN,
         "drop": decisions.DROP,
         "fields": decisions.COLUMNS,
@@ -64,6 +64,7 @@ def render(
     return pages.render(
         "fit.html",
         script="review.js",
+        package="robust_clip.fit",
         title="Label report",
         metric=metric.replace("_", " ").replace("auc", "AUC"),
         config=description["config"],
@@ -71,8 +72,8 @@ def render(
         result=result,
         review=review,
         fit_command=_fit_command(description, workdir),
-        clean_command=_clean_command(description, workdir, inputs),
-        rewrites_table=_rewrites_table(inputs),
+        clean_command=_clean_command(description, workdir, reviewed),
+        rewrites_table=_rewrites_table(reviewed),
         decisions_table=rounds.TABLE,
         most_suspects=MOST_SUSPECTS,
         annotators=findings.annotators(),
@@ -80,7 +81,7 @@ def render(
     )
 
 
-def _suspects(inputs: Reviewed, fitted: Fitted, findings: Findings) -> Record:
+def _suspects(reviewed: Reviewed, fitted: Fitted, findings: Findings) -> Record:
     """The flagged rows, and half as many again, to show where the errors thin out."""
     flagged = min(int(findings.errors.flagged.sum()), MOST_SUSPECTS)
     count = int(np.clip(1.5 * flagged, 50, MOST_SUSPECTS))
@@ -92,7 +93,7 @@ def _suspects(inputs: Reviewed, fitted: Fitted, findings: Findings) -> Record:
             ranked.append(suspect)
         if len(ranked) == count:
             break
-    similar = _similar(fitted, inputs.dataset.train.rows, [suspect.row for suspect in ranked])
+    similar = _similar(fitted, reviewed.dataset.train.rows, [suspect.row for suspect in ranked])
     entries = [
         {
             "row": suspect.row,
@@ -120,19 +121,19 @@ def _sample(measuring: Measuring) -> Record:
     }
 
 
-def _earlier(inputs: Reviewed) -> Record:
+def _earlier(reviewed: Reviewed) -> Record:
     """The rows that were decided in earlier rounds; of very many, the latest."""
-    entries = [{"row": row} for row in list(inputs.decisions)[-MOST_SUSPECTS:]]
+    entries = [{"row": row} for row in list(reviewed.decisions)[-MOST_SUSPECTS:]]
     return {"name": "earlier", "title": "Earlier rounds", "noun": "Row", "entries": entries}
 
 
-def _rows(inputs: Reviewed, entries: list[Record]) -> Record:
+def _rows(reviewed: Reviewed, entries: list[Record]) -> Record:
     """All that the page shows of the rows in its lists, and of those beside them."""
-    index, classes = inputs.index, inputs.dataset.classes
+    index, classes = reviewed.index, reviewed.dataset.classes
     listed = sorted({entry["row"] for entry in entries})
     beside = sorted({row for entry in entries for row in entry.get("similar", ())} - set(listed))
-    columns, cells, left_out = _cells(inputs, listed + beside)
-    urls = _pictures(inputs, listed) + _pictures(inputs, beside)
+    columns, cells, left_out = _cells(reviewed, listed + beside)
+    urls = _pictures(reviewed, listed) + _pictures(reviewed, beside)
     rows: dict[int, Record] = {
         row: {
             "given": index.labels[row],
@@ -143,8 +144,8 @@ def _rows(inputs: Reviewed, entries: list[Record]) -> Record:
         }
         for row, values, picture in zip(listed + beside, cells, urls, strict=True)
     }
-    if inputs.votes:
-        tally = inputs.votes.tally((len(index), len(classes)))
+    if reviewed.votes:
+        tally = reviewed.votes.tally((len(index), len(classes)))
         for row in listed:
             rows[row]["votes"] = [[classes[c], int(tally[row, c])] for c in tally[row].nonzero()[0]]
     return {"rows": rows, "columns": columns, "left_out": left_out, "named": index.shows_ids}
@@ -180,9 +181,9 @@ def _similar(fitted: Fitted, rows: np.ndarray, suspects: list[int]) -> list[list
     ]
 
 
-def _cells(inputs: Reviewed, rows: Sequence[int]) -> tuple[list[str], list[list[str]], int]:
+def _cells(reviewed: Reviewed, rows: Sequence[int]) -> tuple[list[str], list[list[str]], int]:
     """The headings, with free text first; each row's values; and how many columns did not fit."""
-    examples, encoding = inputs.index.examples, inputs.dataset.encoding
+    examples, encoding = reviewed.index.examples, reviewed.dataset.encoding
     if not rows or isinstance(examples, Pictures) or len(examples.shape) != 2:
         return [], [[] for _ in rows], 0
     most = _MOST_CELLS // len(rows)
@@ -192,7 +193,7 @@ def _cells(inputs: Reviewed, rows: Sequence[int]) -> tuple[list[str], list[list[
         values = [[f"{value:.4g}" for value in row] for row in x.tolist()]
         return headings, values, examples.shape[1] - len(headings)
     kinds = {column["name"]: column["type"] for column in encoding["columns"]}
-    unseen = (inputs.index.id_column, *inputs.index.hidden)
+    unseen = (reviewed.index.id_column, *reviewed.index.hidden)
     names = [name for name in examples.columns if name not in unseen]
     names.sort(key=lambda name: kinds.get(name) != "text")
     columns = [examples.columns[name].iloc[list(rows)].tolist() for name in names[:most]]
@@ -200,9 +201,9 @@ def _cells(inputs: Reviewed, rows: Sequence[int]) -> tuple[list[str], list[list[
     return names[:most], _within_budget(values), len(names[most:])
 
 
-def _pictures(inputs: Reviewed, rows: Sequence[int]) -> list[str | None]:
+def _pictures(reviewed: Reviewed, rows: Sequence[int]) -> list[str | None]:
     """Each row's picture as a data URL. The fewer the rows, the larger their pictures."""
-    examples, encoding = inputs.index.examples, inputs.dataset.encoding
+    examples, encoding = reviewed.index.examples, reviewed.dataset.encoding
     side = int(np.clip(math.sqrt(_MOST_PIXELS / max(1, len(rows))), _SMALLEST_SIDE, _LARGEST_SIDE))
 
     def of_file(file: pathlib.Path) -> str:
@@ -241,10 +242,10 @@ def _fit_command(description: Record, workdir: storage.Folder) -> str:
     return _command("fit", settings | {"workdir": str(workdir)})
 
 
-def _clean_command(description: Record, workdir: storage.Folder, inputs: Reviewed) -> str:
+def _clean_command(description: Record, workdir: storage.Folder, reviewed: Reviewed) -> str:
     """Its output is a free name beside the data."""
     source = pathlib.Path(description["paths"].get("dataset", "labels")).absolute()
-    if not _rewrites_table(inputs):
+    if not _rewrites_table(reviewed):
         stem, ending = f"{source.stem}_corrections", ".csv"
     else:
         endings = source.suffixes[-2:] if source.suffix in packed.SUFFIXES else source.suffixes[-1:]
@@ -256,9 +257,9 @@ def _clean_command(description: Record, workdir: storage.Folder, inputs: Reviewe
     return _command("clean", {"workdir": str(workdir), "output": str(output)})
 
 
-def _rewrites_table(inputs: Reviewed) -> bool:
+def _rewrites_table(reviewed: Reviewed) -> bool:
     """Whether `clean` writes the data again, and not only a table of corrections."""
-    return isinstance(inputs.index.examples, Table) and not inputs.votes
+    return isinstance(reviewed.index.examples, Table) and not reviewed.votes
 
 
 def _command(name: str, settings: Record) -> str:

@@ -17,7 +17,7 @@ from robust_clip.fit import (
 from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.findings import Findings
-from robust_clip.fit.inputs import Ids, Reviewed
+from robust_clip.fit.loading import Ids, Reviewed
 from robust_clip.fit.rounds import Review
 from robust_clip.reports import exports, suspects
 from robust_clip.runs.run_directory import (
@@ -29,7 +29,7 @@ _MOST_CONFLICTS = 200
 
 
 def of_round(
-    inputs: Reviewed,
+    reviewed: Reviewed,
     review: Review,
     description: Record,
     fitted_rows: list[Decision],
@@ -37,39 +37,39 @@ def of_round(
     directory: RunDirectory,
 ) -> tuple[Record, dict[str, str | bytes]]:
     """result.json, and the contents of the other files by name."""
-    dataset, found = inputs.dataset, findings.of_training(inputs, model)
+    dataset, found = reviewed.dataset, findings.of_training(reviewed, model)
     earlier, seed = sample.NamedSample.of(directory), description["config"]["seed"]
-    checking = sample.advanced(earlier, review.decisions, fitted_rows, inputs, found, seed)
-    found = sample.informed(found, checking, inputs)
+    checking = sample.advanced(earlier, review.decisions, fitted_rows, reviewed, found, seed)
+    found = sample.informed(found, checking, reviewed)
     files: dict[str, str | bytes] = {**model.model.files(), suspects.FILE: found.suspects_csv()}
-    files |= checking.sample.files(inputs.index)
+    files |= checking.sample.files(reviewed.index)
     result = model.comparison | _by_class(found, dataset.train, model.probabilities)
     if dataset.test:
-        tested, scores = findings.of_test(dataset, dataset.test, model, inputs.test_ids)
+        tested, scores = findings.of_test(dataset, dataset.test, model, reviewed.test_ids)
         files["test_suspects.csv"], result = tested.suspects_csv(), result | scores
-    conflicts = _conflicts(dataset, inputs.test_ids) if _has_media(inputs) else []
+    conflicts = _conflicts(dataset, reviewed.test_ids) if _has_media(reviewed) else []
     warnings = checking.warnings + found.errors.warnings + result.get("warnings", [])
     warnings += [_conflict_warning(conflicts)] if conflicts else []
     shown = int(np.clip(found.errors.flagged.sum(), 6, 24))
-    result |= found.summary() | checking.summary(inputs)
+    result |= found.summary() | checking.summary(reviewed)
     result |= {
         "warnings": warnings,
         "conflicts": conflicts,
-        "id_column": inputs.index.id_column,
-        "columns": inputs.index.columns,
+        "id_column": reviewed.index.id_column,
+        "columns": reviewed.index.columns,
         "top_suspects": [one._asdict() for one in itertools.islice(found.to_review(), shown)],
         "decisions": [d.to_json() for d in review.decisions if d.row is not None],
-        "notes": _notes(inputs, model),
+        "notes": _notes(reviewed, model),
     }
     if annotators := found.annotators():
         files["annotators.csv"] = exports.as_csv([findings.Annotator._fields, *annotators])
     files["report.html"] = page.render(
-        inputs, model, found, checking, description, result, directory.path
+        reviewed, model, found, checking, description, result, directory.path
     )
     return result | {"files": sorted(files)}, files
 
 
-def _notes(inputs: Reviewed, model: Fitted) -> list[str]:
+def _notes(reviewed: Reviewed, model: Fitted) -> list[str]:
     folds, notes = model.validation.folds, []
     if repeats := len(folds.identical) - len(np.unique(folds.identical)):
         notes.append(f"Rows that repeat the features of another, and share its fold: {repeats:,}.")
@@ -79,10 +79,10 @@ def _notes(inputs: Reviewed, model: Fitted) -> list[str]:
         )
     if count := len(model.validation.preprocessing.ranks):
         notes.append(f"Heavy-tailed features replaced by their ranks: {count:,}.")
-    if inputs.votes:
+    if reviewed.votes:
         notes.append("A row's given label is the majority of its votes, and the rate is of those.")
-    if inputs.decisions:
-        notes.append(f"Reviewed rows, which are trusted: {len(inputs.decisions):,}.")
+    if reviewed.decisions:
+        notes.append(f"Reviewed rows, which are trusted: {len(reviewed.decisions):,}.")
     return notes
 
 
@@ -156,9 +156,9 @@ def _conflict_warning(found: list[list[Record]]) -> str:
     return f"Conflicts, where the same example has different labels: {count} ({sets})."
 
 
-def _has_media(inputs: Reviewed) -> bool:
+def _has_media(reviewed: Reviewed) -> bool:
     """Whether examples are texts or pictures, which should not have two labels."""
-    examples = inputs.index.examples
+    examples = reviewed.index.examples
     if isinstance(examples, Table):
-        return any(c["type"] in ("text", "picture") for c in inputs.dataset.encoding["columns"])
+        return any(c["type"] in ("text", "picture") for c in reviewed.dataset.encoding["columns"])
     return len(examples.shape) != 2

@@ -21,7 +21,7 @@ from robust_clip.fit import decision_files, decisions
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.findings import Findings
 from robust_clip.fit.identity import RowIndex
-from robust_clip.fit.inputs import Reviewed
+from robust_clip.fit.loading import Reviewed
 from robust_clip.runs import storage
 from robust_clip.runs.run_directory import Record, RunDirectory
 
@@ -147,19 +147,21 @@ class NamedSample:
         return dataclasses.replace(found, noise_rate=rate, noise_rate_interval=(low, high))
 
 
-def draw(inputs: Reviewed, findings: Findings, seed: int) -> NamedSample:
+def draw(reviewed: Reviewed, findings: Findings, seed: int) -> NamedSample:
     """A sample of all the labels as they were given, reviewed or not."""
     scores = findings.errors.scores.copy()
-    scores[inputs.overruled] = 1
+    scores[reviewed.overruled] = 1
     # The scores know the checks on any earlier sample, so its random order must not come again.
-    digest = hashlib.sha256(f"{seed} {inputs.fingerprint()}".encode()).hexdigest()
+    digest = hashlib.sha256(f"{seed} {reviewed.fingerprint()}".encode()).hexdigest()
     found = dataclasses.replace(findings.errors, scores=scores)
     drawn = draw_sample(
-        inputs.given, findings.probabilities, _SIZE, int(digest[:8], 16), found=found
+        reviewed.given, findings.probabilities, _SIZE, int(digest[:8], 16), found=found
     )
-    fingerprints = [inputs.index.fingerprints[row] for row in drawn.rows]
+    fingerprints = [reviewed.index.fingerprints[row] for row in drawn.rows]
     name = f"{decisions.SAMPLE}-{_hash(fingerprints)[:8]}"
-    return NamedSample(name, inputs.index.population, inputs.dataset.classes, fingerprints, drawn)
+    return NamedSample(
+        name, reviewed.index.population, reviewed.dataset.classes, fingerprints, drawn
+    )
 
 
 def _hash(texts: Sequence[str]) -> str:
@@ -190,7 +192,7 @@ class Measuring:
             for points in _WIDTHS_IN_POINTS
         ]
 
-    def summary(self, inputs: Reviewed) -> Record:
+    def summary(self, reviewed: Reviewed) -> Record:
         """Its part of result.json, which overrules the model's."""
         if not self.is_measured:
             return {"interval_source": None, "measured": None}
@@ -199,7 +201,7 @@ class Measuring:
             for name, value in vars(self.measurement).items()
             if name != "warnings" and not name.startswith("_")
         }
-        rate, low, high = remaining(self.measurement, inputs)
+        rate, low, high = remaining(self.measurement, reviewed)
         found |= {"remaining_noise_rate": rate, "remaining_noise_rate_interval": (low, high)}
         return {
             "interval_source": "sample",
@@ -213,13 +215,13 @@ def advanced(
     earlier: NamedSample | None,
     decided: Sequence[Decision],
     fitted: Sequence[Decision],
-    inputs: Reviewed,
+    reviewed: Reviewed,
     findings: Findings,
     seed: int,
 ) -> Measuring:
     """Goes on with the workdir's earlier sample, or draws one if that is not of this data."""
-    kept = earlier and earlier.within(inputs.index, fitted, decided)
-    current = kept or draw(inputs, findings, seed)
+    kept = earlier and earlier.within(reviewed.index, fitted, decided)
+    current = kept or draw(reviewed, findings, seed)
     measurement = current.measure(decided)
     warnings = list(measurement.warnings)
     others = sum(decisions.is_check(d) and d.list != current.name for d in decided)
@@ -243,35 +245,35 @@ def advanced(
     return measuring
 
 
-def remaining(measurement: Measurement, inputs: Reviewed) -> tuple[float, float, float]:
+def remaining(measurement: Measurement, reviewed: Reviewed) -> tuple[float, float, float]:
     """The share of the labels that are wrong after all decisions, and the ends of its interval.
 
     Each correction or drop takes exactly one wrong label away, however its row was chosen.
     """
-    labelled = inputs.given >= 0
-    decided = [label for row, label in inputs.decisions.items() if labelled[row]]
+    labelled = reviewed.given >= 0
+    decided = [label for row, label in reviewed.decisions.items() if labelled[row]]
     rates = np.array([measurement.noise_rate, *measurement.noise_rate_interval])
     wrong = np.clip(
-        rates * labelled.sum() - len(inputs.overruled), 0, labelled.sum() - len(decided)
+        rates * labelled.sum() - len(reviewed.overruled), 0, labelled.sum() - len(decided)
     )
     rate, low, high = (wrong / max(1, labelled.sum() - decided.count(UNLABELLED))).tolist()
     return rate, low, high
 
 
-def informed(findings: Findings, measuring: Measuring, inputs: Reviewed) -> Findings:
+def informed(findings: Findings, measuring: Measuring, reviewed: Reviewed) -> Findings:
     """The findings, with scores that agree with the checks.
 
     A flag stays only if its label is still more likely wrong than right.
     """
     errors = findings.errors
     # With votes, the checks have done their work in rating the annotators.
-    if not measuring.is_measured or errors.verdict == CANNOT_JUDGE or inputs.votes:
+    if not measuring.is_measured or errors.verdict == CANNOT_JUDGE or reviewed.votes:
         return findings
-    unaware = find_label_errors(inputs.given, findings.probabilities)
+    unaware = find_label_errors(reviewed.given, findings.probabilities)
     checked = measuring.sample.drawn.rows[: measuring.measurement.size]
     checked = checked[(checked != DELETED) & unaware.judged[checked]]
-    scores = calibrated(unaware.scores, checked, np.isin(checked, inputs.overruled))
-    scores = np.where(errors.judged & (inputs.checked < 0), scores, errors.scores)
+    scores = calibrated(unaware.scores, checked, np.isin(checked, reviewed.overruled))
+    scores = np.where(errors.judged & (reviewed.checked < 0), scores, errors.scores)
     errors = dataclasses.replace(errors, scores=scores, flagged=errors.flagged & (scores > 1 / 2))
     return dataclasses.replace(findings, errors=errors)
 
