@@ -35,7 +35,7 @@ from robust_clip.data.dataset import Split
 from robust_clip.data.features import pipeline
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.hints import Hints
-from robust_clip.runs import storage
+from robust_clip.runs import formats, storage
 
 Row = dict[str, Any]
 MEASURES = ("accuracy", "precision", "f1")
@@ -174,11 +174,11 @@ def main(arguments: list[str]) -> None:
             # The peer goes first, so that neither side's time includes the embedding.
             theirs = peers(case, encoder, seed) if flags["peer"] else {}
             found_by_us = ours(case, encoder, seed, path.with_suffix(".npz"))
-            storage.write_json(path, {"ours": found_by_us, "peers": theirs})
+            formats.write_json(path, {"ours": found_by_us, "peers": theirs})
             print(f"Finished {path.stem}", flush=True)
     found = {(group, cell): sorted(store.glob(f"{cell} *.json")) for group, cell in every}
     table = [
-        summarize(*key, [storage.read_json(p) or {} for p in paths])
+        summarize(*key, [formats.read_json(p) or {} for p in paths])
         for key, paths in found.items()
         if paths
     ]

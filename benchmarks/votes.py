@@ -6,7 +6,6 @@ CROWDLAB gets the same out-of-fold probabilities as ours. It needs the `benchmar
 import pathlib
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,18 +14,26 @@ import robust_clip as rc
 from robust_clip._src.settings import TEXT
 from robust_clip.cli import runtime
 from robust_clip.cli.experiment import Experiment
-from robust_clip.fit import cross_validation, fit
+from robust_clip.fit import cross_validation
 from robust_clip.fit.loading import encode, read_labelled
+from robust_clip.fit.settings import FitSettings
+from robust_clip.runs.formats import Flags
 
 
-def problems(folder: pathlib.Path, scratch: pathlib.Path) -> Iterator[tuple[str, Any, Any]]:
+def problems(
+    folder: pathlib.Path, scratch: pathlib.Path
+) -> Iterator[tuple[str, Flags, np.ndarray]]:
     """Each one's name, settings of `fit` and true labels."""
     scratch.mkdir(parents=True, exist_ok=True)
     for name in ("music", "polarity"):
         frame = pd.read_csv(folder / "crowd" / f"{name}_train.csv")
         frame.filter(regex="^feature|^text").to_csv(scratch / f"{name}.csv", index=False)
         votes = str(folder / "crowd" / f"{name}_votes.csv")
-        yield name, {"dataset": str(scratch / f"{name}.csv"), "votes": votes}, frame.clean_label
+        yield (
+            name,
+            {"dataset": str(scratch / f"{name}.csv"), "votes": votes},
+            frame.clean_label.to_numpy(),
+        )
     labels, names = np.load(folder / "cifar10_first20000.npz"), [f"y_annotator{i}" for i in "123"]
     x = np.load(folder / "cifar10n_embeddings.npz")["x_train"]
     np.savez(scratch / "cifar10n.npz", x=x, **{name: labels[name] for name in names})
@@ -37,11 +44,11 @@ def problems(folder: pathlib.Path, scratch: pathlib.Path) -> Iterator[tuple[str,
     )
 
 
-def compare(settings: dict[str, Any], truth: Any) -> dict[str, float]:
+def compare(flags: Flags, truth: np.ndarray) -> dict[str, float]:
     from cleanlab.multiannotator import get_label_quality_multiannotator  # noqa: PLC0415 - extras.
     from crowdkit.aggregation.classification.dawid_skene import DawidSkene  # noqa: PLC0415
 
-    settings = dict.fromkeys(fit.SHARED + fit.OWN) | settings
+    settings = FitSettings.from_json(flags)
     reviewed = encode(read_labelled(settings), settings, None).reviewed({})
     votes, classes, size = reviewed.votes, reviewed.dataset.classes, len(truth)
     assert votes is not None

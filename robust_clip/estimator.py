@@ -2,16 +2,19 @@
 
 import dataclasses
 import numbers
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import check_array, check_consistent_length, check_random_state
+from sklearn.utils import Tags, check_array, check_consistent_length, check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from robust_clip._src import fields
 from robust_clip._src.notes import Caution, Note, log_notes
 from robust_clip.data import memory
 from robust_clip.data.dataset import Dataset, MixedRows, Split
@@ -20,18 +23,20 @@ from robust_clip.data.features import grouping, pipeline
 from robust_clip.data.hints import Hints
 from robust_clip.data.labels import MAX_CLASSES
 from robust_clip.data.tables import frames
-from robust_clip.experiment.config import Config
 from robust_clip.fit import cross_validation, evidence
 from robust_clip.fit.ensemble import Ensemble
-from robust_clip.runs import storage, version1
+from robust_clip.fit.settings import FitSettings
+from robust_clip.runs import formats, migrations
 
 __all__ = ["RobustClassifier"]
 
-version1.accept_pickles()
+migrations.accept_pickles()
 
 _ARRAY_RULES = {"ensure_all_finite": "allow-nan", "allow_nd": True, "accept_sparse": "csr"}
 # A sparse matrix with no more columns than this is made dense, for the networks and trees.
 _NARROW = 256
+# One column of a table, several with colons between them, or a list of them.
+Columns = str | Iterable[str | int]
 
 
 class RobustClassifier(ClassifierMixin, BaseEstimator):
@@ -75,9 +80,9 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
         *,
         objective: str = "accuracy",
         epochs: int | None = None,
-        random_state: Any = 0,
-        categorical: Any = None,
-        ignore: Any = None,
+        random_state: int | np.random.RandomState | None = 0,
+        categorical: Columns | None = None,
+        ignore: Columns | None = None,
         encoder: str = "auto",
     ) -> None:
         self.objective = objective
@@ -87,16 +92,25 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
         self.ignore = ignore
         self.encoder = encoder
 
-    def fit(self, X: Any, y: Any, groups: Any = None, sample_weight: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: ArrayLike,
+        groups: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
         """Takes vectors, images, a sparse matrix, or a table of pandas, polars or Arrow.
 
         Rows with the same value in `groups` share a fold. A row of weight 0 is judged, but is not
         learnt from.
         """
-        seed = self.random_state
-        if not isinstance(seed, numbers.Integral):
-            seed = check_random_state(seed).randint(2**31)
-        config = Config(objective=self.objective, epochs=self.epochs, seed=int(seed))
+        is_seed = isinstance(self.random_state, numbers.Integral)
+        seed = (
+            self.random_state if is_seed else check_random_state(self.random_state).randint(2**31)
+        )
+        given = {"objective": self.objective, "epochs": self.epochs, "seed": seed}
+        checked = fields.check(fields.settings_of(FitSettings), given)
+        settings = fields.fill(FitSettings, checked | {"dataset": "X"})
         notes: list[Note] = []
         self._columns = None
         if memory.is_frame(X):
@@ -114,16 +128,18 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(
                 f"y has {len(classes):,} class(es); it needs from 2 to {MAX_CLASSES:,}."
             )
-        named = {flag: _names(getattr(self, flag)) for flag in ("categorical", "ignore")}
+        hints = Hints(
+            categorical=_names(self.categorical), ignore=_names(self.ignore), encoder=self.encoder
+        )
         kind = {"kind": "array" if self._columns is None else "table"}
         raw = Dataset.of(x, labels, tuple(map(str, classes)), notes, kind)
-        dataset = pipeline.encode(raw, Hints.of(named | {"encoder": self.encoder}), audit=True)
+        dataset = pipeline.encode(raw, hints, audit=True)
         if groups is not None:
             codes = pd.factorize(np.asarray(groups).ravel())[0]
             dataset = dataclasses.replace(dataset, groups=(*dataset.groups, codes))
         rows, weights = _to_learn_from(dataset.train, sample_weight)
         learnt = dataclasses.replace(dataset, train=dataset.train.take(rows), weights=weights)
-        result = cross_validation.fit(learnt, config.objective, config.seed, config.epochs)
+        result = cross_validation.fit(learnt, settings.objective, settings.seed, settings.epochs)
 
         probabilities, group = np.zeros((len(y), len(classes))), -1 - np.arange(len(y))
         probabilities[rows], group[rows] = result.probabilities, result.validation.folds.groups
@@ -166,20 +182,16 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         """The model goes as the files of a `fit` workdir, so a pickle names no internal class."""
-        state = dict(super().__getstate__(), _format_version=storage.FORMAT_VERSION)
+        state = dict(super().__getstate__(), _format_version=formats.FORMAT_VERSION)
         return state | ({"_model": self._model.files()} if "_model" in state else {})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = vars(RobustClassifier()) | state  # An older pickle lacks the later parameters.
-        version = state.pop("_format_version", 1)
-        storage.check_version("This pickled RobustClassifier", version)
-        if "_model" in state and version == 1:
-            state["_model"] = Ensemble.of(*version1.pickled_model(state["_model"]))
-        elif "_model" in state:
+        state = migrations.estimator(state)
+        if "_model" in state:
             state["_model"] = Ensemble.from_files(state["_model"])
         super().__setstate__(state)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = True
         tags.input_tags.three_d_array = True
@@ -187,10 +199,10 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
 
-def _names(columns: Any) -> str | tuple[str, ...]:
-    return (
-        columns if isinstance(columns, str) else tuple(map(str, () if columns is None else columns))
-    )
+def _names(columns: Columns | None) -> str | tuple[str, ...]:
+    if columns is None:
+        return ()
+    return columns if isinstance(columns, str) else tuple(map(str, columns))
 
 
 def _examples(X: Any, notes: list[Note], encoding: dict[str, Any] | None = None) -> Any:
@@ -202,7 +214,9 @@ def _examples(X: Any, notes: list[Note], encoding: dict[str, Any] | None = None)
     return arrays.as_examples(X.toarray() if sparse.issparse(X) else X, "X", notes)
 
 
-def _to_learn_from(split: Split, sample_weight: Any) -> tuple[np.ndarray, np.ndarray | None]:
+def _to_learn_from(
+    split: Split, sample_weight: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray | None]:
     """The rows and their weights. scikit-learn asks that a weight of 2 be the same as two rows.
 
     So small whole weights become copies, and the rows take an order that their contents decide.

@@ -5,21 +5,29 @@ Each change follows its row, even if the table has been sorted since. For photog
 votes, and for a file that cannot be copied faithfully, it writes a CSV table of the corrections.
 """
 
-from robust_clip._src.settings import BOOLEAN, TEXT
-from robust_clip.cli.flags import Flags
+import dataclasses
+from typing import Annotated
+
+from robust_clip._src.fields import Flag, Text
+from robust_clip.cli import command_line
 from robust_clip.fit.clean import clean
 
 
-def main(arguments: list[str]) -> None:
-    flags = Flags("robust-clip clean --workdir=FOLDER --output=FILE", __doc__)
-    flags.define("workdir", TEXT, "The folder of a finished fit.")
-    flags.define("output", TEXT, "The file to write. It must not exist.")
-    flags.define("dataset", TEXT, "The data, if it is no longer where `fit` read it.")
-    flags.define("decisions", TEXT, "A reviewer's file, besides any that `fit` was given.")
-    flags.define("flagged", BOOLEAN, "Also give undecided flagged rows the suggested label.", False)
-    flags.parse(arguments)
-    flags.require("workdir", "output")
-    said = clean(
-        flags["workdir"], flags["output"], flags["dataset"], flags["decisions"], flags["flagged"]
+@dataclasses.dataclass(frozen=True)
+class _Command:
+    workdir: Annotated[Text, Flag("The folder of a finished fit.")]
+    output: Annotated[Text, Flag("The file to write. It must not exist.")]
+    dataset: Annotated[Text | None, Flag("The data, if it is no longer where `fit` read it.")] = (
+        None
     )
+    decisions: Annotated[
+        Text | None, Flag("A reviewer's file, besides any that `fit` was given.")
+    ] = None
+    flagged: Annotated[bool, Flag("Also give undecided flagged rows the suggested label.")] = False
+
+
+def main(arguments: list[str]) -> None:
+    usage = "robust-clip clean --workdir=FOLDER --output=FILE"
+    given = command_line.read(_Command, arguments, usage, __doc__)
+    said = clean(given.workdir, given.output, given.dataset, given.decisions, given.flagged)
     print(*said, sep="\n")

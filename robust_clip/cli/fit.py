@@ -3,11 +3,15 @@
 There is nothing to tune. It writes a model for `predict`, suspects.csv and report.html.
 """
 
-from robust_clip._src.settings import TEXT
-from robust_clip.cli import runtime
-from robust_clip.cli.flags import Flags
-from robust_clip.fit.fit import OWN, SHARED, fit
-from robust_clip.runs.run_directory import Record
+import dataclasses
+from typing import Annotated
+
+from robust_clip._src.fields import Flag, Text
+from robust_clip._src.notes import Caution
+from robust_clip.cli import command_line, runtime
+from robust_clip.fit.fit import fit
+from robust_clip.fit.settings import FitSettings
+from robust_clip.runs.formats import Result
 from robust_clip.training import signals
 
 _VERDICTS = {
@@ -17,44 +21,40 @@ _VERDICTS = {
 }
 
 
+@dataclasses.dataclass(frozen=True)
+class _Command:
+    settings: FitSettings
+    workdir: Annotated[Text, Flag("The folder that receives the results.")]
+
+
 def main(arguments: list[str]) -> None:
-    flags = Flags("robust-clip fit --dataset=FILE --label=COLUMN --workdir=FOLDER", __doc__)
-    flags.define("dataset", TEXT, "A table, an npz file, or a folder of images.")
-    flags.define("label", TEXT, "The column or array of labels; or a:b:c, one for each annotator.")
-    flags.define_settings([name for name in SHARED if name not in ("dataset", "label")])
-    flags.define("group", TEXT, "Columns whose equal values tie rows together, as a customer does.")
-    flags.define("weight", TEXT, "The column that says how much each row counts.")
-    flags.define("votes", TEXT, "A table of item, annotator and label, in place of the labels.")
-    flags.define("decisions", TEXT, "A file that report.html saved. It adds to earlier decisions.")
-    flags.define("workdir", TEXT, "The folder that receives the results.")
-    flags.parse(arguments)
-    flags.require("dataset", "workdir")
-    settings = {name: flags[name] for name in (*SHARED, *OWN)}
+    usage = "robust-clip fit --dataset=FILE --label=COLUMN --workdir=FOLDER"
+    command = command_line.read(_Command, arguments, usage, __doc__)
     runtime.use_compilation_cache()
     with signals.stopping("Finished candidates are kept. Run the same command to resume."):
-        result = fit(settings, flags["workdir"])
+        result = fit(command.settings, command.workdir)
     print(*result["notes"], f"Best single model: {result['best_candidate']}.", sep="\n")
-    if "verdict" in result:
+    if result["verdict"]:
         print(f"Verdict: {_VERDICTS[result['verdict']]}")
-    if measured := result.get("measured"):
+    if measured := result["measured"]:
         print(*_measured(measured), sep="\n")
     else:
         print(*_unmeasured(result), sep="\n")
     print(f"Rows flagged for review: {result['flagged']:,}.")
     if "test_accuracy" in result:
         print(f"test_accuracy: {result['test_accuracy']:.4f}")
-    for warning in result.get("warnings", ()):
-        print(f"Warning: {warning}")
-    print(f"See report.html and suspects.csv in {flags['workdir']}")
+    for warning in result["warnings"]:
+        print(Caution(warning))
+    print(f"See report.html and suspects.csv in {command.workdir}")
 
 
-def _unmeasured(result: Record) -> list[str]:
+def _unmeasured(result: Result) -> list[str]:
     said = [
         "The share of wrong labels is not measured yet. Check the random sample first: under "
         "Measure in report.html, or in rows_to_check.csv."
     ]
     if (rate := result["estimated_noise_rate"]) is not None:
-        wrong = "still wrong" if result.get("decisions") else "wrong"
+        wrong = "still wrong" if result["decisions"] else "wrong"
         said.append(
             f"The model's guess is that {rate:.1%} are {wrong}. That is too low if mistakes are "
             "regular, and too high if the classes overlap."
@@ -62,7 +62,7 @@ def _unmeasured(result: Record) -> list[str]:
     return said
 
 
-def _measured(measured: Record) -> list[str]:
+def _measured(measured: Result) -> list[str]:
     def share(name: str) -> str:
         low, high = measured[f"{name}_interval"]
         return f"{measured[name]:.1%} ({low:.1%} to {high:.1%})"

@@ -20,12 +20,14 @@ from robust_clip.data.tables.table import Table, as_texts
 from robust_clip.fit import decision_files, decisions, loading, rounds
 from robust_clip.fit.decisions import DROP, WITHDRAWN, Decision
 from robust_clip.fit.identity import RowIndex
-from robust_clip.fit.loading import Labelled, Settings
+from robust_clip.fit.loading import Labelled
 from robust_clip.fit.rounds import Review
+from robust_clip.fit.settings import FitSettings
 from robust_clip.reports import exports, suspects
 from robust_clip.runs import storage
 from robust_clip.runs.access import Access
-from robust_clip.runs.run_directory import Record, RunDirectory
+from robust_clip.runs.formats import FitDescription
+from robust_clip.runs.run_directory import RunDirectory
 
 _FLAGGED_ADVICE = "To go on without the flags, leave out --flagged; or fit the data as it now is."
 
@@ -44,30 +46,36 @@ def clean(
     """
     directory, target = RunDirectory(storage.as_folder(workdir)), storage.as_folder(output)
     stored, result = directory.description(), directory.result()
-    if not stored or stored.get("command") != "fit" or not result:
+    if not stored or stored["command"] != "fit" or not result:
         raise InputError(f"{directory.path} holds no finished fit.")
     _refuse_existing(target)
-    settings = dict(stored["config"]) | {
-        "dataset": source or _whereabouts("dataset", stored, directory),
-        "votes": _whereabouts("votes", stored, directory),
-    }
+    settings = FitSettings.from_json(stored["config"])
+    if source is None and sources.is_path(settings.dataset):
+        source = _whereabouts("dataset", settings.dataset, stored, directory)
+    votes = settings.votes and _whereabouts("votes", settings.votes, stored, directory)
+    settings = dataclasses.replace(
+        settings, dataset=source or settings.dataset, votes=votes, decisions=decided
+    )
     labelled = loading.read_labelled(settings)
     classes = list(dict.fromkeys([*stored["data"]["classes"], *labelled.source.classes]))
-    index = labelled.index(settings, result.get("id_column"), result.get("columns", ()))
+    index = labelled.index(settings, result["id_column"], result["columns"])
     lines = suspects.read(directory.path, classes)
     fitted = list(map(decisions.suggested, lines))
     _check_data(labelled, index, fitted, settings, stored)
 
-    review = Review.of(directory)
-    encoding = settings.get("encoding")
+    review = Review.from_json(stored["review"])
+    encoding = settings.reading.encoding
     news = rounds.news(review, directory, decided, index.id_column, classes, encoding)
-    news = dataclasses.replace(news, files=[_as_fitted(file, fitted) for file in news.files])
     review, notes = rounds.advanced(review, news, index, classes, fitted)
 
-    spoken = {d.fingerprint or d.row for file in news.files for d in file if d.label != WITHDRAWN}
-    spoken |= {d.fingerprint for d in review.decisions if d.fingerprint}
-    flags = [fitted[line.row] for line in lines if line.flagged]
-    flags = [flag for flag in flags if (flag.fingerprint or flag.row) not in spoken]
+    spoken = {d.fingerprint for file in news.files for d in file if d.label != WITHDRAWN}
+    spoken |= {d.fingerprint for d in review.decisions}
+    # A fit that has no fingerprints has its rows where they are now.
+    flags = [
+        fitted[line.row]
+        for line in lines
+        if line.flagged and (line.fingerprint or index.fingerprints[line.row]) not in spoken
+    ]
     if flags and not use_flags:
         notes.append(
             f"Flagged labels that nobody has decided, which stay: {len(flags):,}. Review them in "
@@ -78,16 +86,13 @@ def clean(
         "reviewed": [d for d in reviewed if d.row is not None and d.label != d.given_label],
         "flagged": _place_flags(flags, reviewed, index, classes, notes) if use_flags else [],
     }
-    readers = loading.access(labelled, settings | {"decisions": decided}, {}) | directory.access
+    readers = loading.access(labelled, settings, {}) | directory.access
     return notes + _write(labelled, index, changes, settings, target, readers)
 
 
-def _whereabouts(flag: str, stored: Record, directory: RunDirectory) -> str | None:
+def _whereabouts(flag: str, named: str, stored: FitDescription, directory: RunDirectory) -> str:
     """Where a file that `fit` read now is. It may have been named from another folder."""
-    named = stored["config"].get(flag)
-    if not named or (flag == "dataset" and not sources.is_path(named)):
-        return named
-    places = [named, stored.get("paths", {}).get(flag, named)]
+    places = [named, stored["paths"].get(flag, named)]
     if not storage.is_remote(directory.path):  # A project's folder may have moved whole.
         workdir = directory.path.resolve()
         places += [str(folder / named) for folder in (workdir, *workdir.parents)]
@@ -99,36 +104,28 @@ def _whereabouts(flag: str, stored: Record, directory: RunDirectory) -> str | No
 
 
 def _check_data(
-    labelled: Labelled, index: RowIndex, fitted: list[Decision], settings: Settings, stored: Record
+    labelled: Labelled,
+    index: RowIndex,
+    fitted: list[Decision],
+    settings: FitSettings,
+    stored: FitDescription,
 ) -> None:
     """Refuses data that has nothing to do with the fit."""
     if fitted[0].fingerprint:
         if not any(decisions.row_of(row, index) is not None for row in fitted):
             raise InputError(
-                f"{settings['dataset']} has none of the rows that were fitted. If its columns "
+                f"{settings.dataset} has none of the rows that were fitted. If its columns "
                 "have changed, or how it writes its dates or numbers, fit it again."
             )
         return
+    # Without fingerprints, a row is known only by its number, so none may have changed.
     data = stored["data"]
-    before = data.get("before_review", data["fingerprint"])
-    if loading.encode(labelled, settings, data).fingerprint != before:
+    if loading.encode(labelled, settings, data).fingerprint != data["before_review"]:
         raise InputError(
-            f"The rows of {settings['dataset']} are not those that were fitted, or not in that "
+            f"The rows of {settings.dataset} are not those that were fitted, or not in that "
             "order, and the release that made this workdir knew rows only by number. Give the "
             "file as it was, or fit it again."
         )
-
-
-def _as_fitted(file: list[Decision], fitted: list[Decision]) -> list[Decision]:
-    """A bare row number means the row that had that number in the fit."""
-    decisions.check_positions(file, [row.given_label for row in fitted])
-    known = []
-    for line in file:
-        if decisions.is_by_position(line):
-            row = fitted[decisions.at_row(line, len(fitted))]
-            line = dataclasses.replace(row, label=line.label, list=line.list, source=line.source)
-        known.append(line)
-    return known
 
 
 def _place_flags(
@@ -157,11 +154,11 @@ def _write(
     labelled: Labelled,
     index: RowIndex,
     changes: dict[str, list[Decision]],
-    settings: Settings,
+    settings: FitSettings,
     target: storage.Folder,
     access: Access,
 ) -> list[Note]:
-    path = pathlib.Path(settings["dataset"]).expanduser()
+    path = pathlib.Path(settings.dataset).expanduser()
     # The copy has the table's permissions. A folder's right to be entered is no file's.
     mode = stat.S_IMODE(path.stat().st_mode) if path.exists() else None
     mode = mode & 0o666 if mode and path.is_dir() else mode
@@ -177,7 +174,7 @@ def _write(
     else:
         column = labelled.source.encoding["label"]
         try:
-            content = _rewritten(path, column, index, changes, Hints.of(settings), target.suffix)
+            content = _rewritten(path, column, index, changes, settings.reading, target.suffix)
         except Unfaithful as reason:
             said = [
                 Caution(

@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
-import logging
 from collections.abc import Iterator, Sequence
 from typing import TypedDict
 
@@ -14,6 +13,7 @@ import threadpoolctl
 from scipy import special
 
 from robust_clip._src.errors import InputError
+from robust_clip._src.notes import Caution, log_notes
 from robust_clip._src.progress_bar import ProgressBar
 from robust_clip._src.randomness import stream
 from robust_clip.audit import blend
@@ -34,7 +34,6 @@ _CLEAR_LEAD = 0.01
 _SCREENING_ROWS, _LEAST_GAIN = 800, 0.001
 # With less of the blend than this, two networks on that many rows are not worth following up.
 _LEAST_SHARE = 0.1
-_log = logging.getLogger(__name__)
 
 
 class CandidateScores(TypedDict):
@@ -361,5 +360,5 @@ def _saved_members(parts: RunDirectory | None, candidate: Candidate | Learner) -
     try:
         return ensemble.unpack(path) if path and path.exists() else []
     except InputError:
-        _log.warning("Warning: %s is damaged, so it is trained again.", path)
+        log_notes([Caution(f"{path} is damaged, so it is trained again.")])
         return []

@@ -1,12 +1,13 @@
 """How a file holds a reviewer's decisions."""
 
+import dataclasses
 import pathlib
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from robust_clip._src.errors import InputError
-from robust_clip._src.notes import Caution, Note
+from robust_clip._src.notes import Note
 from robust_clip.data.hints import Hints
 from robust_clip.data.names import fold
 from robust_clip.data.tables import table_files
@@ -15,7 +16,7 @@ from robust_clip.fit import decisions
 from robust_clip.fit.decisions import COLUMNS, DROP, DROPPED, SUSPECTS, Decision
 from robust_clip.fit.identity import Fingerprint
 from robust_clip.reports import exports
-from robust_clip.runs import version3
+from robust_clip.runs import migrations
 
 # Stands where a label is to be written. Like a blank, it decides nothing.
 FILL_IN = "<fill in>"
@@ -41,17 +42,14 @@ def read(
     if _is_only_a_header(path, encoding):
         return [], []
     table = table_files.open_table(path, ["row", "label"], Hints(encoding, header=True))
-    lines = [line for line in _lines(table, file, id_column) if fold(line.label) != FILL_IN]
-    notes, blanks = list[Note](), sum(not line.label for line in lines)
-    if blanks and tuple(table.columns) in version3.HEADERS_WHERE_A_BLANK_DROPS:
-        notes.append(
-            Caution(
-                f"{file} has the header that an earlier release's page wrote, under which a "
-                f"blank label drops its row. Rows dropped so: {blanks:,}. Under any other header, "
-                "a blank decides nothing."
-            )
-        )
-    elif blanks:
+    lines = _lines(table, file, id_column)
+    labels, notes = migrations.decided_labels(file, list(table.columns), [d.label for d in lines])
+    lines = [
+        dataclasses.replace(line, label=label)
+        for line, label in zip(lines, labels, strict=True)
+        if fold(label) != FILL_IN
+    ]
+    if blanks := sum(not line.label for line in lines):
         lines = [line for line in lines if line.label]
         notes.append(
             f"Lines of {file} with a blank label, which decide nothing: {blanks:,}. To drop a row, "

@@ -24,7 +24,8 @@ from robust_clip.data.features.preprocessing import Preprocessing
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.fit import candidates, learners
 from robust_clip.models.model import Weights
-from robust_clip.runs import storage
+from robust_clip.runs import formats, storage
+from robust_clip.runs.run_directory import RunDirectory
 from robust_clip.targets import Classes, Target
 from robust_clip.training import classifier
 from robust_clip.training.named_arrays import Arrays, unflatten
@@ -65,7 +66,7 @@ class Ensemble:
     def probabilities(self, split: Split) -> np.ndarray:
         return special.softmax(self.logits(split), axis=1)
 
-    def files(self) -> dict[str, Any]:
+    def files(self) -> dict[str, str | bytes]:
         description = {
             "config": self.architecture,
             "num_classes": self.num_classes,
@@ -73,13 +74,13 @@ class Ensemble:
             "weights": self.weights,
             "offset": self.offset,
         }
-        return {"model.npz": pack(self.members), "model.json": storage.versioned(description)}
+        return {"model.npz": pack(self.members), "model.json": formats.versioned(description)}
 
     @staticmethod
-    def of(stored: dict[str, Any], members: list[Arrays]) -> "Ensemble":
+    def _of(stored: dict[str, Any], members: list[Arrays]) -> "Ensemble":
         """From what model.json and model.npz hold."""
         return Ensemble(
-            {name: stored["config"][name] for name in ("model", "hidden")},
+            {"model": stored["config"]["model"], "hidden": stored["config"]["hidden"]},
             stored["num_classes"],
             Preprocessing.from_json(stored["preprocessing"]),
             members,
@@ -88,15 +89,17 @@ class Ensemble:
         )
 
     @staticmethod
-    def from_files(files: dict[str, Any]) -> "Ensemble":
-        return Ensemble.of(json.loads(files["model.json"]), _members(files["model.npz"]))
+    def from_files(files: dict[str, str | bytes]) -> "Ensemble":
+        """Undoes `files`."""
+        assert isinstance(files["model.npz"], bytes)
+        return Ensemble._of(json.loads(files["model.json"]), _members(files["model.npz"]))
 
     @staticmethod
     def load(folder: storage.Folder) -> "Ensemble":
-        stored = storage.read_json(folder / "model.json")
+        stored = RunDirectory(folder).read("model.json")
         if stored is None:
             raise InputError(f"{folder} has no model.json.")
-        model = Ensemble.of(stored, unpack(folder / "model.npz"))
+        model = Ensemble._of(stored, unpack(folder / "model.npz"))
         if len(model.members) != len(model.weights):
             raise InputError(f"{folder / 'model.npz'} is damaged, or is not that of model.json.")
         return model
@@ -129,9 +132,13 @@ def member_outputs(
 
 def pack(members: list[Arrays]) -> bytes:
     """An npz whose arrays are named `MEMBER.path`."""
-    named: dict[str, Any] = {f"{i}.{k}": v for i, m in enumerate(members) for k, v in m.items()}
+    named = {
+        f"{index}.{name}": array
+        for index, member in enumerate(members)
+        for name, array in member.items()
+    }
     buffer = io.BytesIO()
-    np.savez(buffer, **named)
+    np.savez(buffer, allow_pickle=False, **named)
     return buffer.getvalue()
 
 

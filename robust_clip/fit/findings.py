@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from robust_clip.audit import Consensus, LabelErrors, combine_votes
-from robust_clip.audit.label_errors import CANNOT_JUDGE, Audit
+from robust_clip.audit.label_errors import Audit
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.labels import UNLABELLED
 from robust_clip.fit.cross_validation import Fitted
@@ -15,7 +16,6 @@ from robust_clip.fit.evidence import judge, with_features
 from robust_clip.fit.identity import RowIndex
 from robust_clip.fit.loading import Ids, Reviewed
 from robust_clip.reports import suspects
-from robust_clip.runs.run_directory import Record
 
 UNLIKE_ANY_CLASS = "unlike any class"
 
@@ -108,17 +108,6 @@ class Findings:
         found = map(Annotator, *(column.tolist() for column in columns))
         return sorted(found, key=lambda one: one.accuracy)
 
-    def summary(self, prefix: str = "") -> Record:
-        errors = self.errors
-        guess = None if errors.verdict == CANNOT_JUDGE else errors.noise_rate
-        return {
-            f"{prefix}verdict": errors.verdict,
-            f"{prefix}warnings": errors.warnings,
-            f"{prefix}estimated_noise_rate": guess,
-            f"{prefix}noise_rate_interval": None,
-            f"{prefix}flagged": int(errors.flagged.sum()),
-        }
-
 
 def of_training(reviewed: Reviewed, fitted: Fitted) -> Findings:
     dataset, given, checked = reviewed.dataset, reviewed.given, reviewed.checked
@@ -154,30 +143,18 @@ def of_training(reviewed: Reviewed, fitted: Fitted) -> Findings:
     )
 
 
-def of_test(
-    dataset: Dataset, test: Split, fitted: Fitted, ids: Ids | None
-) -> tuple[Findings, Record]:
-    """The test split's own verdicts, and the model's scores on it."""
-    size = test.store.shape[0]
-    logits, given = fitted.model.logits(Split.whole(test.store, np.zeros(size))), np.full(size, -1)
+def of_test(dataset: Dataset, test: Split, logits: np.ndarray, ids: Ids | None) -> Findings:
+    """The test split's own verdicts, from the model's logits for every row of its file."""
+    given = np.full(len(logits), UNLABELLED)
     given[test.rows] = test.labels
-    p = np.exp(logits - logits.max(1, keepdims=True))
-    p /= p.sum(1, keepdims=True)
+    p = special.softmax(logits, axis=1)
     errors = judge(dataclasses.replace(dataset, notes=()), given, p).conclude()
     errors.suggested[given < 0] = UNLABELLED
     notes = {
         int(r): "no label" if given[r] < 0 else "class too small to judge"
         for r in np.flatnonzero(~errors.judged)
     }
-    findings = Findings(dataset.classes, ids, given, p, errors, notes)
-    logits = logits[test.rows]
-    target = fitted.validation.target
-    scores = {f"test_{name}": value for name, value in target.metrics(logits, test.labels).items()}
-    by_class = target.by_class(target.predict(logits), test.labels, dataset.classes)
-    return findings, scores | findings.summary("test_") | {
-        "test_recall": by_class.recall,
-        "warnings": by_class.warnings,
-    }
+    return Findings(dataset.classes, ids, given, p, errors, notes)
 
 
 def _with_votes(found: Audit, agreed: Consensus, labels: np.ndarray) -> Audit:

@@ -7,65 +7,47 @@ import os
 import time
 
 from robust_clip._src.errors import InputError, listing
-from robust_clip._src.notes import log_notes
+from robust_clip._src.notes import Caution, log_notes
 from robust_clip.data import sources
-from robust_clip.fit import (
-    cross_validation,
-    decisions,
-    results,
-    rounds,
-    sample,
-)
+from robust_clip.fit import cross_validation, decisions, results, rounds, sample
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.ensemble import Ensemble
-from robust_clip.fit.loading import Encoded, Reviewed, Settings, access, encode, read_labelled
+from robust_clip.fit.loading import Encoded, Reviewed, access, encode, read_labelled
 from robust_clip.fit.rounds import Review
+from robust_clip.fit.settings import FitSettings
 from robust_clip.reports import suspects
-from robust_clip.runs import ownership, storage, version3
+from robust_clip.runs import formats, ownership, storage
 from robust_clip.runs.access import Access
-from robust_clip.runs.run_directory import (
-    FIT_FILES,
-    PARTS,
-    Record,
-    RunDirectory,
-    as_config,
-    as_history,
-)
+from robust_clip.runs.formats import FIT_FILES, PARTS, FitDescription, Result
+from robust_clip.runs.run_directory import RunDirectory, as_config, as_history
 
-# Those that `train` has too, and those that only `fit` has.
-_COLUMNS = ("label", "no_label", "encoding", "header", "id", "ignore", "categorical", "encoder")
-SHARED = ("dataset", "data_dir", *_COLUMNS, "objective", "epochs", "seed")
-OWN = ("group", "weight", "votes", "decisions")
-_READING = (*_COLUMNS, "group", "weight")
 # Files, which may move or be replaced between the rounds of a review.
-_FILES = ("dataset", "data_dir", "votes", "decisions")
+_FILES = {"dataset", "data_dir", "votes", "decisions"}
 _log = logging.getLogger(__name__)
 
 
-def fit(settings: Settings, workdir: str | os.PathLike[str]) -> Record:
+def fit(settings: FitSettings, workdir: str | os.PathLike[str]) -> Result:
     """Fits, or goes on from the candidates that are finished, and returns result.json."""
     started, directory = time.monotonic(), RunDirectory(storage.as_folder(workdir))
     with contextlib.ExitStack() as stack:
         # The review is read under the lock, or two commands could each build on the same round.
         if stored := directory.existing("fit"):
-            stack.enter_context(storage.locked(directory.path))
+            directory = stack.enter_context(directory.locked())
             stored = directory.existing("fit")
         this = _next_round(settings, directory, stored)
         if not stored:  # Only now, so that a refused command leaves no folder behind.
-            stack.enter_context(storage.locked(directory.path))
-        directory = RunDirectory(directory.path, this.access)
+            directory = stack.enter_context(directory.locked())
+        directory = directory.for_data(this.access)
         if this.is_new:
             directory.restrict("fit")
         else:
-            directory.claim(this.description, {})
+            directory.claim(this.description)
             if (result := directory.result()) and _is_whole(directory, result):
-                if stored and "review" in stored and not (directory.path / rounds.TABLE).exists():
-                    ownership.write(directory.path, rounds.table(this.review), directory.access)
+                if rounds.is_lost(directory):
+                    directory.write_owned(rounds.table(this.review))
                 _log.info("%s is already finished.", workdir)
-                if result["format_version"] <= 3 and settings["ignore"]:
-                    _log.warning(version3.SHOWS_IGNORED_COLUMNS)
                 return result
-        return _carry_out(this, directory, stored, started)
+        return _carry_out(this, settings, directory, stored, started)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,61 +63,62 @@ class _Round:
 
     reviewed: Reviewed
     review: Review
-    description: Record
+    description: FitDescription
     access: Access
     is_new: bool
     fitted: list[Decision]
     edited: dict[str, bytes]
 
 
-def _next_round(settings: Settings, directory: RunDirectory, stored: Record | None) -> _Round:
-    before, edited = Review.of(directory), rounds.edited_copy(directory)
+def _next_round(
+    settings: FitSettings, directory: RunDirectory, stored: FitDescription | None
+) -> _Round:
+    before, edited = (
+        Review.from_json(stored["review"]) if stored else Review(),
+        rounds.edited_copy(directory),
+    )
     fitted_rows = _fitted_rows(directory, stored)
     encoded, rows_moved = _read(settings, directory, stored, before, fitted_rows)
     index, classes = encoded.index, encoded.dataset.classes
     review = dataclasses.replace(before, rows_moved=before.rows_moved or rows_moved)
-    file, encoding = settings["decisions"], settings["encoding"]
+    file, encoding = settings.decisions, settings.reading.encoding
     news = rounds.news(review, directory, file, index.id_column, classes, encoding)
     review, notes = rounds.advanced(review, news, index, classes, fitted_rows)
     reviewed = encoded.reviewed(decisions.by_row(review.decisions, classes))
     log_notes([*reviewed.dataset.notes, *notes])
     is_new = stored is not None and (
         stored["data"]["fingerprint"] != reviewed.fingerprint()
-        or ("review" in stored and review != before)
+        # Decisions that gain only their first fingerprints are no news.
+        or (before.has_fingerprints and review != before)
         or bool(edited)
     )
     if is_new:
         review = dataclasses.replace(review, round=review.round + 1)
-    description = _description(settings, reviewed) | {"review": review.to_json()}
+    description = _description(settings, reviewed, review)
     readers = access(encoded.labelled, settings, reviewed.dataset.encoding)
     return _Round(reviewed, review, description, readers, is_new, fitted_rows, edited)
 
 
 def _carry_out(
-    this: _Round, directory: RunDirectory, stored: Record | None, started: float
-) -> Record:
-    reviewed, settings = this.reviewed, this.description["config"]
+    this: _Round,
+    settings: FitSettings,
+    directory: RunDirectory,
+    stored: FitDescription | None,
+    started: float,
+) -> Result:
+    reviewed = this.reviewed
     names = [*FIT_FILES, sample.STORED, sample.TABLE]
     names += ["annotators.csv"] if reviewed.votes else []
     names += ["test_suspects.csv"] if reviewed.dataset.test else []
     names += [] if this.edited else rounds.table(this.review)
     ownership.check(directory.path, names)
-    if stored and stored["format_version"] == 1 and not directory.result():
-        _log.info("An earlier release began this fit, so its candidates are trained again.")
-    parts = directory.path / PARTS
-    if this.is_new or not stored or stored["format_version"] > 3:
-        # Another round's candidates must not be taken for these.
-        parts /= reviewed.fingerprint()[:16]
+    parts = stored["parts"] if stored and not this.is_new else this.description["parts"]
     model = cross_validation.fit(
-        reviewed.dataset,
-        settings["objective"],
-        settings["seed"],
-        settings["epochs"],
-        RunDirectory(parts, directory.access),
+        reviewed.dataset, settings.objective, settings.seed, settings.epochs, directory.below(parts)
     )
     _log.info("Judging the labels.")
     result, files = results.of_round(
-        reviewed, this.review, this.description, this.fitted, model, directory
+        reviewed, this.review, this.description, settings.seed, this.fitted, model, directory
     )
     if rounds.edited_copy(directory) != this.edited:
         raise InputError(f"{rounds.TABLE} was edited meanwhile. Run the command again to read it.")
@@ -143,11 +126,11 @@ def _carry_out(
         **this.edited,
         "config.json": as_config(this.description),
         "metrics.jsonl": as_history(result["candidates"]),
-        "result.json": storage.versioned(result | {"fit_seconds": time.monotonic() - started}),
+        "result.json": formats.versioned(result | {"fit_seconds": time.monotonic() - started}),
     }
     files |= rounds.table(this.review)
     copied = [rounds.TABLE] if this.edited else []
-    ownership.write(directory.path, files, directory.access, records, "result.json", copied)
+    directory.write_owned(files, records, "result.json", copied)
     for name in this.edited:
         _log.info("Your edits to %s are taken in, and your copy is now %s.", rounds.TABLE, name)
     if (directory.path / PARTS).exists():
@@ -155,7 +138,7 @@ def _carry_out(
     return directory.result() or {}
 
 
-def _fitted_rows(directory: RunDirectory, stored: Record | None) -> list[Decision]:
+def _fitted_rows(directory: RunDirectory, stored: FitDescription | None) -> list[Decision]:
     """A suspects.csv that is lost or damaged is dealt with where it is to be replaced."""
     if not stored:
         return []
@@ -167,9 +150,9 @@ def _fitted_rows(directory: RunDirectory, stored: Record | None) -> list[Decisio
 
 
 def _read(
-    settings: Settings,
+    settings: FitSettings,
     directory: RunDirectory,
-    stored: Record | None,
+    stored: FitDescription | None,
     review: Review,
     fitted_rows: list[Decision],
 ) -> tuple[Encoded, bool]:
@@ -180,53 +163,61 @@ def _read(
     labelled = read_labelled(settings)
     if stored is None:
         return encode(labelled, settings, None), False
-    data = stored["data"]
-    changed = {name for name in settings if stored["config"].get(name) != settings[name]}
-    encoded = encode(labelled, settings, None if changed & set(_READING) else data)
-    same_data = encoded.fingerprint == data.get("before_review", data["fingerprint"])
+    data, config = stored["data"], settings.to_json()
+    changed = {name for name in config if stored["config"][name] != config[name]}
+    reads_otherwise = changed & {"label", *settings.reading.to_json()}
+    encoded = encode(labelled, settings, None if reads_otherwise else data)
+    same_data = encoded.fingerprint == data["before_review"]
     # Another name for the labels is no other fit, if they are the same labels.
-    if same_data and not changed - {*_FILES, "label"}:
+    if same_data and changed <= {*_FILES, "label"}:
         return encoded, False
-    reviewing = settings["decisions"] or rounds.is_edited(directory)
-    if reviewing and not changed - set(_FILES):
+    reviewing = settings.decisions or rounds.is_edited(directory)
+    if reviewing and changed <= _FILES:
         known_rows = [row for row in fitted_rows if row.fingerprint]
         found = sum(decisions.row_of(row, encoded.index) is not None for row in known_rows)
         if 2 * found > len(fitted_rows):
             encoded = encode(labelled, settings, None)
-            prints = [row.fingerprint for row in fitted_rows]
-            return encoded, encoded.index.fingerprints[: len(prints)] != prints
+            return encoded, rounds.have_moved(fitted_rows, encoded.index)
     try:
-        known = data["fingerprint"] if same_data else encoded.fingerprint
-        as_before = dict(settings) | {"decisions": stored["config"].get("decisions")}
-        directory.claim({"command": "fit", "config": as_before, "data": {"fingerprint": known}}, {})
+        as_before = config | {"decisions": stored["config"]["decisions"]}
+        directory.check_same(as_before, data["fingerprint"] if same_data else encoded.fingerprint)
     except InputError as error:
-        if not review.decisions or "review" not in stored:
-            raise
         table = directory.path / rounds.TABLE
+        if not review.decisions or not table.exists():
+            raise
         raise InputError(f"{error} To keep its decisions, add --decisions={table}") from error
     return encoded, False
 
 
-def _description(settings: Settings, reviewed: Reviewed) -> Record:
-    """What config.json records. `paths` lets a command find the files from any folder."""
-    data = reviewed.dataset.describe() | {
-        "fingerprint": reviewed.fingerprint(),
-        "before_review": reviewed.unreviewed_fingerprint,
+def _description(settings: FitSettings, reviewed: Reviewed, review: Review) -> FitDescription:
+    """What config.json records."""
+    dataset, fingerprint = reviewed.dataset, reviewed.fingerprint()
+    files = {
+        "dataset": settings.dataset if sources.is_path(settings.dataset) else None,
+        "data_dir": settings.data_dir,
+        "votes": settings.votes,
     }
-    named = {name: settings[name] for name in _FILES if settings[name] and name != "decisions"}
-    if not sources.is_path(named["dataset"]):
-        del named["dataset"]
-    paths = {name: str(storage.as_folder(path)) for name, path in named.items()}
-    return {"command": "fit", "config": dict(settings), "paths": paths, "data": data}
+    return FitDescription(
+        command="fit",
+        config=settings.to_json(),
+        paths={flag: str(storage.as_folder(path)) for flag, path in files.items() if path},
+        data={
+            **dataset.describe(),
+            "fingerprint": fingerprint,
+            "before_review": reviewed.unreviewed_fingerprint,
+        },
+        review=review.to_json(),
+        parts=formats.parts_of(fingerprint),
+        remarks=[],
+        warnings=[],
+    )
 
 
-def _is_whole(directory: RunDirectory, result: Record) -> bool:
+def _is_whole(directory: RunDirectory, result: Result) -> bool:
     """Whether a finished fit has all its files. One that has changed may be the user's work."""
-    names = result.get("files", FIT_FILES)
+    names = result["files"]
     if lost := [name for name in names if not (directory.path / name).exists()]:
-        _log.warning(
-            "Warning: %s has lost %s, so it is fitted again.", directory.path, listing(lost)
-        )
+        log_notes([Caution(f"{directory.path} has lost {listing(lost)}, so it is fitted again.")])
         return False
     Ensemble.load(directory.path)
     if changed := ownership.changed(directory.path, names):

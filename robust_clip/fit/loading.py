@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,11 +20,10 @@ from robust_clip.data.labels import UNLABELLED
 from robust_clip.data.tables.table import Table
 from robust_clip.data.votes import Votes
 from robust_clip.fit.identity import RowIndex
+from robust_clip.fit.settings import FitSettings
 from robust_clip.runs.access import Access
-from robust_clip.runs.run_directory import Record
+from robust_clip.runs.formats import FitData
 
-# The values of `fit`'s flags, by name.
-Settings = Mapping[str, Any]
 # A heading, and a name for each row.
 Ids = tuple[str, Sequence[str]]
 
@@ -45,22 +44,22 @@ class Labelled:
     consensus: Consensus | None
 
     def index(
-        self, settings: Settings, id_column: str | None, earlier_columns: Sequence[str] = ()
+        self, settings: FitSettings, id_column: str | None, earlier_columns: Sequence[str] = ()
     ) -> RowIndex:
         names = np.array([*self.source.classes, ""], object)
         return RowIndex(
             self.source.train.store,
             names[self.given].tolist(),
             id_column,
-            declared=bool(settings.get("id")),
+            declared=bool(settings.reading.id),
             voted=self.votes is not None,
             earlier_columns=earlier_columns,
             hidden=self._ignored(settings),
         )
 
-    def _ignored(self, settings: Settings) -> list[str]:
+    def _ignored(self, settings: FitSettings) -> list[str]:
         """The columns of --ignore that the table has. `clean` may be given one that lacks some."""
-        table, names = self.source.train.store, settings.get("ignore")
+        table, names = self.source.train.store, settings.reading.ignore
         if not names or not isinstance(table, Table):
             return []
         table, found = dataclasses.replace(table, notes=[]), []
@@ -142,12 +141,12 @@ class Encoded:
         )
 
 
-def read_labelled(settings: Settings) -> Labelled:
+def read_labelled(settings: FitSettings) -> Labelled:
     source, votes = vote_files.read(
-        settings["dataset"],
-        settings.get("data_dir"),
-        settings["label"],
-        settings.get("votes"),
+        settings.dataset,
+        settings.data_dir,
+        settings.label,
+        settings.votes,
         _hints(settings),
     )
     rows = source.train.rows
@@ -162,14 +161,14 @@ def read_labelled(settings: Settings) -> Labelled:
     return Labelled(source, votes, given, agreed)
 
 
-def access(labelled: Labelled, settings: Settings, encoding: Record) -> Access:
+def access(labelled: Labelled, settings: FitSettings, encoding: dict[str, Any]) -> Access:
     """Who may read all the files that these settings name."""
-    files = sources.files_of(settings["dataset"], settings.get("data_dir"))
+    files = sources.files_of(settings.dataset, settings.data_dir)
     files += pipeline.named_pictures(labelled.source.train.store, encoding)
-    return Access.of([*files, *filter(None, map(settings.get, ("votes", "decisions")))])
+    return Access.of([*files, *filter(None, (settings.votes, settings.decisions))])
 
 
-def encode(labelled: Labelled, settings: Settings, stored: Record | None) -> Encoded:
+def encode(labelled: Labelled, settings: FitSettings, stored: FitData | None) -> Encoded:
     """`stored` describes how this data was encoded before, if that must be kept."""
     source, votes = labelled.source, labelled.votes
     # A recoding of the labels still matches them as they were given.
@@ -201,8 +200,8 @@ def _by_row(decisions: dict[int, int], count: int) -> np.ndarray:
     return reviewed
 
 
-def _hints(settings: Settings) -> Hints:
-    return Hints.of({**settings, "encoder": settings.get("encoder") or "auto"})
+def _hints(settings: FitSettings) -> Hints:
+    return dataclasses.replace(settings.reading, encoder=settings.reading.encoder or "auto")
 
 
 def _extended(fingerprint: str, arrays: list[np.ndarray]) -> str:

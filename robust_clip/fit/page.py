@@ -10,11 +10,13 @@ import math
 import pathlib
 import shlex
 from collections.abc import Sequence
+from typing import NotRequired, TypedDict
 
 import numpy as np
 from scipy import sparse
 
-from robust_clip._src.settings import as_text
+from robust_clip._src.fields import as_text
+from robust_clip._src.notes import Caution
 from robust_clip.data.datasets.images import Pictures
 from robust_clip.data.datasets.pixels import upright
 from robust_clip.data.features import pictures, tables
@@ -24,11 +26,10 @@ from robust_clip.fit import decisions, rounds, sample
 from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.findings import Findings
 from robust_clip.fit.loading import Reviewed
-from robust_clip.fit.sample import Measuring
+from robust_clip.fit.sample import Measuring, Need
 from robust_clip.reports import pages
-from robust_clip.runs import storage
-from robust_clip.runs.run_directory import Record
-from robust_clip.targets import TARGETS
+from robust_clip.runs import formats, storage
+from robust_clip.runs.formats import FitDescription, Flags, Result
 
 MOST_SUSPECTS, _NEIGHBOURS, _SEARCHED_ROWS = 2000, 3, 30_000
 # In one round. They give an interval ten points wide, whatever the rate.
@@ -38,21 +39,41 @@ _MOST_CELLS, _MOST_CHARACTERS, _MOST_PIXELS = 2_000_000, 20_000_000, 100_000_000
 _SMALLEST_SIDE, _LARGEST_SIDE = 160, 1000
 
 
+class _Entry(TypedDict):
+    """A row in a list. Only a suspect has more than its number."""
+
+    row: int
+    suggested: NotRequired[str]
+    score: NotRequired[float]
+    flagged: NotRequired[bool]
+    similar: NotRequired[list[int]]
+
+
+class _List(TypedDict):
+    """Rows to go through. Only the random sample has `needs`."""
+
+    name: str
+    title: str
+    noun: str
+    entries: list[_Entry]
+    needs: NotRequired[list[Need]]
+
+
 def render(
     reviewed: Reviewed,
     fitted: Fitted,
     findings: Findings,
     measuring: Measuring,
-    description: Record,
-    result: Record,
+    description: FitDescription,
+    result: Result,
     workdir: storage.Folder,
 ) -> str:
     lists = [_suspects(reviewed, fitted, findings), _sample(measuring), _earlier(reviewed)]
     lists = [one for one in lists if one["entries"]]
     state = description["review"]
     review = _rows(reviewed, [entry for one in lists for entry in one["entries"]]) | {
-        "keys": [state["key"], description["data"]["before_review"]],
-        "round": hashlib.sha256(storage.to_json([str(workdir), state]).encode()).hexdigest()[:12],
+        "key": state["key"],
+        "round": hashlib.sha256(formats.to_json([str(workdir), state]).encode()).hexdigest()[:12],
         "classes": reviewed.dataset.classes,
         "withdrawn": decisions.WITHDRAWN,
         "drop": decisions.DROP,
@@ -60,7 +81,7 @@ def render(
         "earlier": state["decisions"],
         "lists": lists,
     }
-    metric = TARGETS[description["config"]["objective"]].metric
+    metric = fitted.validation.target.metric
     return pages.render(
         "fit.html",
         script="review.js",
@@ -70,6 +91,7 @@ def render(
         config=description["config"],
         data=description["data"],
         result=result,
+        notes=[note for note in reviewed.dataset.notes if not isinstance(note, Caution)],
         review=review,
         fit_command=_fit_command(description, workdir),
         clean_command=_clean_command(description, workdir, reviewed),
@@ -81,7 +103,7 @@ def render(
     )
 
 
-def _suspects(reviewed: Reviewed, fitted: Fitted, findings: Findings) -> Record:
+def _suspects(reviewed: Reviewed, fitted: Fitted, findings: Findings) -> _List:
     """The flagged rows, and half as many again, to show where the errors thin out."""
     flagged = min(int(findings.errors.flagged.sum()), MOST_SUSPECTS)
     count = int(np.clip(1.5 * flagged, 50, MOST_SUSPECTS))
@@ -94,7 +116,7 @@ def _suspects(reviewed: Reviewed, fitted: Fitted, findings: Findings) -> Record:
         if len(ranked) == count:
             break
     similar = _similar(fitted, reviewed.dataset.train.rows, [suspect.row for suspect in ranked])
-    entries = [
+    entries: list[_Entry] = [
         {
             "row": suspect.row,
             "suggested": suspect.suggested_label,
@@ -107,7 +129,7 @@ def _suspects(reviewed: Reviewed, fitted: Fitted, findings: Findings) -> Record:
     return {"name": decisions.SUSPECTS, "title": "Mend", "noun": "Suspect", "entries": entries}
 
 
-def _sample(measuring: Measuring) -> Record:
+def _sample(measuring: Measuring) -> _List:
     """The random sample in its order, with nothing that could lead the reviewer."""
     checked, drawn = measuring.measurement.size, measuring.sample.drawn.rows
     rows = [row for row in drawn[: checked + _MOST_CHECKS].tolist() if row != sample.DELETED]
@@ -117,24 +139,26 @@ def _sample(measuring: Measuring) -> Record:
         "title": "Measure",
         "noun": "Random row",
         "entries": [{"row": row} for row in rows],
-        "needs": [need | {"rows": checked + need["rows"]} for need in measuring.more_rows()],
+        "needs": [
+            Need(width=need["width"], rows=checked + need["rows"]) for need in measuring.more_rows()
+        ],
     }
 
 
-def _earlier(reviewed: Reviewed) -> Record:
+def _earlier(reviewed: Reviewed) -> _List:
     """The rows that were decided in earlier rounds; of very many, the latest."""
-    entries = [{"row": row} for row in list(reviewed.decisions)[-MOST_SUSPECTS:]]
+    entries = [_Entry(row=row) for row in list(reviewed.decisions)[-MOST_SUSPECTS:]]
     return {"name": "earlier", "title": "Earlier rounds", "noun": "Row", "entries": entries}
 
 
-def _rows(reviewed: Reviewed, entries: list[Record]) -> Record:
+def _rows(reviewed: Reviewed, entries: list[_Entry]) -> dict[str, object]:
     """All that the page shows of the rows in its lists, and of those beside them."""
     index, classes = reviewed.index, reviewed.dataset.classes
     listed = sorted({entry["row"] for entry in entries})
     beside = sorted({row for entry in entries for row in entry.get("similar", ())} - set(listed))
     columns, cells, left_out = _cells(reviewed, listed + beside)
     urls = _pictures(reviewed, listed) + _pictures(reviewed, beside)
-    rows: dict[int, Record] = {
+    rows: dict[int, dict[str, object]] = {
         row: {
             "given": index.labels[row],
             "item": index.items[row],
@@ -236,13 +260,13 @@ def _within_budget(values: list[list[str]]) -> list[list[str]]:
     return [list(map(cut, row)) for row in values]
 
 
-def _fit_command(description: Record, workdir: storage.Folder) -> str:
+def _fit_command(description: FitDescription, workdir: storage.Folder) -> str:
     """Its paths are absolute, so it works from any folder."""
-    settings = description["config"] | description["paths"] | {"decisions": None}
+    settings = {**description["config"], **description["paths"], "decisions": None}
     return _command("fit", settings | {"workdir": str(workdir)})
 
 
-def _clean_command(description: Record, workdir: storage.Folder, reviewed: Reviewed) -> str:
+def _clean_command(description: FitDescription, workdir: storage.Folder, reviewed: Reviewed) -> str:
     """Its output is a free name beside the data."""
     source = pathlib.Path(description["paths"].get("dataset", "labels")).absolute()
     if not _rewrites_table(reviewed):
@@ -262,7 +286,7 @@ def _rewrites_table(reviewed: Reviewed) -> bool:
     return isinstance(reviewed.index.examples, Table) and not reviewed.votes
 
 
-def _command(name: str, settings: Record) -> str:
+def _command(name: str, settings: Flags) -> str:
     words = ["robust-clip", name]
     for flag, value in settings.items():
         if isinstance(value, bool):

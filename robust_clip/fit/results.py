@@ -1,57 +1,73 @@
 """What a finished `fit` reports: the figures of result.json, and the files beside it."""
 
 import itertools
+from typing import TypedDict
 
 import numpy as np
 
 from robust_clip._src.errors import listing
-from robust_clip.audit.label_errors import CANNOT_JUDGE
+from robust_clip.audit.label_errors import CANNOT_JUDGE, LabelErrors
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.features import grouping
 from robust_clip.data.tables.table import Table
-from robust_clip.fit import (
-    findings,
-    page,
-    sample,
-)
+from robust_clip.fit import findings, page, sample
 from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.findings import Findings
 from robust_clip.fit.loading import Ids, Reviewed
 from robust_clip.fit.rounds import Review
 from robust_clip.reports import exports, suspects
-from robust_clip.runs.run_directory import (
-    Record,
-    RunDirectory,
-)
+from robust_clip.runs.formats import FitDescription, Result
+from robust_clip.runs.run_directory import RunDirectory
 
-_MOST_CONFLICTS = 200
+_MOST_CONFLICTS, _MOST_IN_A_CONFLICT = 200, 20
+
+
+class Conflicting(TypedDict):
+    """One of some rows that have the same features and different labels."""
+
+    split: str
+    row: int
+    id: str | None
+    label: str
 
 
 def of_round(
     reviewed: Reviewed,
     review: Review,
-    description: Record,
+    description: FitDescription,
+    seed: int,
     fitted_rows: list[Decision],
     model: Fitted,
     directory: RunDirectory,
-) -> tuple[Record, dict[str, str | bytes]]:
-    """result.json, and the contents of the other files by name."""
+) -> tuple[Result, dict[str, str | bytes]]:
+    """result.json, and the contents of the other files by name.
+
+    `fitted_rows` has a line for each row of the workdir's last fit, if it has had one.
+    """
     dataset, found = reviewed.dataset, findings.of_training(reviewed, model)
-    earlier, seed = sample.NamedSample.of(directory), description["config"]["seed"]
+    earlier = sample.NamedSample.of(directory)
     checking = sample.advanced(earlier, review.decisions, fitted_rows, reviewed, found, seed)
     found = sample.informed(found, checking, reviewed)
-    files: dict[str, str | bytes] = {**model.model.files(), suspects.FILE: found.suspects_csv()}
+    files = model.model.files() | {suspects.FILE: found.suspects_csv()}
     files |= checking.sample.files(reviewed.index)
-    result = model.comparison | _by_class(found, dataset.train, model.probabilities)
-    if dataset.test:
-        tested, scores = findings.of_test(dataset, dataset.test, model, reviewed.test_ids)
-        files["test_suspects.csv"], result = tested.suspects_csv(), result | scores
+    result = {**model.comparison, **_by_class(found, dataset.train, model.probabilities)}
+    warnings = checking.warnings + found.errors.warnings
+    if test := dataset.test:
+        target = model.validation.target
+        logits = model.model.logits(Split.whole(test.store, np.zeros(test.store.shape[0])))
+        tested = findings.of_test(dataset, test, logits, reviewed.test_ids)
+        files["test_suspects.csv"] = tested.suspects_csv()
+        by_class = target.by_class(target.predict(logits[test.rows]), test.labels, dataset.classes)
+        figures = target.metrics(logits[test.rows], test.labels) | _verdict(tested.errors)
+        result |= {f"test_{name}": value for name, value in figures.items()}
+        result["test_recall"] = by_class.recall
+        warnings += by_class.warnings
     conflicts = _conflicts(dataset, reviewed.test_ids) if _has_media(reviewed) else []
-    warnings = checking.warnings + found.errors.warnings + result.get("warnings", [])
-    warnings += [_conflict_warning(conflicts)] if conflicts else []
+    if conflicts:
+        warnings.append(_conflict_warning(conflicts))
     shown = int(np.clip(found.errors.flagged.sum(), 6, 24))
-    result |= found.summary() | checking.summary(reviewed)
+    result |= _verdict(found.errors) | checking.summary(reviewed)
     result |= {
         "warnings": warnings,
         "conflicts": conflicts,
@@ -67,6 +83,16 @@ def of_round(
         reviewed, model, found, checking, description, result, directory.path
     )
     return result | {"files": sorted(files)}, files
+
+
+def _verdict(errors: LabelErrors) -> Result:
+    return {
+        "verdict": errors.verdict,
+        "warnings": errors.warnings,
+        "estimated_noise_rate": None if errors.verdict == CANNOT_JUDGE else errors.noise_rate,
+        "noise_rate_interval": None,
+        "flagged": int(errors.flagged.sum()),
+    }
 
 
 def _notes(reviewed: Reviewed, model: Fitted) -> list[str]:
@@ -86,7 +112,7 @@ def _notes(reviewed: Reviewed, model: Fitted) -> list[str]:
     return notes
 
 
-def _by_class(findings: Findings, train: Split, probabilities: np.ndarray) -> Record:
+def _by_class(findings: Findings, train: Split, probabilities: np.ndarray) -> Result:
     errors, names, classes = findings.errors, findings.classes, []
     sizes = np.bincount(train.labels, minlength=len(names))
     found = np.bincount(train.labels, probabilities.argmax(1) == train.labels, len(names))
@@ -121,34 +147,24 @@ def _by_class(findings: Findings, train: Split, probabilities: np.ndarray) -> Re
     }
 
 
-def _conflicts(dataset: Dataset, test_ids: Ids | None) -> list[list[Record]]:
+def _conflicts(dataset: Dataset, test_ids: Ids | None) -> list[list[Conflicting]]:
     """The sets of rows, of either split, that have the same features and different labels."""
-    splits = {"train": (dataset.train, dataset.ids), "test": (dataset.test, test_ids)}
-    sets: dict[bytes, list[tuple[str, int, int]]] = {}
-    for name, (split, _) in splits.items():
-        for key, row, label in (
-            zip(grouping.digests(*split.parts()), split.rows, split.labels, strict=True)
-            if split
-            else ()
-        ):
-            sets.setdefault(key, []).append((name, int(row), label))
-    clashing = [rows for rows in sets.values() if len({label for *_, label in rows}) > 1]
-    return [
-        [
-            {
-                "split": name,
-                "row": row,
-                "id": (ids := splits[name][1]) and ids[1][row],
-                "label": dataset.classes[label],
-            }
-            for name, row, label in rows[:20]
-        ]
-        for rows in clashing[:_MOST_CONFLICTS]
-    ]
+    splits = ("train", dataset.train, dataset.ids), ("test", dataset.test, test_ids)
+    sets: dict[bytes, list[Conflicting]] = {}
+    for name, split, ids in splits:
+        if not split:
+            continue
+        digests = grouping.digests(*split.parts())
+        for digest, row, label in zip(digests, split.rows.tolist(), split.labels, strict=True):
+            own_id = ids[1][row] if ids else None
+            one = Conflicting(split=name, row=row, id=own_id, label=dataset.classes[label])
+            sets.setdefault(digest, []).append(one)
+    clashing = [rows for rows in sets.values() if len({row["label"] for row in rows}) > 1]
+    return [rows[:_MOST_IN_A_CONFLICT] for rows in clashing[:_MOST_CONFLICTS]]
 
 
-def _conflict_warning(found: list[list[Record]]) -> str:
-    def name(row: Record) -> str:
+def _conflict_warning(found: list[list[Conflicting]]) -> str:
+    def name(row: Conflicting) -> str:
         return row["id"] or f"{'test row' if row['split'] == 'test' else 'row'} {row['row']}"
 
     count = f"{len(found)} or more" if len(found) == _MOST_CONFLICTS else len(found)

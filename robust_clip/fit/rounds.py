@@ -17,7 +17,8 @@ from robust_clip.fit import decision_files, decisions
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.identity import RowIndex
 from robust_clip.runs import ownership, storage
-from robust_clip.runs.run_directory import Record, RunDirectory
+from robust_clip.runs.formats import StoredReview
+from robust_clip.runs.run_directory import RunDirectory
 
 TABLE = "all_decisions.csv"
 ADVICE = (
@@ -45,22 +46,29 @@ class Review:
     rows_moved: bool = False
     key: str = ""
 
-    @staticmethod
-    def of(directory: RunDirectory) -> "Review":
-        if stored := (directory.description() or {}).get("review"):
-            return Review(
-                tuple(Decision(**entry) for entry in stored["decisions"]),
-                stored["round"],
-                frozenset(stored["applied"]),
-                stored["rows_moved"],
-                stored["key"],
-            )
-        # Before format version 3 they were in the result, and had only row numbers.
-        return Review(tuple(Decision(**e) for e in (directory.result() or {}).get("decisions", ())))
+    @property
+    def has_fingerprints(self) -> bool:
+        """It gets its key when its decisions are first placed, and they their fingerprints."""
+        return bool(self.key)
 
-    def to_json(self) -> Record:
-        lines = [decision.to_json() for decision in self.decisions]
-        return vars(self) | {"decisions": lines, "applied": sorted(self.applied)}
+    @staticmethod
+    def from_json(stored: StoredReview) -> "Review":
+        return Review(
+            tuple(Decision(**entry) for entry in stored["decisions"]),
+            stored["round"],
+            frozenset(stored["applied"]),
+            stored["rows_moved"],
+            stored["key"],
+        )
+
+    def to_json(self) -> StoredReview:
+        return StoredReview(
+            decisions=[decision.to_json() for decision in self.decisions],
+            round=self.round,
+            applied=sorted(self.applied),
+            rows_moved=self.rows_moved,
+            key=self.key,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,10 +96,9 @@ def advanced(
 
     `fitted` has a line for each row of the workdir's last fit, if it has had one.
     """
-    lines = list(itertools.chain(*news.files))
-    for file in news.files:
-        decisions.check_positions(file, index.labels)
-    placed = decisions.place([review.decisions, *news.files], index, classes, ADVICE)
+    files = [_with_numbers_followed(file, index, fitted) for file in news.files]
+    lines = list(itertools.chain(*files))
+    placed = decisions.place([review.decisions, *files], index, classes, ADVICE)
     decisions.check_vanished(review.decisions, lines, placed, index, fitted)
     notes = news.notes + decisions.notes_on_gone(placed)
     if fitted and not review.rows_moved:
@@ -114,6 +121,27 @@ def advanced(
     applied = review.applied | news.applied | {_mark(d) for d in placed if d.stamp}
     key = review.key or index.population
     return dataclasses.replace(review, decisions=tuple(placed), applied=applied, key=key), notes
+
+
+def have_moved(fitted: Sequence[Decision], index: RowIndex) -> bool:
+    """Whether any row of the last fit is known to have another number in this data."""
+    then = [row.fingerprint for row in fitted if row.fingerprint]
+    return index.fingerprints[: len(then)] != then
+
+
+def _with_numbers_followed(
+    file: list[Decision], index: RowIndex, fitted: Sequence[Decision]
+) -> list[Decision]:
+    """A bare row number means the row that had that number in the last fit, wherever it is now."""
+    moved = have_moved(fitted, index)
+    decisions.check_positions(file, [row.given_label for row in fitted] if moved else index.labels)
+    followed = []
+    for line in file:
+        if moved and decisions.is_by_position(line):
+            row = fitted[decisions.at_row(line, len(fitted))]
+            line = dataclasses.replace(row, label=line.label, list=line.list, source=line.source)
+        followed.append(line)
+    return followed
 
 
 def news(
@@ -250,6 +278,11 @@ def edited_copy(directory: RunDirectory) -> dict[str, bytes]:
     path = directory.path / TABLE
     names = (path.with_suffix(f".edited{number}.csv") for number in itertools.count(1))
     return {next(name for name in names if not name.exists()).name: path.read_bytes()}
+
+
+def is_lost(directory: RunDirectory) -> bool:
+    """Whether we have written the table here, and it has been deleted."""
+    return TABLE in ownership.listed(directory.path) and not (directory.path / TABLE).exists()
 
 
 def is_edited(directory: RunDirectory) -> bool:

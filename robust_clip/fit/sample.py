@@ -10,6 +10,7 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Sequence
+from typing import TypedDict
 
 import numpy as np
 from scipy import optimize, special
@@ -22,8 +23,9 @@ from robust_clip.fit.decisions import Decision
 from robust_clip.fit.findings import Findings
 from robust_clip.fit.identity import RowIndex
 from robust_clip.fit.loading import Reviewed
-from robust_clip.runs import storage
-from robust_clip.runs.run_directory import Record, RunDirectory
+from robust_clip.runs import formats
+from robust_clip.runs.formats import Result
+from robust_clip.runs.run_directory import RunDirectory
 
 STORED, TABLE = ".robust_clip_sample.json", "rows_to_check.csv"
 # Enough for an interval five points wide, whatever the rate.
@@ -60,12 +62,12 @@ class NamedSample:
 
     @staticmethod
     def of(directory: RunDirectory) -> "NamedSample | None":
-        if not (stored := storage.read_json(directory.path / STORED)):
+        if not (stored := directory.read(STORED)):
             return None
         names = [field.name for field in dataclasses.fields(Sample)]
         drawn = Sample(**{name: np.array(stored["drawn"][name]) for name in names})
         known = {name: stored[name] for name in ("name", "population", "classes", "fingerprints")}
-        return NamedSample(**known, drawn=drawn, deleted=stored.get("deleted", ()))
+        return NamedSample(**known, drawn=drawn, deleted=stored["deleted"])
 
     def files(self, index: RowIndex) -> dict[str, str]:
         """Its stored form, and a file of decisions in which only the labels are missing."""
@@ -84,7 +86,7 @@ class NamedSample:
             if row != DELETED
         )
         return {
-            STORED: storage.versioned(vars(self) | {"drawn": arrays}),
+            STORED: formats.versioned(vars(self) | {"drawn": arrays}),
             TABLE: decision_files.as_csv(lines),
         }
 
@@ -168,6 +170,13 @@ def _hash(texts: Sequence[str]) -> str:
     return hashlib.sha256("\n".join(texts).encode(errors="backslashreplace")).hexdigest()
 
 
+class Need(TypedDict):
+    """For an interval this wide, about this many rows must be checked."""
+
+    width: float
+    rows: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Measuring:
     """How far the checking of a workdir's sample has come.
@@ -185,14 +194,14 @@ class Measuring:
     def is_measured(self) -> bool:
         return self.measurement.size >= min(LEAST_CHECKS, len(self.sample.fingerprints))
 
-    def more_rows(self) -> list[Record]:
+    def more_rows(self) -> list[Need]:
         """For some widths of the interval, about how many more rows must be checked."""
         return [
-            {"width": points / 100, "rows": self.measurement.more_rows_for(points / 100)}
+            Need(width=points / 100, rows=self.measurement.more_rows_for(points / 100))
             for points in _WIDTHS_IN_POINTS
         ]
 
-    def summary(self, reviewed: Reviewed) -> Record:
+    def summary(self, reviewed: Reviewed) -> Result:
         """Its part of result.json, which overrules the model's."""
         if not self.is_measured:
             return {"interval_source": None, "measured": None}

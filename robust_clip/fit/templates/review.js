@@ -6,8 +6,7 @@
 //            `needs`: for some widths of the interval, how many of its rows must be checked.
 //   rows     By row: its given label, item, fingerprint, cells, picture and any votes.
 //   earlier  The decisions that the workdir holds, as lines of a file of decisions.
-//   keys     Name the review in the browser's storage: the first as it is named now, and the second
-//            as format version 3 named it. `round` names this fit.
+//   key      Names the review in the browser's storage. `round` names this fit.
 // Its text only ever goes into textContent, so markup in it stays text.
 const data = JSON.parse(document.getElementById("review-data").textContent);
 const { classes, rows, lists } = data;
@@ -28,12 +27,12 @@ const earlier = new Map(data.earlier.map((line) => [keyOf(line), line]));
 // `undone` are steps that were saved and then undone, so that the next file must take them back.
 // `list` is the name of the list that was open.
 let memory = { steps: [], undone: [], path: "~/Downloads/decisions.csv" };
-const [storageKey, olderKey] = data.keys.map((key) => `robust_clip decisions ${key}`);
+const storageKey = `robust_clip decisions ${data.key}`;
 const rowOf = new Map(Object.entries(rows).map(([row, { fingerprint }]) => [fingerprint, Number(row)]));
 
 function load() {
   try {
-    memory = JSON.parse(localStorage.getItem(storageKey) ?? localStorage.getItem(olderKey)) ?? memory;
+    memory = JSON.parse(localStorage.getItem(storageKey)) ?? memory;
   } catch {
     byId("unsaved").hidden = false;
   }
