@@ -177,7 +177,7 @@ class Layout:
     as_given: bool = False
     channel_added: bool = False
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         stored = {name: value for name, value in vars(self).items() if value}
         return stored | ({"unnamed": self.unnamed._asdict()} if self.unnamed else {})
 

@@ -194,6 +194,7 @@ def _thumbnails(
     """A row that names no picture is black."""
     x = np.zeros((len(rows), 3 * _THUMBNAIL.side**2), np.uint8)
     has_one = np.array([files[row] is not None for row in rows])
-    pictures = CroppedRows(files, _THUMBNAIL, deep, drafts=True)[rows[has_one]]
+    named = [file for row in rows if (file := files[row])]
+    pictures = CroppedRows(named, _THUMBNAIL, deep, drafts=True)[np.arange(len(named))]
     x[has_one] = pictures.reshape(len(pictures), x.shape[1])
     return x

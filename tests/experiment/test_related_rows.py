@@ -1,8 +1,5 @@
 """Groups, copies and near-copies stay on one side of the test and validation splits."""
 
-import json
-import shutil
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -128,20 +125,3 @@ def test_a_label_that_is_a_coin_toss_for_each_patient_cannot_be_predicted():
     runs = rc.sweep(visits, group=["auto", "none"], seed=[0, 1, 2], hidden=64, learning_rate=0.03)
     accuracy = runs.table.set_index("group").test_accuracy_mean
     assert accuracy["auto"] < 0.7 < 0.95 < accuracy["none"]
-
-
-@pytest.mark.slow
-def test_a_stored_run_keeps_its_split_and_a_new_one_is_reported_apart(
-    root, tmp_path, monkeypatch, command
-):
-    monkeypatch.chdir(shutil.copytree(root / "tests/fixtures/v3", tmp_path / "v3"))
-    flags = {"flagfile": "sweep.flags", "seed": 1, "workdir": "sweep/seed=1"}
-    with pytest.raises(InputError, match=r"--group=none \(now patient_id\)"):
-        command("train", group="patient_id", **flags)
-    output = command("train", **flags)
-    assert "keeps its split" in output and "Resuming from step 4" in output
-    for _ in range(2):
-        command("sweep", flagfile="sweep.flags", seed="0,1,3")
-    with open("sweep/result.json") as file:
-        rows = json.load(file)["groups"]
-    assert {row["settings"]["group"]: len(row["runs"]) for row in rows} == {"none": 3, "auto": 1}

@@ -5,9 +5,12 @@ import os
 import pathlib
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from robust_clip._src.errors import InputError
+
+if TYPE_CHECKING:
+    import upath
 
 RETRIES = 2
 
@@ -69,7 +72,7 @@ def mirror(files: Sequence[Remote], url: str, name: str) -> None:
 
     folder = cache_folder() / name
     try:
-        root: Any = upath.UPath(url)
+        root = upath.UPath(url)
         for remote in files:
             local, places = folder / remote.name, (root / name / remote.name, root / remote.name)
             stored = next((place for place in places if place.exists()), None)
@@ -83,10 +86,11 @@ def mirror(files: Sequence[Remote], url: str, name: str) -> None:
         raise InputError(f"--data_dir={url} cannot be used: {error}") from error
 
 
-def _fetch(remote: Remote, folder: pathlib.Path, stored: Any = None) -> None:
+def _fetch(remote: Remote, folder: pathlib.Path, stored: "upath.UPath | None" = None) -> None:
     import pooch  # noqa: PLC0415 - only a first run needs it.
 
-    def from_bucket(url: str, target: str, *_: Any) -> None:
+    def from_bucket(url: str, target: str, *_: object) -> None:
+        assert stored
         stored.fs.get_file(stored.path, target)
 
     pooch.get_logger().setLevel("WARNING")

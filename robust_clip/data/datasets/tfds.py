@@ -5,14 +5,14 @@ import dataclasses
 import math
 import os
 import struct
-import unittest.mock
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Protocol
 
 import numpy as np
 import tensorflow_datasets as tfds
 from PIL import Image
 from tensorboardX.record_writer import RecordWriter
+from tensorflow_datasets.core.writer import ExampleWriter
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Note
@@ -23,20 +23,30 @@ from robust_clip.data.pictures import pixels
 
 # Decoding is slow, so a split up to this size is decoded once. A larger one streams.
 IN_MEMORY_BYTES = 2**28
+# An example's features, by name.
+_Example = Mapping[str, np.ndarray]
+
+
+class _Records(Protocol):
+    """A split, as TFDS's data sources offer it."""
+
+    def __len__(self) -> int: ...
+
+    def __getitems__(self, rows: list[int]) -> list[_Example]: ...
 
 
 class DecodedRows:
     """One feature of a split, decoded when asked for."""
 
-    def __init__(self, records: Any, feature: str, resize_to: tuple[int, ...] | None) -> None:
+    def __init__(self, records: _Records, feature: str, resize_to: tuple[int, ...] | None) -> None:
         self._records, self._feature, self._resize_to = records, feature, resize_to
-        first = self.convert([records[0]])
+        first = self[np.arange(1)]
         self.shape, self.dtype = (len(records), *first.shape[1:]), first.dtype
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         return self.convert(self._records.__getitems__(rows.tolist()))
 
-    def convert(self, examples: list[dict[str, Any]]) -> np.ndarray:
+    def convert(self, examples: list[_Example]) -> np.ndarray:
         values = [example[self._feature] for example in examples]
         if self._resize_to:
             pictures = (Image.fromarray(v[..., 0] if v.shape[-1] == 1 else v) for v in values)
@@ -47,7 +57,7 @@ class DecodedRows:
 class _TFRecords:
     """Random access to TFDS's default format, which TFDS itself reads only with TensorFlow."""
 
-    def __init__(self, info: Any, split: str) -> None:
+    def __init__(self, info: tfds.core.DatasetInfo, split: str) -> None:
         self._features = info.features
         self._paths = [tfds.core.Path(path) for path in info.splits[split].filepaths]
         places = []
@@ -65,13 +75,13 @@ class _TFRecords:
     def __len__(self) -> int:
         return len(self._places)
 
-    def __getitem__(self, row: int) -> dict[str, Any]:
+    def __getitem__(self, row: int) -> _Example:
         shard, offset, length = self._places[row]
         with self._paths[shard].open("rb") as file:
             file.seek(offset)
             return self._features.deserialize_example_np(file.read(length))
 
-    def __getitems__(self, rows: list[int]) -> list[dict[str, Any]]:
+    def __getitems__(self, rows: list[int]) -> list[_Example]:
         return [self[row] for row in rows]
 
 
@@ -106,25 +116,27 @@ def _with_truth(noisy: Dataset, clean: Dataset) -> Dataset:
     return dataclasses.replace(clean, train=train).with_truth(truth, "--clean_label")
 
 
-def _prepared_builder(name: str, data_dir: str | None) -> Any:
+def _prepared_builder(name: str, data_dir: str | None) -> tfds.core.DatasetBuilder:
     builder = tfds.builder(name, data_dir=data_dir and os.path.expanduser(data_dir), try_gcs=False)
     if not builder.is_prepared():
-        # The folder is shared with `tfds.load`, which reads only the default format. TFDS would
-        # need TensorFlow to write that, even for a set that needs it for nothing else.
-        adapter = tfds.core.file_adapters.TfRecordFileAdapter
-        with unittest.mock.patch.object(adapter, "write_examples", _write_records):
-            config = tfds.download.DownloadConfig(try_download_gcs=False)
-            builder.download_and_prepare(download_config=config)
+        if builder.info.file_format in (None, tfds.core.FileFormat.TFRECORD):
+            # A builder takes its writer from this method, which TFDS documents for the purpose.
+            builder._example_writer = lambda: _TFRecordWriter(tfds.core.FileFormat.TFRECORD)
+        config = tfds.download.DownloadConfig(try_download_gcs=False)
+        builder.download_and_prepare(download_config=config)
     return builder
 
 
-def _write_records(path: Any, examples: Iterable[tuple[Any, bytes]]) -> None:
-    with contextlib.closing(RecordWriter(os.fspath(path))) as writer:
-        for _, example in examples:
-            writer.write(example)
+class _TFRecordWriter(ExampleWriter):
+    """Writes the only format that `tfds.load` reads, for which TFDS itself needs TensorFlow."""
+
+    def write(self, path: os.PathLike[str], examples: Iterable[tuple[object, bytes]]) -> None:
+        with contextlib.closing(RecordWriter(os.fspath(path))) as writer:
+            for _, example in examples:
+                writer.write(example)
 
 
-def _read(builder: Any, label: str | None) -> Dataset:
+def _read(builder: tfds.core.DatasetBuilder, label: str | None) -> Dataset:
     info, source = builder.info, f"tfds:{builder.name}"
     names = list(info.features.keys())
     keys = [k for k in info.supervised_keys or () if isinstance(k, str)]
@@ -176,7 +188,11 @@ def _read(builder: Any, label: str | None) -> Dataset:
 
 
 def _read_split(
-    builder: Any, split: str, feature: str, label: str, resize_to: tuple[int, ...] | None
+    builder: tfds.core.DatasetBuilder,
+    split: str,
+    feature: str,
+    label: str,
+    resize_to: tuple[int, ...] | None,
 ) -> tuple[Rows, np.ndarray]:
     old_format = builder.info.file_format == tfds.core.FileFormat.TFRECORD
     records = _TFRecords(builder.info, split) if old_format else builder.as_data_source(split)

@@ -50,7 +50,7 @@ class ArrayFeaturiser(Featuriser):
             x = _resized(x, self, source)
         return self._blank(self._checked(x, source))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return super().to_json() | ({"blanked": list(self.blanked)} if self.blanked else {})
 
     @classmethod
@@ -106,7 +106,7 @@ class PixelFeaturiser(Featuriser):
             x = _resized(x, self, source)
         return self._checked(x, source)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         streamed = {"crop": self.crop.to_json(), "range": None} if self.crop else {}
         return streamed | super().to_json()
 

@@ -48,7 +48,7 @@ class EmbeddingFeaturiser(Featuriser):
         x = of_pictures(_pictures(examples, source), self.encoder, self.deep)
         return self._checked(x, source)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return super().to_json() | {"picture_encoder": self.encoder.to_json()}
 
     @classmethod

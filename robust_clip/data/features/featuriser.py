@@ -128,7 +128,7 @@ class Featuriser(abc.ABC):
 
         return media.picture_files(examples, self.columns)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         """The stored form. The shape is stored beside it, as `example_shape`."""
         stored = self.layout.to_json()
         if self.columns:

@@ -59,7 +59,7 @@ class TokenFeaturiser(ModelInputs):
         tokenizer = tokens.Tokenizer(self.model.snapshot, self.max_length, self.prefix)
         return tokenizer(media.texts_of(examples, self.columns, notes, source), notes)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         options = {"max_length": self.max_length, "prefix": self.prefix}
         return super().to_json() | {"pretrained": {**self.model.to_json(), **options}}
 
@@ -91,7 +91,7 @@ class CropFeaturiser(ModelInputs):
     def transform(self, examples: Examples, notes: list[Note], source: str) -> Rows:
         return CroppedRows(media.pictures_of(examples, self.columns, source), self.crop, self.deep)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         model = {**self.model.to_json(), "crop": self.crop.to_json()}
         return {"range": None, **super().to_json(), "pretrained": model}
 

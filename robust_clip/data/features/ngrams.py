@@ -54,9 +54,7 @@ def learn(texts: Sequence[str], most: int) -> dict[str, Terms]:
 def apply(texts: Sequence[str], learnt: dict[str, Terms]) -> sparse.csr_matrix:
     parts = [sparse.csr_matrix((len(texts), 0), dtype=np.float32)]
     for kind, stored in learnt.items():
-        # A model that does not say otherwise was trained on the first 5,000 characters of a text.
-        longest = stored.get("longest", 5_000)  # SHIM
-        vectorizer = _vectorizer(kind, longest, vocabulary=stored["terms"].split("\n"))
+        vectorizer = _vectorizer(kind, stored["longest"], vocabulary=stored["terms"].split("\n"))
         vectorizer.idf_ = np.array(stored["weights"].split(), np.float32)
         parts.append(vectorizer.transform(texts))
     return sparse.hstack(parts, "csr")

@@ -105,13 +105,13 @@ class Preprocessing:
     def standardised(self, vectors: np.ndarray) -> np.ndarray:
         return self.scaling.on_host(_to_ranks(vectors, self.ranks))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {"ranks": self.ranks, "scaling": self.scaling.to_json(), "pieces": self.quartiles}
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Preprocessing":
         ranks = {int(index): (xs, ys) for index, (xs, ys) in stored["ranks"].items()}
-        quartiles = [Quartile(*each) for each in stored.get("pieces", ())]
+        quartiles = [Quartile(*each) for each in stored["pieces"]]
         return Preprocessing(ranks, Scaling.from_json(stored["scaling"]), quartiles)
 
 

@@ -78,7 +78,7 @@ class Scaling:
     def is_identity(self) -> bool:
         return not self.mean.any() and bool((self.scale == 1).all())
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         if self.untouched:
             return {"untouched": True}
         return {"mean": self.mean.tolist(), "scale": self.scale.tolist()}

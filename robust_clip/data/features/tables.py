@@ -101,7 +101,7 @@ class TableFeaturiser(Featuriser):
         notes += table.notes
         return self._checked(x, source)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         stored = super().to_json() | {"decimal_mark": self.decimal_mark}
         if self.names("text"):
             stored["ngrams"] = self.ngrams

@@ -14,6 +14,7 @@ from PIL import Image
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, log_notes
 from robust_clip._src.progress_bar import ProgressBar
+from robust_clip.data.dataset import Rows
 from robust_clip.data.pictures.pixels import Picture, Range, upright, with_picture
 from robust_clip.models.pretrained.checkpoint import Checkpoint
 from robust_clip.models.pretrained.embeddings import Patches
@@ -33,6 +34,8 @@ _BIT = {
 _CONVNEXT: dict[str, Any] = _VIT | {"size": 384, "crop_pct": 224 / 256, "resample": 3}
 # A longer strip is cut to this before it is resized, or a thin banner would take gigabytes.
 _LONGEST_RATIO = 16
+# A list may name millions of files, whose paths are made this many at a time.
+_CHECKED_TOGETHER = 4096
 _PROCESSORS: dict[str, dict[str, Any]] = {"ViT": _VIT, "Bit": _BIT, "ConvNext": _CONVNEXT}
 
 
@@ -116,7 +119,7 @@ class Crop:
         crop = Crop(**stored)
         return dataclasses.replace(crop, mean=tuple(crop.mean), deviation=tuple(crop.deviation))
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
 
     @property
@@ -140,7 +143,7 @@ class Crop:
         image = image.resize((width, height), self.resample)
         return np.asarray(image.crop((left, top, left + self.side, top + self.side)))
 
-    def as_preprocessor(self) -> dict[str, Any]:
+    def as_preprocessor(self) -> dict[str, object]:
         """A preprocessor_config.json under which transformers does the same."""
         crops = not self.stretches or self.resized != self.side
         square = {"height": self.resized, "width": self.resized}
@@ -174,7 +177,7 @@ class CroppedRows:
       damaged: The rows whose files have failed so far.
     """
 
-    pictures: Any
+    pictures: Sequence[Picture] | Rows
     crop: Crop
     deep: Range | None = None
     drafts: bool = False
@@ -182,7 +185,9 @@ class CroppedRows:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        count = len(self.pictures) if self._is_listed else self.pictures.shape[0]
+        count = (
+            len(self.pictures) if isinstance(self.pictures, Sequence) else self.pictures.shape[0]
+        )
         return count, self.crop.side, self.crop.side, 3
 
     @property
@@ -197,14 +202,15 @@ class CroppedRows:
 
     def check(self, rows: np.ndarray) -> None:
         """Opens any of these files that has not been opened, so that `damaged` covers them."""
-        new = rows[~self._opened[rows]] if self._is_listed else rows[:0]
+        new = rows[~self._opened[rows]] if isinstance(self.pictures, Sequence) else rows[:0]
         with ProgressBar("checking pictures", 0, len(new), "image", delay=5) as bar:
-            for _ in self._decoded(new):
-                bar.advance(1)
+            for start in range(0, len(new), _CHECKED_TOGETHER):
+                for _ in self._decoded(new[start : start + _CHECKED_TOGETHER]):
+                    bar.advance(1)
 
     def undecoded(self, row: int) -> bytes:
         """What a picture is made from, which is far quicker to hash than to decode."""
-        picture = self.pictures[row] if self._is_listed else self.pictures[np.array([row])]
+        (picture,) = self.pictures_at(np.array([row]))
         if not isinstance(picture, pathlib.Path):
             return picture.tobytes()
         try:
@@ -212,9 +218,10 @@ class CroppedRows:
         except OSError:
             return b""
 
-    @property
-    def _is_listed(self) -> bool:
-        return isinstance(self.pictures, Sequence)
+    def pictures_at(self, rows: np.ndarray) -> list[Picture]:
+        if not isinstance(self.pictures, Sequence):
+            return list(self.pictures[rows])
+        return [self.pictures[row] for row in rows.tolist()]
 
     @functools.cached_property
     def _opened(self) -> np.ndarray:
@@ -226,11 +233,10 @@ class CroppedRows:
 
         if not len(rows):
             return
-        held = None if self._is_listed else self.pictures[rows]
+        held = self.pictures_at(rows)
 
         def decode(place: int) -> np.ndarray:
-            row = int(rows[place])
-            return self._read(row, self.pictures[row] if held is None else held[place])
+            return self._read(int(rows[place]), held[place])
 
         # Twice the cores, so that they have work while files arrive from a slow disk.
         threads = 2 * (os.cpu_count() or 1)

@@ -30,8 +30,10 @@ class Damage:
         return np.isin(self.rows[examples], list(self.store.damaged))
 
     def names(self) -> list[str]:
+        if not self.store.damaged:
+            return []
         found = np.array(list(self.store.damaged), int)
-        return [str(self.store.pictures[row]) for row in found[np.isin(found, self.rows)]]
+        return list(map(str, self.store.pictures_at(found[np.isin(found, self.rows)])))
 
 
 def readable(split: Split) -> tuple[Split, list[str]]:

@@ -9,9 +9,6 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
-
-from bs4.dammit import UnicodeDammit
 
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Caution, Note
@@ -20,6 +17,8 @@ from robust_clip.data.tables.table import MAX_TEXT_BYTES, Row
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 _PROFILED_LINES = 500
+# Text has none of these, and the start of almost any other file has.
+_CONTROL, _START_BYTES = re.compile("[\x00-\x08\x0e-\x19]"), 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,36 +32,51 @@ class Text:
 
 
 def decode(source: str, data: bytes, encoding: str | None, quotes: bool = True) -> Text:
-    """No statistical detector is asked first: on tables they take cp1252 for other code pages.
+    """In `encoding`, or else in the form of Unicode that the first bytes show, or else in cp1252.
 
-    `quotes` says whether a warning may show some of the words.
+    Nothing is guessed from the words: statistical detectors take cp1252 for other code pages.
+    `quotes` says whether a warning may show some of those words.
     """
-    if encoding:
-        try:
-            content, codec = data.decode(encoding), encoding
-        except UnicodeDecodeError as error:
-            line = data.count(b"\n", 0, error.start) + 1
-            raise InputError(f"{source}, line {line}: it is not {encoding} text.") from error
-    else:
-        tried = [json.detect_encoding(data), "cp1252", "latin-1"]
-        found = UnicodeDammit(data or b" ", known_definite_encodings=tried)
-        content, codec = found.unicode_markup or "", found.original_encoding or tried[0]
-    if re.search("[\x00-\x08\x0e-\x19]", content[:65536]):
-        raise InputError(f"{source} is not a text table, JSON Lines, Parquet, xlsx or npz file.")
-    notes: list[Note] = []
-    if not encoding and not codec.startswith("utf"):
-        words = re.finditer(r"\w{,20}[^\x00-\x7f][^\s,;|\"]{,20}", content[: 2**22])
-        shown = list(dict.fromkeys(word[0] for word in itertools.islice(words, 1000)))
-        # A sound word hides a garbled one, so the least likely are shown first.
-        shown.sort(key=str.isalpha)
-        gives = f", which gives {', '.join(map(repr, shown[:4]))}" if quotes else ""
-        notes.append(
-            Caution(
-                f"{source} is not Unicode, so it is read as {codec}{gives}. If any of that is "
-                "garbled, name the file's encoding, as in --encoding=cp1251, or save it as UTF-8."
-            )
-        )
-    return Text(source, content.lstrip("\ufeff"), codec, notes)
+    codec = encoding or json.detect_encoding(data)
+    start = data[:_START_BYTES].decode(codec, "replace")
+    if control := _CONTROL.search(start):
+        raise _not_text(source, start, control.start())
+    try:
+        content = data.decode(codec)
+    except UnicodeDecodeError as error:
+        if codec == "utf-8" and not encoding:
+            text = decode(source, data, "cp1252")
+            return dataclasses.replace(text, notes=[_not_unicode(text, quotes)])
+        line = error.object[: error.start].decode(codec, "replace").count("\n") + 1
+        raise InputError(
+            f"{source}, line {line}: it is not {codec} text. Name the file's encoding, as in "
+            "--encoding=shift_jis, or save it as UTF-8."
+        ) from error
+    if (place := content.find("\0")) >= 0:
+        raise _not_text(source, content, place)
+    return Text(source, content.lstrip("\ufeff"), codec, [])
+
+
+def _not_text(source: str, content: str, place: int) -> InputError:
+    line, code = content.count("\n", 0, place) + 1, ord(content[place])
+    what = f"the control character {code:#04x}" if code else "a NUL byte"
+    return InputError(
+        f"{source}, line {line}: it has {what}, so it is not a text table, JSON Lines, Parquet, "
+        "xlsx or npz file. If it is meant to be text, remove such bytes; or if it is UTF-16, say "
+        "so with --encoding=utf-16-le."
+    )
+
+
+def _not_unicode(text: Text, quotes: bool) -> Caution:
+    words = re.finditer(r"\w{,20}[^\x00-\x7f][^\s,;|\"]{,20}", text.content[: 2**22])
+    shown = list(dict.fromkeys(word[0] for word in itertools.islice(words, 1000)))
+    # A sound word hides a garbled one, so the least likely are shown first.
+    shown.sort(key=str.isalpha)
+    gives = f", which gives {', '.join(map(repr, shown[:4]))}" if quotes else ""
+    return Caution(
+        f"{text.source} is not Unicode, so it is read as {text.codec}{gives}. If any of that is "
+        "garbled, name the file's encoding, as in --encoding=cp1251, or save it as UTF-8."
+    )
 
 
 def split(text: Text, expected: Sequence[str]) -> tuple[Iterator[Row], str]:
@@ -79,7 +93,9 @@ def split(text: Text, expected: Sequence[str]) -> tuple[Iterator[Row], str]:
     return _rows(text, itertools.chain(top, lines), delimiter, first, is_row), delimiter
 
 
-def _fit(lines: list[str], delimiter: str, expected: Sequence[str]) -> tuple[Any, ...]:
+def _fit(
+    lines: list[str], delimiter: str, expected: Sequence[str]
+) -> tuple[bool, bool, float, int]:
     """How well a delimiter explains the first rows; larger is better.
 
     CleverCSV splits some tables of text at their spaces, and DuckDB others at their commas.

@@ -1,22 +1,24 @@
 """Builds a table from typed columns."""
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note
 from robust_clip.data.tables.table import Table, cell_text, check_size, name_columns, text_series
 
 
-def as_pandas(frame: Any) -> pd.DataFrame:
+def as_pandas(frame: pd.DataFrame | pa.Table) -> pd.DataFrame:
     """A table of polars or Arrow as one of pandas."""
     return frame if isinstance(frame, pd.DataFrame) else frame.to_pandas()
 
 
-def from_frame(source: str, frame: Any, expected: Collection[str] = ()) -> Table:
+def from_frame(
+    source: str, frame: pd.DataFrame | pa.Table, expected: Collection[str] = ()
+) -> Table:
     """A column of equal-length vectors is spread out, and so is one of dictionaries."""
     frame = as_pandas(frame)
     check_size(source, *frame.shape)

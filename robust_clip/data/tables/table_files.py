@@ -7,7 +7,6 @@ import pathlib
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -83,7 +82,7 @@ def kind_of(path: pathlib.Path) -> str:
         return "xlsx" if "[Content_Types].xml" in archive.namelist() else "text"
 
 
-def parquet_dataset(path: pathlib.Path) -> Any:
+def parquet_dataset(path: pathlib.Path) -> pyarrow.dataset.FileSystemDataset:
     """A file, or a folder of them whose subfolders may be named COLUMN=VALUE."""
     return pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
 
@@ -148,7 +147,7 @@ def _open_json(text: delimited.Text, expected: Sequence[str]) -> Table:
     return table
 
 
-def flattened(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(record: dict[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in record.items():
         yield from (
             flattened(value, f"{prefix}{key}.")

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -70,6 +71,19 @@ def test_the_wrong_kind_of_model_or_length_is_named():
         embed(tiny.FOLDER / "roberta", max_length=23)
     with pytest.raises(InputError, match="no room"):
         embed(tiny.FOLDER / "roberta", max_length=2)
+
+
+@pytest.mark.parametrize("module", ["", "2_Dense"])
+def test_pickled_weights_are_never_loaded_even_by_pytorch(tmp_path, monkeypatch, module):
+    monkeypatch.setattr(encoders, "has_torch", lambda: True)
+    folder = tiny.copy("bert", tmp_path, model_type="electra")
+    (folder / module).mkdir(exist_ok=True)
+    (folder / module / "model.safetensors").unlink(missing_ok=True)
+    (folder / module / "pytorch_model.bin").write_bytes(pickle.dumps({}))
+    with pytest.raises(InputError, match=r"Pickled weights.* are not loaded"):
+        embed(folder)
+    with pytest.raises(InputError, match=r"Pickled weights.* are not loaded"):
+        embedding.of_pictures(tiny.PICTURES, encoders.identify(str(folder), pictures=True))
 
 
 def test_a_bare_vocabulary_is_a_tokeniser(tmp_path):

@@ -105,6 +105,30 @@ def test_text_that_is_not_unicode_is_warned_of_or_named(read, codec, names):
         read(content, encoding="utf-8")
 
 
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("codec", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_unicode_needs_no_flag_in_either_byte_order(read, codec, mark):
+    text = FRAME.replace({"cat": "thé", "dog": "猫"}).to_csv(index=False)
+    dataset = read((mark + text).encode(codec))
+    assert dataset.classes == ("thé", "猫") and not warnings_of(dataset)
+    assert_array_equal(dataset.train.store[:, 0], A)
+
+
+def test_what_cannot_be_cp1252_or_is_cut_short_is_refused_with_its_line(read):
+    text = FRAME.replace({"cat": "犬", "dog": "子猫、"}).to_csv(index=False)
+    with pytest.raises(InputError, match=r"line 32: it is not cp1252 text.*--encoding"):
+        read(text.encode("shift_jis"))
+    assert set(read(text.encode("shift_jis"), encoding="shift_jis").classes) == {"犬", "子猫、"}
+    with pytest.raises(InputError, match="line 61: it is not utf-16 text"):
+        read(text.encode("utf-16")[:-1])
+
+
+@pytest.mark.parametrize("rows", [3, 20_000])
+def test_a_nul_byte_is_named_wherever_it_is(read, rows):
+    with pytest.raises(InputError, match=f"line {2 * rows + 2}: it has a NUL byte"):
+        read("a,label\n" + "1,cat\n2,dog\n" * rows + "3,cat\0\0")
+
+
 def test_a_file_in_two_encodings_shows_the_garbled_word(read):
     text = FRAME.replace({"cat": "thé", "dog": "café"}).to_csv(index=False)
     assert "'thÃ©'" in warnings_of(read(text.encode() + "1,thé\n".encode("cp1252")))
