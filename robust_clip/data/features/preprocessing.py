@@ -111,7 +111,7 @@ class Preprocessing:
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Preprocessing":
         ranks = {int(index): (xs, ys) for index, (xs, ys) in stored["ranks"].items()}
-        quartiles = [Quartile(*each) for each in stored.get("pieces", ())]  # SHIM
+        quartiles = [Quartile(*each) for each in stored["pieces"]]
         return Preprocessing(ranks, Scaling.from_json(stored["scaling"]), quartiles)
 
 
