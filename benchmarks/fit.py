@@ -34,7 +34,7 @@ from robust_clip.cli.experiment import Experiment
 from robust_clip.data.dataset import Split
 from robust_clip.data.features import pipeline
 from robust_clip.data.features.scaling import Scaling
-from robust_clip.data.hints import Hints
+from robust_clip.data.reading import Reading
 from robust_clip.runs import formats, storage
 
 Row = dict[str, Any]
@@ -79,7 +79,7 @@ def peer_inputs(case: Problem, encoder: str) -> tuple[Any, Any, bool]:
         vectorizer = TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True)
         return vectorizer.fit_transform(case.x.text), vectorizer.transform(case.x_test.text), True
     data = (case.x, case.labels, *([case.x_test, case.y_test] if len(parts) > 1 else ()))
-    dataset = pipeline.load(data, hints=Hints(encoder=encoder if media else None))
+    dataset = pipeline.load(data, reading=Reading(encoder=encoder if media else None))
     split: Split = dataset.train
     scaling = Scaling.fit(split)
     x, x_test = (s and scaling.on_host(s.features(slice(None))) for s in (split, dataset.test))

@@ -16,12 +16,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from robust_clip._src import fields
 from robust_clip._src.notes import Caution, Note, log_notes
-from robust_clip.data import memory
-from robust_clip.data.dataset import Dataset, MixedRows, Split
-from robust_clip.data.datasets import arrays
+from robust_clip.data.dataset import Dataset, Examples, Layout, MixedRows, Rows, Split
+from robust_clip.data.datasets import arrays, memory
 from robust_clip.data.features import grouping, pipeline
-from robust_clip.data.hints import Hints
 from robust_clip.data.labels import MAX_CLASSES
+from robust_clip.data.reading import Reading
 from robust_clip.data.tables import frames
 from robust_clip.fit import cross_validation, evidence
 from robust_clip.fit.ensemble import Ensemble
@@ -117,10 +116,10 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
             X = frames.as_pandas(X)
             validate_data(self, X, skip_check_array=True)
             y, self._columns = validate_data(BaseEstimator(), y=y), list(X.columns)
-            x: Any = frames.from_frame("X", X)
+            x: Examples = frames.from_frame("X", X)
         else:
             X, y = validate_data(self, X, y, **_ARRAY_RULES)
-            x = _examples(X, notes)
+            x = _examples(X, sparse.issparse(X) and X.shape[1] > _NARROW, notes)
         check_consistent_length(X, y, groups, sample_weight)
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
@@ -128,12 +127,12 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(
                 f"y has {len(classes):,} class(es); it needs from 2 to {MAX_CLASSES:,}."
             )
-        hints = Hints(
+        reading = Reading(
             categorical=_names(self.categorical), ignore=_names(self.ignore), encoder=self.encoder
         )
-        kind = {"kind": "array" if self._columns is None else "table"}
-        raw = Dataset.of(x, labels, tuple(map(str, classes)), notes, kind)
-        dataset = pipeline.encode(raw, hints, audit=True)
+        layout = Layout("array" if self._columns is None else "table")
+        raw = Dataset.of(x, labels, tuple(map(str, classes)), notes, layout)
+        dataset = pipeline.featurise(raw, reading, audit=True)
         if groups is not None:
             codes = pd.factorize(np.asarray(groups).ravel())[0]
             dataset = dataclasses.replace(dataset, groups=(*dataset.groups, codes))
@@ -141,13 +140,13 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
         learnt = dataclasses.replace(dataset, train=dataset.train.take(rows), weights=weights)
         result = cross_validation.fit(learnt, settings.objective, settings.seed, settings.epochs)
 
-        probabilities, group = np.zeros((len(y), len(classes))), -1 - np.arange(len(y))
+        probabilities, group = np.zeros((len(labels), len(classes))), -1 - np.arange(len(labels))
         probabilities[rows], group[rows] = result.probabilities, result.validation.folds.groups
         if (unseen := group < 0).any():
             probabilities[unseen] = result.model.probabilities(dataset.train.take(unseen))
         audited = evidence.judge(dataset, labels, probabilities, group)
         found = evidence.with_features(audited, result)[0].conclude()
-        self._model, self._encoding = result.model, dataset.encoding
+        self._model, self._encoding = result.model, dataset.featuriser.to_json()
         self._example_shape = dataset.train.example_shape
         self.classes_, self.notes_ = classes, list(map(str, dataset.notes))
         self.label_scores_, self.flagged_ = found.scores, found.flagged
@@ -163,17 +162,19 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Estimated probabilities of the true classes; docs/fit.md says when to trust them."""
         check_is_fitted(self, "classes_")
+        featuriser = pipeline.restore(self._encoding, self._example_shape)
         if self._columns is None:
-            x = _examples(validate_data(self, X, reset=False, **_ARRAY_RULES), [], self._encoding)
+            X = validate_data(self, X, reset=False, **_ARRAY_RULES)
+            x: Examples = _examples(X, featuriser.sparse, [])
         else:
             if not memory.is_frame(X):
                 X = validate_data(self, X, reset=False, dtype=None, ensure_all_finite=False)
                 X = pd.DataFrame(X, columns=self._columns).infer_objects()
             x = frames.from_frame("X", X)
         notes: list[Note] = []
-        x = pipeline.apply(x, self._encoding, self._example_shape, notes, "X")
+        features = featuriser.transform(x, notes, "X")
         log_notes(note for note in notes if isinstance(note, Caution))
-        return self._model.probabilities(Split.whole(x, np.zeros(x.shape[0])))
+        return self._model.probabilities(Split.whole(features, np.zeros(features.shape[0])))
 
     def predict(self, X: Any) -> np.ndarray:
         """The likeliest class of each row."""
@@ -205,13 +206,11 @@ def _names(columns: Columns | None) -> str | tuple[str, ...]:
     return columns if isinstance(columns, str) else tuple(map(str, columns))
 
 
-def _examples(X: Any, notes: list[Note], encoding: dict[str, Any] | None = None) -> Any:
-    """A matrix is kept sparse if it is wide, or for new rows if that of the training rows was."""
-    wide = sparse.issparse(X) and X.shape[1] > _NARROW
-    if wide if encoding is None else encoding.get("sparse"):
+def _examples(X: np.ndarray | sparse.csr_matrix, keep_sparse: bool, notes: list[Note]) -> Rows:
+    if keep_sparse:
         terms = sparse.csr_matrix(check_array(X, accept_sparse="csr"), dtype=np.float32)
         return MixedRows(np.zeros((X.shape[0], 0), np.float32), terms)
-    return arrays.as_examples(X.toarray() if sparse.issparse(X) else X, "X", notes)
+    return arrays.as_examples(X if isinstance(X, np.ndarray) else X.toarray(), "X", notes)
 
 
 def _to_learn_from(

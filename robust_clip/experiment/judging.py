@@ -5,8 +5,8 @@ import functools
 import hashlib
 import math
 import pathlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,12 @@ from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note, log_notes
 from robust_clip.data.dataset import Dataset, Rows, Split
 from robust_clip.data.datasets import arrays
-from robust_clip.data.hints import Hints
+from robust_clip.data.reading import Reading
 from robust_clip.experiment.own import Own
+from robust_clip.runs.formats import Result
 
 if TYPE_CHECKING:
     from robust_clip.audit.judge import Judge
-    from robust_clip.data.features.encoders import Encoder
 
 # The judge decomposes a square matrix of this side, which takes minutes and a few gigabytes.
 MAX_WIDTH = 8192
@@ -33,7 +33,7 @@ class Source(NamedTuple):
       read: Gives the features, a row for each training example.
     """
 
-    identity: dict[str, Any]
+    identity: Mapping[str, object]
     read: Callable[[], Rows]
 
 
@@ -90,7 +90,7 @@ class Judging:
         """If not, the targets are the labels."""
         return self._judge.channel.noise != "none"
 
-    def measures(self, truth: np.ndarray | None) -> dict[str, Any]:
+    def measures(self, truth: np.ndarray | None) -> Result:
         """What result.json says of the judge. Without the true labels, it has only estimates."""
         found = self.verdicts
 
@@ -143,7 +143,7 @@ def find(
     raw: Dataset,
     used: Split,
     train: Split,
-    hints: Hints,
+    reading: Reading,
     stored: dict[str, Any] | None,
     notes: list[Note],
 ) -> Source:
@@ -154,27 +154,29 @@ def find(
       raw: The data as it was read.
       used: Its training split, after --first_rows and --positive.
       train: The part of that which the run learns from.
-      hints: How the encoder is to read its inputs.
+      reading: How the encoder is to read its inputs.
       stored: The identity with which this run began, if it has.
       notes: Is told of the choices made.
     """
     if isinstance(judge, Own) or judge.lower().endswith(".npy"):
         return _of_array(judge, used, train)
-    from robust_clip.data.features import embedding, media, pictures  # noqa: PLC0415 - slow.
+    from robust_clip.data.features import embedding, media  # noqa: PLC0415 - slow.
+    from robust_clip.data.features.encoders import Encoder  # noqa: PLC0415
+    from robust_clip.data.pictures import pixels  # noqa: PLC0415 - slow.
 
-    examples, texts = raw.train.store, None
-    if (columns := media.find(raw, hints, "picture", [])) is None:
-        if (columns := media.find(raw, hints, "text", [])) is None:
+    examples, texts = raw.examples, None
+    if (columns := media.find(raw, reading, "picture", [])) is None:
+        if (columns := media.find(raw, reading, "text", [])) is None:
             raise InputError(
                 f"--judge={judge} names an encoder, which needs text or pictures. For other data, "
                 f"give a .npy file of features. {media.describe(examples)}"
             )
         every = media.texts_of(examples, columns, [], "The data")
         texts = [every[row] for row in train.rows]
-    encoder = cast("Encoder", stored) or embedding.choose(judge, texts, [], hints)
+    encoder = Encoder.from_json(stored) if stored else embedding.choose(judge, texts, [], reading)
     if encoder is None:
         raise InputError(f"--judge={judge}: name a pretrained encoder, or a .npy file of features.")
-    notes.append(f"The judge is {encoder['name']}, revision {encoder['revision'][:12]}.")
+    notes.append(f"The judge is {encoder.model.name}, revision {encoder.model.revision[:12]}.")
 
     def read() -> Rows:
         if texts is not None:
@@ -183,12 +185,12 @@ def find(
             log_notes(said)
             return vectors
         found = media.pictures_of(examples, columns, "The data")
-        if not isinstance(found, list):
+        if isinstance(found, Rows):
             return embedding.of_pictures(found[train.rows], encoder)
         chosen = [found[row] for row in train.rows]
-        return embedding.of_pictures(chosen, encoder, pictures.depth(chosen, []))
+        return embedding.of_pictures(chosen, encoder, pixels.depth(chosen, []))
 
-    return Source(dict(encoder), read)
+    return Source(encoder.to_json(), read)
 
 
 @dataclasses.dataclass(frozen=True)

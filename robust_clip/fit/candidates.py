@@ -11,7 +11,7 @@ ones are replaced by their ranks. `CrossValidation.run` takes them in these roun
    twice as long, and otherwise three regularised ones. With over 256 features there is only one,
    and all train for fewer epochs.
 
-A candidate's name lists its fields, with "quartiles" for `pieces`.
+A candidate's name lists its fields.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ from robust_clip._src.errors import DivergenceError
 from robust_clip._src.randomness import stream
 from robust_clip._src.tau_rule import DEFAULT_RULE, TauRule
 from robust_clip.data.dataset import Split
-from robust_clip.data.features.pieces import Piece
+from robust_clip.data.features.preprocessing import Quartile
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.methods import Supervised
 from robust_clip.models import MODELS, mlp
@@ -56,8 +56,8 @@ class Candidate:
       swaps: The chance that each input is replaced by that of another row.
       lasso: Strength of a group lasso on the inputs. It shrinks with the number of examples.
       decay: Strength of L2 on all weights, which shrinks likewise.
-      pieces: Whether the network also sees each feature cut at its quartiles, if that makes at
-        most 400 pieces.
+      quartiles: Whether the network also sees each feature cut at its quartiles, if that makes at
+        most 400 more features.
       long: Whether it trains for twice the steps.
     """
 
@@ -67,8 +67,12 @@ class Candidate:
     swaps: float = 0.0
     lasso: float = 0.0
     decay: float = 0.0
-    pieces: bool = False
+    quartiles: bool = False
     long: bool = False
+    pieces: dataclasses.InitVar[bool] = False  # SHIM
+
+    def __post_init__(self, pieces: bool) -> None:  # SHIM
+        object.__setattr__(self, "quartiles", self.quartiles or pieces)
 
     @property
     def name(self) -> str:
@@ -77,16 +81,16 @@ class Candidate:
         for field in ("input_noise", "swaps", "lasso", "decay"):
             if value := getattr(self, field):
                 parts.append(f"{field.replace('_', ' ')} {value:g}")
-        parts += [name for name, on in (("quartiles", self.pieces), ("long", self.long)) if on]
+        parts += [name for name, on in (("quartiles", self.quartiles), ("long", self.long)) if on]
         return "plain cross-entropy" if self == Candidate() else ", ".join(parts)
 
-    def suited_to(self, balanced: bool, pictures: bool, has_pieces: bool) -> "Candidate":
+    def suited_to(self, balanced: bool, pictures: bool, has_quartiles: bool) -> "Candidate":
         """The candidate as it can be run, so that its name tells the truth."""
         return dataclasses.replace(
             self,
             symmetric=self.clip and balanced,  # BER and AUC need that.
             lasso=0.0 if pictures else self.lasso,
-            pieces=self.pieces and has_pieces,
+            quartiles=self.quartiles and has_quartiles,
         )
 
     @property
@@ -105,11 +109,11 @@ TIGHT = (
 # One of each goes first, to learn whether networks suit the data at all.
 FIRST, SECOND = zip(LOOSE, TIGHT, strict=True)
 MORE_LOOSE: tuple[Candidate, ...] = (
-    Candidate(clip=True, input_noise=0.3, lasso=0.5, pieces=True, long=True),
+    Candidate(clip=True, input_noise=0.3, lasso=0.5, quartiles=True, long=True),
     Candidate(input_noise=0.1, lasso=0.3, long=True),
 )
 MORE_TIGHT: tuple[Candidate, ...] = (
-    Candidate(clip=True, input_noise=0.5, swaps=0.15, lasso=3, pieces=True),
+    Candidate(clip=True, input_noise=0.5, swaps=0.15, lasso=3, quartiles=True),
     Candidate(clip=True, swaps=0.3, lasso=3),
     Candidate(swaps=0.15, lasso=0.3),
 )
@@ -191,7 +195,7 @@ def job(
     budget: Budget,
     split: Split,
     scaling: Scaling,
-    pieces: list[Piece],
+    quartiles: list[Quartile],
     num_classes: int,
     weights: np.ndarray | None = None,
 ) -> Job:
@@ -221,7 +225,7 @@ def job(
         stream(budget.seed, "input noise"),
         split.example_shape,
         candidate.swaps,
-        pieces if candidate.pieces else [],
+        quartiles if candidate.quartiles else [],
         candidate.input_noise,
     )
     data = Data(repeated, scaling=scaling, perturbation=perturbation)

@@ -13,7 +13,8 @@ import numpy as np
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Caution, Note
 from robust_clip.data import sources
-from robust_clip.data.hints import Hints
+from robust_clip.data.features.arrays import ArrayFeaturiser
+from robust_clip.data.reading import Reading
 from robust_clip.data.tables import relabel_workbook, relabelling, table_files
 from robust_clip.data.tables.edits import Copies, Unfaithful
 from robust_clip.data.tables.table import Table, as_texts
@@ -86,7 +87,9 @@ def clean(
         "reviewed": [d for d in reviewed if d.row is not None and d.label != d.given_label],
         "flagged": _place_flags(flags, reviewed, index, classes, notes) if use_flags else [],
     }
-    readers = loading.access(labelled, settings, {}) | directory.access
+    # Nothing is written of the pictures that a table names, so no column is read.
+    featuriser = ArrayFeaturiser(layout=labelled.source.layout)
+    readers = loading.access(labelled, settings, featuriser) | directory.access
     return notes + _write(labelled, index, changes, settings, target, readers)
 
 
@@ -172,7 +175,8 @@ def _write(
         said: list[Note] = [f"{why}, so only the corrections are written."]
         in_place = target.suffix.lower() == ".csv"
     else:
-        column = labelled.source.encoding["label"]
+        column = labelled.source.layout.label
+        assert column is not None  # A table has one, unless votes replace it.
         try:
             content = _rewritten(path, column, index, changes, settings.reading, target.suffix)
         except Unfaithful as reason:
@@ -208,11 +212,11 @@ def _rewritten(
     column: str,
     index: RowIndex,
     changes: dict[str, list[Decision]],
-    hints: Hints,
+    reading: Reading,
     suffix: str,
 ) -> bytes:
     """A class is written as the file mostly writes it, by copying one of its cells."""
-    table = table_files.open_table(path, [column], hints)
+    table = table_files.open_table(path, [column], reading)
     texts, labels = as_texts(table.columns[column]).to_numpy(object), np.array(index.labels, object)
     wanted = {d.row: d.label for group in changes.values() for d in group if d.row is not None}
     models: dict[str, int | None] = {"": None}
@@ -223,7 +227,7 @@ def _rewritten(
         _, first, counts = np.unique(texts[rows], return_index=True, return_counts=True)
         models[label] = int(rows[first[counts.argmax()]])
     copies: Copies = {row: models[label] for row, label in wanted.items()}
-    return relabelling.rewrite(path, table, column, copies, hints, suffix)
+    return relabelling.rewrite(path, table, column, copies, reading, suffix)
 
 
 def _corrections(changes: dict[str, list[Decision]], index: RowIndex) -> str:

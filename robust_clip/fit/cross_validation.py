@@ -109,7 +109,7 @@ class CrossValidation:
     def try_all(
         self, tried: Sequence[Candidate], parts: RunDirectory | None = None, title: str = "fit"
     ) -> list[Trial]:
-        case = self.target.balanced, self.budget.pictures, bool(self.preprocessing.pieces)
+        case = self.target.balanced, self.budget.pictures, bool(self.preprocessing.quartiles)
         tried = [candidate.suited_to(*case) for candidate in tried]
         saved, trials = [_saved_members(parts, candidate) for candidate in tried], []
         # One network is too small to fill a device. So a CPU gives each a thread of its own, and an
@@ -125,8 +125,8 @@ class CrossValidation:
             if candidate == Candidate() and own[0] == 0:
                 # The very first goes alone, or each thread would compile the program. Meanwhile
                 # a spare core compiles the last round's.
-                if workers > 1 and self.preprocessing.pieces:
-                    pool.submit(self._train, Candidate(pieces=True), [0], steps=1)
+                if workers > 1 and self.preprocessing.quartiles:
+                    pool.submit(self._train, Candidate(quartiles=True), [0], steps=1)
                 job.result()
             return job
 
@@ -224,7 +224,7 @@ class CrossValidation:
         self, candidate: Candidate, folds: Sequence[int], steps: int | None = None
     ) -> list[Arrays]:
         seeds = stream(self.budget.seed, candidate.key).randint(2**31, size=FOLDS).tolist()
-        shared, jobs = (self.scaling, self.preprocessing.pieces, self.num_classes), []
+        shared, jobs = (self.scaling, self.preprocessing.quartiles, self.num_classes), []
         for fold in folds:
             budget = dataclasses.replace(
                 self.budget, seed=seeds[fold], steps=steps or self.budget.steps
@@ -279,7 +279,7 @@ class CrossValidation:
 
     def _outputs(self, member: Arrays, rows: np.ndarray) -> np.ndarray:
         sparse = None if self.sparse is None else self.sparse[rows]
-        inputs = self.split.take(rows), self.scaling, self.preprocessing.pieces
+        inputs = self.split.take(rows), self.scaling, self.preprocessing.quartiles
         return ensemble.member_outputs(
             self.budget.architecture, self.target, member, *inputs, sparse
         )

@@ -8,8 +8,8 @@ import numpy as np
 
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note
-from robust_clip.data.hints import Hints
 from robust_clip.data.names import fold
+from robust_clip.data.reading import Reading
 from robust_clip.data.tables import table_files
 from robust_clip.data.tables.table import Table, as_texts
 from robust_clip.fit import decisions
@@ -41,7 +41,7 @@ def read(
     encoding = None if path.read_bytes().startswith(b"\xef\xbb\xbf") else encoding
     if _is_only_a_header(path, encoding):
         return [], []
-    table = table_files.open_table(path, ["row", "label"], Hints(encoding, header=True))
+    table = table_files.open_table(path, ["row", "label"], Reading(encoding, header=True))
     lines = _lines(table, file, id_column)
     labels, notes = migrations.decided_labels(file, list(table.columns), [d.label for d in lines])
     lines = [

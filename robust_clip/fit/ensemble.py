@@ -1,7 +1,7 @@
 """The fitted model: a weighted sum of its members' logits, stored as JSON and npz.
 
 model.npz has each member's arrays, named as in `0.hidden0.kernel`. A first layer with more rows
-than there are features also takes the preprocessing's `pieces`. A linear model has `bias`, and
+than there are features also takes the preprocessing's `quartiles`. A linear model has `bias`, and
 `kernel` or for sparse features `terms`. `trees` is LightGBM's text format, as bytes.
 """
 
@@ -19,8 +19,7 @@ from scipy.sparse import csr_matrix
 from robust_clip._src.errors import InputError
 from robust_clip.audit import blend
 from robust_clip.data.dataset import Split
-from robust_clip.data.features.pieces import Piece, append
-from robust_clip.data.features.preprocessing import Preprocessing
+from robust_clip.data.features.preprocessing import Preprocessing, Quartile, with_quartiles
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.fit import candidates, learners
 from robust_clip.models.model import Weights
@@ -54,7 +53,7 @@ class Ensemble:
     def logits(self, split: Split) -> np.ndarray:
         target = Classes(self.num_classes)
         dense, sparse = split.parts()
-        inputs = *self.preprocessing.apply(dense), self.preprocessing.pieces, sparse
+        inputs = *self.preprocessing.apply(dense), self.preprocessing.quartiles, sparse
         outputs = (
             member_outputs(self.architecture, target, member, *inputs) for member in self.members
         )
@@ -111,19 +110,21 @@ def member_outputs(
     member: Arrays,
     split: Split,
     scaling: Scaling,
-    pieces: list[Piece],
+    quartiles: list[Quartile],
     sparse: csr_matrix | None,
 ) -> np.ndarray:
-    """One member's outputs. The size of a network's first layer tells if it takes the pieces."""
+    """One member's outputs. The size of a network's first layer tells if it takes the quartiles."""
     if learners.is_learnt(member):
         return learners.outputs(member, learners.Matrices.of(split, scaling, sparse))
     model = candidates.network(architecture, target.num_classes)
     splits: Iterable[Split] = [split]
     shape = split.example_shape
-    if pieces and len(member.get("hidden0.kernel", ())) > shape[0]:
-        shape = (shape[0] + len(pieces),)
+    if quartiles and len(member.get("hidden0.kernel", ())) > shape[0]:
+        shape = (shape[0] + len(quartiles),)
         scaling = Scaling.identity(shape[0])
-        splits = (Split.whole(append(x, pieces), np.zeros(len(x))) for x in split.blocks())
+        splits = (
+            Split.whole(with_quartiles(x, quartiles), np.zeros(len(x))) for x in split.blocks()
+        )
     params = unflatten(classifier.shapes(model, shape)["params"], member)
     weights: Weights = {"params": params, "batch_stats": {}}
     trained = classifier.Classifier(model, weights, scaling, target=target)

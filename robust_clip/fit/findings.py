@@ -9,12 +9,12 @@ from scipy import special
 
 from robust_clip.audit import Consensus, LabelErrors, combine_votes
 from robust_clip.audit.label_errors import Audit
-from robust_clip.data.dataset import Dataset, Split
+from robust_clip.data.dataset import Dataset, Ids, Split
 from robust_clip.data.labels import UNLABELLED
 from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.evidence import judge, with_features
 from robust_clip.fit.identity import RowIndex
-from robust_clip.fit.loading import Ids, Reviewed
+from robust_clip.fit.loading import Reviewed
 from robust_clip.reports import suspects
 
 UNLIKE_ANY_CLASS = "unlike any class"

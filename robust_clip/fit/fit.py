@@ -95,7 +95,7 @@ def _next_round(
     if is_new:
         review = dataclasses.replace(review, round=review.round + 1)
     description = _description(settings, reviewed, review)
-    readers = access(encoded.labelled, settings, reviewed.dataset.encoding)
+    readers = access(encoded.labelled, settings, reviewed.dataset.featuriser)
     return _Round(reviewed, review, description, readers, is_new, fitted_rows, edited)
 
 

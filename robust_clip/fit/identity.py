@@ -20,13 +20,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from robust_clip.data.dataset import Rows
-from robust_clip.data.datasets.images import Pictures
-from robust_clip.data.names import fold, tidy
+from robust_clip.data.dataset import Examples
+from robust_clip.data.names import fold, tidy, unpadded
+from robust_clip.data.pictures.files import Pictures
 from robust_clip.data.tables.table import Table, as_texts, cell_text
-
-# What a reader finds in a file, apart from the labels.
-Examples = Table | Pictures | Rows
 
 _BLOCK_CELLS = 2**22
 # A longer run of digits is an id, of which a float would lose the end.
@@ -201,7 +198,7 @@ class RowIndex:
         if not rows and _ROUNDED.fullmatch(text):
             raise Unplaced(f"a spreadsheet has rounded its {self.id_column} past knowing")
         if not rows and tidy(text).isdecimal():  # A spreadsheet drops the zeros that pad an id.
-            rows = self._rows_by_number(self.id_column).get(_unpadded(text), [])
+            rows = self._rows_by_number(self.id_column).get(unpadded(tidy(text)), [])
         if len(rows) > 1:
             raise Unplaced(f"{len(rows)} rows have that {self.id_column}")
         return rows[0] if rows else None
@@ -344,7 +341,7 @@ class RowIndex:
         return _grouped([_hash_of_id(text) if text else "" for text in ids])
 
     def _group_by_number(self, column: str) -> dict[str, list[int]]:
-        return _grouped([_unpadded(text) for text in self._ids(column)])
+        return _grouped([unpadded(tidy(text)) for text in self._ids(column)])
 
     def _hash_contents(self, columns: tuple[str, ...]) -> list[str]:
         return _hash_of_contents(self.examples, columns)
@@ -358,10 +355,6 @@ class RowIndex:
         for row in self._rows_by_contents(columns).get(contents, ()):
             rows.setdefault(_hash_of_label(self.labels[row]), []).append(row)
         return rows
-
-
-def _unpadded(text: str) -> str:
-    return re.sub(r"^0+(?=\d)", "", tidy(text))
 
 
 def _grouped(hashes: list[str]) -> dict[str, list[int]]:

@@ -179,6 +179,7 @@ def _bayes(examples: WeightedRows, _: int, limit: int | None) -> Iterator[Arrays
     from sklearn.naive_bayes import MultinomialNB
 
     x = examples.matrices.sparse
+    assert x is not None
     if x.nnz and x.data.min() < 0:  # These are no counts, so its models are left blank.
         x = x * 0
     for power in range(4) if limit is None else [limit - 1]:
@@ -209,7 +210,7 @@ def _trees(leaves: int, rounds: int, **options: float) -> ModelPath:
         kept = examples.take(
             np.arange(0, len(examples.labels), 1 + len(examples.labels) // _MOST_ROWS)
         )
-        settings = (
+        settings: dict[str, object] = (
             {"objective": "binary"}
             if count == 2
             else {"objective": "multiclass", "num_class": count}

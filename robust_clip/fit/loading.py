@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,19 +12,17 @@ from robust_clip._src.notes import stored_notes
 from robust_clip.audit import Consensus, combine_votes
 from robust_clip.data import sources
 from robust_clip.data import votes as vote_files
-from robust_clip.data.dataset import Dataset, Split
+from robust_clip.data.dataset import Dataset, Ids, Split
 from robust_clip.data.features import pipeline, roles
-from robust_clip.data.hints import Hints
+from robust_clip.data.features.featuriser import Featurised, Featuriser
 from robust_clip.data.labels import UNLABELLED
+from robust_clip.data.reading import Reading
 from robust_clip.data.tables.table import Table
 from robust_clip.data.votes import Votes
 from robust_clip.fit.identity import RowIndex
 from robust_clip.fit.settings import FitSettings
 from robust_clip.runs.access import Access
 from robust_clip.runs.formats import FitData
-
-# A heading, and a name for each row.
-Ids = tuple[str, Sequence[str]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +45,7 @@ class Labelled:
     ) -> RowIndex:
         names = np.array([*self.source.classes, ""], object)
         return RowIndex(
-            self.source.train.store,
+            self.source.examples,
             names[self.given].tolist(),
             id_column,
             declared=bool(settings.reading.id),
@@ -59,7 +56,7 @@ class Labelled:
 
     def _ignored(self, settings: FitSettings) -> list[str]:
         """The columns of --ignore that the table has. `clean` may be given one that lacks some."""
-        table, names = self.source.train.store, settings.reading.ignore
+        table, names = self.source.examples, settings.reading.ignore
         if not names or not isinstance(table, Table):
             return []
         table, found = dataclasses.replace(table, notes=[]), []
@@ -82,7 +79,7 @@ class Reviewed:
     """
 
     index: RowIndex
-    dataset: Dataset
+    dataset: Featurised
     given: np.ndarray
     votes: Votes | None
     decisions: dict[int, int]
@@ -109,7 +106,7 @@ class Encoded:
     """A file's examples as features, which still have their given labels."""
 
     labelled: Labelled
-    dataset: Dataset
+    dataset: Featurised
     index: RowIndex
     fingerprint: str
 
@@ -147,7 +144,7 @@ def read_labelled(settings: FitSettings) -> Labelled:
         settings.data_dir,
         settings.label,
         settings.votes,
-        _hints(settings),
+        _reading(settings),
     )
     rows = source.train.rows
     given = np.full(source.train.store.shape[0], UNLABELLED, np.int32)
@@ -161,10 +158,10 @@ def read_labelled(settings: FitSettings) -> Labelled:
     return Labelled(source, votes, given, agreed)
 
 
-def access(labelled: Labelled, settings: FitSettings, encoding: dict[str, Any]) -> Access:
+def access(labelled: Labelled, settings: FitSettings, featuriser: Featuriser) -> Access:
     """Who may read all the files that these settings name."""
     files = sources.files_of(settings.dataset, settings.data_dir)
-    files += pipeline.named_pictures(labelled.source.train.store, encoding)
+    files += featuriser.named_files(labelled.source.examples)
     return Access.of([*files, *filter(None, (settings.votes, settings.decisions))])
 
 
@@ -174,8 +171,9 @@ def encode(labelled: Labelled, settings: FitSettings, stored: FitData | None) ->
     # A recoding of the labels still matches them as they were given.
     train = Split.labelled(source.train.store, labelled.given)
     as_given = dataclasses.replace(source, train=train, noisy_labels=None)
-    dataset = pipeline.encode(as_given, _hints(settings), stored, audit=True)
-    if stored:  # How each column was taken is said only when the encoding is learnt.
+    begun = pipeline.restore(stored["encoding"], stored["example_shape"]) if stored else None
+    dataset = pipeline.featurise(as_given, _reading(settings), begun, audit=True)
+    if stored:  # How each column was taken is said only when the featuriser is fitted.
         notes = tuple(dict.fromkeys([*stored_notes(stored["notes"]), *dataset.notes]))
         dataset = dataclasses.replace(dataset, notes=notes)
     arrays = list(dataset.groups)
@@ -183,7 +181,7 @@ def encode(labelled: Labelled, settings: FitSettings, stored: FitData | None) ->
         arrays.append(dataset.weights)
     if votes:
         arrays += [votes.items, votes.annotators, votes.labels]
-    index = labelled.index(settings, dataset.encoding.get("id"))
+    index = labelled.index(settings, dataset.featuriser.id_column)
     return Encoded(labelled, dataset, index, _extended(dataset.fingerprint(), arrays))
 
 
@@ -200,7 +198,7 @@ def _by_row(decisions: dict[int, int], count: int) -> np.ndarray:
     return reviewed
 
 
-def _hints(settings: FitSettings) -> Hints:
+def _reading(settings: FitSettings) -> Reading:
     return dataclasses.replace(settings.reading, encoder=settings.reading.encoder or "auto")
 
 

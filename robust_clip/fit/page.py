@@ -17,9 +17,9 @@ from scipy import sparse
 
 from robust_clip._src.fields import as_text
 from robust_clip._src.notes import Caution
-from robust_clip.data.datasets.images import Pictures
-from robust_clip.data.datasets.pixels import upright
-from robust_clip.data.features import pictures, tables
+from robust_clip.data.pictures import pixels
+from robust_clip.data.pictures.files import Pictures
+from robust_clip.data.pictures.pixels import upright
 from robust_clip.data.tables import packed
 from robust_clip.data.tables.table import Table, cell_text
 from robust_clip.fit import decisions, rounds, sample
@@ -91,6 +91,7 @@ def render(
         config=description["config"],
         data=description["data"],
         result=result,
+        columns=reviewed.dataset.featuriser.columns,
         notes=[note for note in reviewed.dataset.notes if not isinstance(note, Caution)],
         review=review,
         fit_command=_fit_command(description, workdir),
@@ -195,7 +196,7 @@ def _similar(fitted: Fitted, rows: np.ndarray, suspects: list[int]) -> list[list
             if at.size
             else np.zeros((0, len(pool)))
         )
-        if terms is not None:
+        if validation.sparse is not None:
             closeness += (validation.sparse[at] @ terms).toarray()
         nearest = np.argsort(-closeness, axis=1)[:, : _NEIGHBOURS + 1]
         found += rows[pool[nearest]].tolist()
@@ -207,7 +208,7 @@ def _similar(fitted: Fitted, rows: np.ndarray, suspects: list[int]) -> list[list
 
 def _cells(reviewed: Reviewed, rows: Sequence[int]) -> tuple[list[str], list[list[str]], int]:
     """The headings, with free text first; each row's values; and how many columns did not fit."""
-    examples, encoding = reviewed.index.examples, reviewed.dataset.encoding
+    examples, featuriser = reviewed.index.examples, reviewed.dataset.featuriser
     if not rows or isinstance(examples, Pictures) or len(examples.shape) != 2:
         return [], [[] for _ in rows], 0
     most = _MOST_CELLS // len(rows)
@@ -216,10 +217,10 @@ def _cells(reviewed: Reviewed, rows: Sequence[int]) -> tuple[list[str], list[lis
         headings = [f"feature {place}" for place in range(x.shape[1])]
         values = [[f"{value:.4g}" for value in row] for row in x.tolist()]
         return headings, values, examples.shape[1] - len(headings)
-    kinds = {column["name"]: column["type"] for column in encoding["columns"]}
+    texts = set(featuriser.names("text"))
     unseen = (reviewed.index.id_column, *reviewed.index.hidden)
     names = [name for name in examples.columns if name not in unseen]
-    names.sort(key=lambda name: kinds.get(name) != "text")
+    names.sort(key=lambda name: name not in texts)
     columns = [examples.columns[name].iloc[list(rows)].tolist() for name in names[:most]]
     values = [[cell_text(column[place]) for column in columns] for place in range(len(rows))]
     return names[:most], _within_budget(values), len(names[most:])
@@ -227,19 +228,19 @@ def _cells(reviewed: Reviewed, rows: Sequence[int]) -> tuple[list[str], list[lis
 
 def _pictures(reviewed: Reviewed, rows: Sequence[int]) -> list[str | None]:
     """Each row's picture as a data URL. The fewer the rows, the larger their pictures."""
-    examples, encoding = reviewed.index.examples, reviewed.dataset.encoding
+    examples, featuriser = reviewed.index.examples, reviewed.dataset.featuriser
     side = int(np.clip(math.sqrt(_MOST_PIXELS / max(1, len(rows))), _SMALLEST_SIDE, _LARGEST_SIDE))
 
     def of_file(file: pathlib.Path) -> str:
-        return pictures.with_image(
+        return pixels.with_image(
             file,
-            lambda image: pages.inline_picture(upright(image, side, encoding.get("range")), side),
+            lambda image: pages.inline_picture(upright(image, side, featuriser.deep), side),
         )
 
     if isinstance(examples, Pictures):
         return [of_file(examples.files[row]) for row in rows]
     if isinstance(examples, Table):
-        files = tables.pictures_of(examples, encoding)
+        files = featuriser.picture_files(examples)
         return [of_file(file) if files and (file := files[row]) else None for row in rows]
     if len(examples.shape) == 4 and rows:
         return [pages.inline_pixels(pixels, side) for pixels in examples[np.array(rows)]]

@@ -7,14 +7,14 @@ import numpy as np
 
 from robust_clip._src.errors import listing
 from robust_clip.audit.label_errors import CANNOT_JUDGE, LabelErrors
-from robust_clip.data.dataset import Dataset, Split
+from robust_clip.data.dataset import Dataset, Ids, Split
 from robust_clip.data.features import grouping
 from robust_clip.data.tables.table import Table
 from robust_clip.fit import findings, page, sample
 from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.findings import Findings
-from robust_clip.fit.loading import Ids, Reviewed
+from robust_clip.fit.loading import Reviewed
 from robust_clip.fit.rounds import Review
 from robust_clip.reports import exports, suspects
 from robust_clip.runs.formats import FitDescription, Result
@@ -176,5 +176,5 @@ def _has_media(reviewed: Reviewed) -> bool:
     """Whether examples are texts or pictures, which should not have two labels."""
     examples = reviewed.index.examples
     if isinstance(examples, Table):
-        return any(c["type"] in ("text", "picture") for c in reviewed.dataset.encoding["columns"])
+        return reviewed.dataset.featuriser.has_media
     return len(examples.shape) != 2

@@ -5,13 +5,13 @@ from typing import Annotated
 
 from robust_clip._src import fields
 from robust_clip._src.fields import Count, Flag, Seed, Text, one_of
-from robust_clip.data.hints import Hints, Names
+from robust_clip.data.reading import Names, Reading
 from robust_clip.runs.formats import Flags
 from robust_clip.targets import TARGETS
 
 
 @dataclasses.dataclass(frozen=True)
-class FitReading(Hints):
+class FitReading(Reading):
     """How `fit` reads a file. It differs from `train` in these fields."""
 
     group: Annotated[
@@ -47,7 +47,9 @@ class FitSettings:
     ] = None
 
     def to_json(self) -> Flags:
-        return fields.values_of(self) | self.reading.to_json()
+        stored = fields.values_of(self)
+        stored.update(self.reading.to_json())
+        return stored
 
     @staticmethod
     def from_json(stored: Flags) -> "FitSettings":

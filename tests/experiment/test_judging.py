@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from PIL import Image
 
 import robust_clip as rc
 from robust_clip._src.errors import InputError
@@ -86,6 +87,15 @@ def test_an_encoder_judges_texts_for_any_model_and_its_revision_is_stored():
     ready = task.prepare(Config(dataset=frame, judge=folder, noise_rate=0.15))
     assert ready.judged.measures(ready.truth(ready.train))["judge_target_accuracy"] == 1
     assert ready.describe()["judge"]["revision"] == tiny.checkpoint("roberta").snapshot.revision
+
+
+def test_an_encoder_judges_a_list_of_pictures(tmp_path):
+    for row in range(20):
+        Image.new("RGB", (24, 24), (200 * (row % 2), row, 90)).save(tmp_path / f"{row}.png")
+    (listed := tmp_path / "list.txt").write_text("".join(f"{r}.png {r % 2}\n" for r in range(20)))
+    flags = {"dataset": f"list:{listed}:{listed}", "model": "linear", "image_size": 16}
+    run = rc.train(judge=str(tiny.FOLDER / "dinov2"), epochs=1, quiet=True, **flags)
+    assert run.result["judge_agreement"] == 1
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,7 @@ import robust_clip as rc
 from robust_clip._src.errors import InputError, Stopped
 from robust_clip.cli.main import dispatch
 from robust_clip.data.dataset import Split
-from robust_clip.data.features import pieces
-from robust_clip.data.features.preprocessing import Preprocessing
+from robust_clip.data.features.preprocessing import Preprocessing, find_quartiles, with_quartiles
 from robust_clip.estimator import RobustClassifier
 from robust_clip.fit import candidates
 from robust_clip.fit.cross_validation import CrossValidation
@@ -128,13 +127,13 @@ def test_only_heavy_tails_are_ranked():
     assert np.abs(scaled[:, 1]).max() < 2 and (np.diff(scaled[x[:, 1].argsort(), 1]) >= 0).all()
 
 
-def test_pieces_are_the_quartiles_of_continuous_features():
+def test_only_continuous_features_are_cut_at_their_quartiles():
     random = np.random.RandomState(1)
     x = np.stack([np.arange(101) % 2, np.arange(101)], 1).astype(np.float32)
-    wide = pieces.append(x, pieces.find(x))
+    wide = with_quartiles(x, find_quartiles(x))
     held = np.stack([np.clip(x[:, 1], low, low + 25) for low in (0, 25, 50, 75)], 1)
     assert_allclose(wide, np.hstack([x, (held - held.mean(0)) / held.std(0)]), atol=1e-5)
-    assert pieces.find(random.randn(50, 384)) == []
+    assert find_quartiles(random.randn(50, 384)) == []
 
 
 @pytest.mark.slow

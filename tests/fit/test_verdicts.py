@@ -16,7 +16,7 @@ from robust_clip._src.errors import InputError
 from robust_clip.data import sources
 from robust_clip.data.dataset import Split
 from robust_clip.data.features import pipeline
-from robust_clip.data.hints import Hints
+from robust_clip.data.reading import Reading
 from robust_clip.fit import folds
 from robust_clip.fit.cross_validation import CrossValidation
 
@@ -33,12 +33,12 @@ TOPICS = [["goal", "match", "team", "coach"], ["stock", "bank", "profit", "trade
 TEXTS = [" ".join([*RANDOM.choice(TOPICS[t], 12), f"item{i}"]) for i, t in enumerate(TRUTH)]
 
 
-def encode(frame, **hints):
-    return pipeline.encode(sources.read(frame), Hints(**hints), audit=True)
+def encode(frame, **reading):
+    return pipeline.featurise(sources.read(frame), Reading(**reading), audit=True)
 
 
 def used(dataset):
-    return [column["name"] for column in dataset.encoding["columns"]]
+    return [column.name for column in dataset.featuriser.columns]
 
 
 def result_of(workdir):
@@ -73,7 +73,7 @@ def test_only_a_recoding_or_the_row_order_is_left_out_as_a_leak():
     assert perfect.perfect == ("Column 'score'", "Column 'city'") and len(used(perfect)) == 4
     assert used(encode(FRAME.assign(record=np.arange(N) * 2 + 7))) == ["x", "z", "record"]
     arrays = encode((np.c_[FRAME.x, 1 - GIVEN], GIVEN))
-    assert not arrays.train.store[:, 1].any() and arrays.encoding["blanked"] == [1]
+    assert not arrays.train.store[:, 1].any() and arrays.featuriser.to_json()["blanked"] == [1]
 
 
 def test_groups_are_found_or_declared_and_a_category_is_never_one():
@@ -313,13 +313,14 @@ def photographs(tmp_path):
 
 
 def test_pictures_from_a_folder_or_a_table_are_embedded_once(photographs, monkeypatch):
-    from_folder = pipeline.load(str(photographs), hints=Hints(encoder="none"))
+    from_folder = pipeline.load(str(photographs), reading=Reading(encoder="none"))
     paths = [f"photos/{name}" for name in from_folder.ids[1]]
     table = photographs.parent / "t.csv"
     pd.DataFrame({"path": paths, "label": from_folder.train.labels}).to_csv(table, index=False)
     monkeypatch.setattr("robust_clip.data.features.descriptors.describe", None)
     assert_array_equal(
-        pipeline.load(str(table), hints=Hints(encoder="none")).train.store, from_folder.train.store
+        pipeline.load(str(table), reading=Reading(encoder="none")).train.store,
+        from_folder.train.store,
     )
 
 
