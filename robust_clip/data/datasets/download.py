@@ -12,7 +12,7 @@ from robust_clip._src.errors import InputError
 if TYPE_CHECKING:
     import upath
 
-RETRIES = 2
+_RETRIES = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +99,7 @@ def _fetch(remote: Remote, folder: pathlib.Path, stored: "upath.UPath | None" = 
         base_url="",
         registry={remote.name: remote.sha256},
         urls={remote.name: remote.url},
-        retry_if_failed=RETRIES,
+        retry_if_failed=_RETRIES,
     )
     from_web = pooch.HTTPDownloader(progressbar=sys.stderr.isatty())
     fetcher.fetch(remote.name, downloader=from_bucket if stored else from_web)

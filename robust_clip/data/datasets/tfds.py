@@ -21,8 +21,6 @@ from robust_clip.data.dataset import Dataset, Layout, Rows, Split
 from robust_clip.data.datasets import Request, arrays
 from robust_clip.data.pictures import pixels
 
-# Decoding is slow, so a split up to this size is decoded once. A larger one streams.
-IN_MEMORY_BYTES = 2**28
 # An example's features, by name.
 _Example = Mapping[str, np.ndarray]
 
@@ -85,14 +83,19 @@ class _TFRecords:
         return [self[row] for row in rows]
 
 
-def load(request: Request) -> Dataset:
-    """Reads the train split, and the test split or else the validation one, if it has labels."""
+def load(request: Request, most_bytes: int = 2**28) -> Dataset:
+    """Reads the train split, and the test split or else the validation one, if it has labels.
+
+    Decoding is slow, so a split of up to `most_bytes` is decoded once. A larger one streams.
+    """
     name, data_dir = request.source.removeprefix("tfds:"), request.data_dir
     label, clean_label = request.label, request.clean_label
     try:
         builder = _prepared_builder(name, data_dir)
-        dataset = _read(builder, label)
-        return _with_truth(dataset, _read(builder, clean_label)) if clean_label else dataset
+        dataset = _read(builder, label, most_bytes)
+        if clean_label:
+            return _with_truth(dataset, _read(builder, clean_label, most_bytes))
+        return dataset
     except InputError:
         raise
     except tfds.core.DatasetNotFoundError as error:
@@ -136,7 +139,7 @@ class _TFRecordWriter(ExampleWriter):
                 writer.write(example)
 
 
-def _read(builder: tfds.core.DatasetBuilder, label: str | None) -> Dataset:
+def _read(builder: tfds.core.DatasetBuilder, label: str | None, most_bytes: int) -> Dataset:
     info, source = builder.info, f"tfds:{builder.name}"
     names = list(info.features.keys())
     keys = [k for k in info.supervised_keys or () if isinstance(k, str)]
@@ -166,11 +169,11 @@ def _read(builder: tfds.core.DatasetBuilder, label: str | None) -> Dataset:
     ):
         resize_to = (pixels.LONGEST_SIDE, pixels.LONGEST_SIDE, 3)
         notes.append(f"The images vary in size, and are resized to {resize_to[0]} pixels a side.")
-    x, y = _read_split(builder, "train", feature, label, resize_to)
+    x, y = _read_split(builder, "train", feature, label, resize_to, most_bytes)
     named = isinstance(info.features[label], tfds.features.ClassLabel)
     x_test, y_test = None, y[:0]
     for split in (name for name in ("test", "validation") if name in info.splits):
-        features, given = _read_split(builder, split, feature, label, resize_to)
+        features, given = _read_split(builder, split, feature, label, resize_to, most_bytes)
         if not named or given.max() >= 0:  # A competition's test labels are all -1.
             x_test, y_test = features, given
             notes += [f"The {split} split is used for testing."] if split != "test" else []
@@ -193,11 +196,12 @@ def _read_split(
     feature: str,
     label: str,
     resize_to: tuple[int, ...] | None,
+    most_bytes: int,
 ) -> tuple[Rows, np.ndarray]:
     old_format = builder.info.file_format == tfds.core.FileFormat.TFRECORD
     records = _TFRecords(builder.info, split) if old_format else builder.as_data_source(split)
     rows = DecodedRows(records, feature, resize_to)
-    small = math.prod(rows.shape) * rows.dtype.itemsize <= IN_MEMORY_BYTES
+    small = math.prod(rows.shape) * rows.dtype.itemsize <= most_bytes
     features, labels = [], []
     for start in range(0, len(records), 256):
         examples = records.__getitems__(list(range(start, min(start + 256, len(records)))))

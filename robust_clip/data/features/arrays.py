@@ -30,7 +30,7 @@ class ArrayFeaturiser(Featuriser):
         """With `audit`, it looks for features that predict the labels alone."""
         x = raw.train.store
         if not (audit and isinstance(x, np.ndarray) and x.ndim == 2):
-            return cls(layout=raw.layout)._fitted(raw, x, [])
+            return cls(layout=raw.layout).applied_to(raw, x, [])
         from robust_clip.data.features import leaks  # noqa: PLC0415 - pandas is slow to import.
 
         found = leaks.in_array(x[raw.train.rows], raw.train.labels)
@@ -42,7 +42,7 @@ class ArrayFeaturiser(Featuriser):
         ]
         perfect = tuple(f"Feature {index}" for index in found if index not in leaking)
         self = cls(layout=raw.layout, blanked=leaking)
-        return self._fitted(dataclasses.replace(raw, perfect=perfect), self._blank(x), notes)
+        return self.applied_to(dataclasses.replace(raw, perfect=perfect), self._blank(x), notes)
 
     def transform(self, examples: Examples, notes: list[Note], source: str) -> Rows:
         x = arrays_or_pictures(examples, source)
@@ -81,7 +81,7 @@ class PixelFeaturiser(Featuriser):
         x = pixels.read_images([f for files in splits for f in files], (*size, 3), survey.deep)
         channels = 1 if (x == x[..., :1]).all() else 3
         x = np.ascontiguousarray(x[:count, ..., :channels])
-        return cls(layout=raw.layout, deep=survey.deep)._fitted(raw, x, notes)
+        return cls(layout=raw.layout, deep=survey.deep).applied_to(raw, x, notes)
 
     @classmethod
     def fit_streamed(cls, raw: Dataset, side: int | None) -> Featurised:
@@ -92,7 +92,7 @@ class PixelFeaturiser(Featuriser):
         ]
         deep = pixels.depth(pictures.files, notes)
         x = CroppedRows(pictures.files, crop, deep, drafts=True)
-        return cls(layout=raw.layout, crop=crop, deep=deep)._fitted(raw, x, notes)
+        return cls(layout=raw.layout, crop=crop, deep=deep).applied_to(raw, x, notes)
 
     @property
     def streams(self) -> bool:

@@ -42,7 +42,7 @@ class EmbeddingFeaturiser(Featuriser):
         encoder = choose(reading.encoder or "auto", None, notes, reading)
         assert encoder
         x = of_pictures(pictures, encoder, deep)
-        return cls(layout=raw.layout, encoder=encoder, deep=deep)._fitted(raw, x, notes)
+        return cls(layout=raw.layout, encoder=encoder, deep=deep).applied_to(raw, x, notes)
 
     def transform(self, examples: Examples, notes: list[Note], source: str) -> Rows:
         x = of_pictures(_pictures(examples, source), self.encoder, self.deep)

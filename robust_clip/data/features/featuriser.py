@@ -21,8 +21,6 @@ from robust_clip.data.pictures.files import Listed
 from robust_clip.data.pictures.pixels import Range
 from robust_clip.models.pretrained.hub import Pinned
 
-# The key under which a description of data holds its featuriser. Stored files fix the word.
-STORED_AS = "encoding"
 # Of a list of pictures, which may be millions, this many stand for all.
 _SAMPLED_FILES = 4096
 
@@ -171,8 +169,8 @@ class Featuriser(abc.ABC):
         arrays.check_shape(x, self.shape, source)
         return x
 
-    def _fitted(self, raw: Dataset, x: Rows, notes: list[Note]) -> "Featurised":
-        """The end of every `fit`: `x` takes the place of the training examples."""
+    def applied_to(self, raw: Dataset, x: Rows, notes: list[Note]) -> "Featurised":
+        """The end of every `fit`. `x` is the training features; the test split is transformed."""
         featuriser = dataclasses.replace(
             self,
             shape=x.shape[1:],
@@ -206,5 +204,5 @@ class Featurised(Dataset):
             "example_shape": list(self.train.example_shape),
             "train_examples": len(self.train),
             "notes": list(map(str, self.notes)),
-            STORED_AS: self.featuriser.to_json(),
+            "encoding": self.featuriser.to_json(),  # Released files fix this name.
         }

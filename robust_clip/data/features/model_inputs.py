@@ -35,7 +35,7 @@ class ModelInputs(Featuriser):
         notes.append(f"The model is {self.model.name}, revision {self.model.revision[:12]}.")
         if isinstance(self, TokenFeaturiser) and self.prefix:
             notes.append(f"It gets {self.prefix!r} before each text (--prefix).")
-        found = self._fitted(raw, self.transform(raw.examples, notes, "The data"), notes)
+        found = self.applied_to(raw, self.transform(raw.examples, notes, "The data"), notes)
         ids = raw.ids or media.ids_of(raw.examples, self.id_column)
         return dataclasses.replace(found, notes=tuple(dict.fromkeys(found.notes)), ids=ids)
 

@@ -101,7 +101,7 @@ def featurise_like(earlier: Featuriser, raw: Dataset, reading: Reading) -> Featu
 def _under(featuriser: Featuriser, raw: Dataset) -> Featurised:
     layout = dataclasses.replace(featuriser.layout, text_labels=raw.layout.text_labels)
     featuriser, notes = dataclasses.replace(featuriser, layout=layout), list[Note]()
-    return featuriser._fitted(raw, featuriser.transform(raw.examples, notes, "The data"), notes)
+    return featuriser.applied_to(raw, featuriser.transform(raw.examples, notes, "The data"), notes)
 
 
 def restore(stored: dict[str, Any], shape: Sequence[int]) -> Featuriser:

@@ -80,7 +80,7 @@ class TableFeaturiser(Featuriser):
             weights[rows] = roles.weights(labelled, found.weight)
         store = self._with_media(x, table)
         return dataclasses.replace(
-            self._fitted(raw, store, list(table.notes)),
+            self.applied_to(raw, store, list(table.notes)),
             ids=None if self.id_column in found.ignored else media.ids_of(table, self.id_column),
             groups=tuple(roles.codes_of(table.columns[name]) for name in found.groups),
             weights=weights,

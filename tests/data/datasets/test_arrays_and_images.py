@@ -143,9 +143,12 @@ def test_making_digits_binary():
         splits.make_binary(digits, ("cat",), ())
 
 
-def test_scaling_survives_offsets_gaps_and_constants(monkeypatch):
-    monkeypatch.setattr("robust_clip._src.blocks._BLOCK_BYTES", 64)
+def test_scaling_survives_offsets_gaps_and_constants():
+    class TwoAtATime(Split):
+        def blocks(self):
+            return (self.features(slice(start, start + 2)) for start in range(0, len(self), 2))
+
     x = np.array([[1.7e12 + i, i if i else np.nan, 0.1, i == 0] for i in range(9)])
-    scaled = Scaling.fit(Split.whole(x, np.zeros(9))).on_host(x)
+    scaled = Scaling.fit(TwoAtATime(x, np.arange(9), np.zeros(9))).on_host(x)
     assert_allclose(scaled[:, 0], (np.arange(9) - 4) / np.arange(9).std(), atol=1e-4)
     assert_allclose(scaled[0, 1:], [0, 0, 8 / 9], atol=1e-6)

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from robust_clip._src.errors import InputError
-from robust_clip.data.datasets import canonical, download
+from robust_clip.data.datasets import canonical
 from robust_clip.data.datasets.download import Remote
 from robust_clip.data.features.pipeline import load
 
@@ -28,7 +28,7 @@ def idx(array):
 @pytest.fixture
 def serve(server, monkeypatch):
     """Points every named set at the loopback server, and serves the given bodies for one."""
-    monkeypatch.setattr(download, "RETRIES", 0)
+    monkeypatch.setattr("time.sleep", lambda _: None)  # Between the tries of a download.
     for name, remotes in canonical.SOURCES.items():
         monkeypatch.setitem(
             canonical.SOURCES, name, [Remote(f"{server.url}/{r.name}") for r in remotes]
@@ -76,7 +76,6 @@ def test_a_failed_download_leaves_nothing_and_says_what_to_put_where(
 
 
 def test_a_download_is_tried_again(serve, server, tmp_path, monkeypatch):
-    monkeypatch.setattr(download, "RETRIES", 1)
     missing = dict([server.files.popitem()])
     monkeypatch.setattr("time.sleep", lambda _: server.files.update(missing))
     assert len(load("mnist", tmp_path).test) == 3

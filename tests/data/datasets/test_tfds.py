@@ -1,3 +1,4 @@
+import functools
 import pathlib
 import sys
 
@@ -72,7 +73,9 @@ def test_streaming_gives_the_run_that_memory_gives(
         "epochs": 2,
     }
     command("train", workdir=tmp_path / "memory", model="linear", **flags)
-    monkeypatch.setattr("robust_clip.data.datasets.tfds.IN_MEMORY_BYTES", 0)
+    from robust_clip.data.datasets import tfds
+
+    monkeypatch.setattr(tfds, "load", functools.partial(tfds.load, most_bytes=0))
     assert not isinstance(load(flags["dataset"], prepared).train.store, np.ndarray)
     command("train", workdir=tmp_path / "stream", model="linear", **flags)
     np.testing.assert_equal(final_arrays(tmp_path / "stream"), final_arrays(tmp_path / "memory"))
