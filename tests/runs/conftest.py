@@ -1,0 +1,1 @@
+from tests.fit.conftest import quick_fits  # noqa: F401
