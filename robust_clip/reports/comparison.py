@@ -8,15 +8,14 @@ import numpy as np
 
 from robust_clip.reports import naming, significance, summary
 from robust_clip.reports.exports import Bold
+from robust_clip.reports.naming import AS_THEY_ARE, Names
 from robust_clip.reports.summary import Entry, Group
-from robust_clip.targets import TARGETS
 
 CAPTION = (
-    "Each cell is the mean over seeds ± half the width of its 95% confidence interval (Student's "
-    "t). The best of each column is in bold. A dagger marks those that a two-sided t-test, paired "
-    "by seed, does not put below it at the 5% level, after Holm's correction for the number of "
-    "rows. If every seed shows the very same gap, the sign test is used instead. With fewer than "
-    "two shared seeds there is no test, which a question mark shows."
+    "The best of each column is in bold. A dagger marks those that are not significantly below it, "
+    "and a question mark those that share fewer than two seeds with it. The test is a two-sided "
+    "t-test, paired by seed, at the 5% level after Holm's correction for the number of rows; or "
+    "the sign test, if every seed shows the very same gap."
 )
 
 
@@ -37,39 +36,42 @@ class Comparison:
     corrected: dict[int, float]
 
 
-def comparisons(
-    groups: Sequence[Group], names: Mapping[str, str] | None = None
-) -> Iterator[Comparison]:
-    """A table for each data set on which several methods ran. `names` renames rows and columns."""
-    names = names or {}
-    problems: dict[str, dict[str, dict[str, int]]] = {}
+def comparisons(groups: Sequence[Group], names: Names = AS_THEY_ARE) -> Iterator[Comparison]:
+    """A table for each data set on which several methods ran."""
+    places: dict[str, dict[str, dict[str, int]]] = {}
     for index, group in enumerate(groups):
-        columns = problems.setdefault(naming.data(group), {})
-        columns.setdefault(naming.noise(group), {})[naming.method(group)] = index
-    for data, columns in problems.items():
+        columns = places.setdefault(naming.data(group), {})
+        columns.setdefault(naming.noise(group, names), {})[naming.method(group, names)] = index
+    for data, columns in places.items():
         methods = list(dict.fromkeys(method for column in columns.values() for method in column))
-        if len(methods) < 2:
-            continue
-        first = groups[next(iter(next(iter(columns.values())).values()))].entries[0]
-        metric = "test_" + TARGETS[first.config["objective"]].metric
-        table = [["Method", "Wrong labels (%)", *(names.get(m, m) for m in methods)]]
-        p_values: dict[int, float] = {}
-        corrected: dict[int, float] = {}
-        for noise, column in columns.items():
-            scores = {index: groups[index].by_seed(metric) for index in column.values()}
-            tested = _against_the_best(scores)
-            p_values |= tested
-            corrected |= significance.holm(tested)
-            cells = {m: _cell(scores[i], corrected.get(i)) for m, i in column.items()}
-            wrong = realised_noise([e for index in scores for e in groups[index].entries])
-            heading = [
-                names.get(noise, noise or "Labels as given"),
-                "unknown" if math.isnan(wrong) else f"{100 * wrong:.1f}",
-            ]
-            table.append(heading + [cells.get(method, "-") for method in methods])
-        title = f"{summary.METRICS[metric]} (%)" + (f", {data}" if data else "")
-        rows = [list(row) for row in zip(*table, strict=True)]
-        yield Comparison(title, rows, p_values, corrected)
+        if len(methods) > 1:
+            yield _compare(groups, data, methods, columns)
+
+
+def _compare(
+    groups: Sequence[Group],
+    data: str,
+    methods: Sequence[str],
+    columns: Mapping[str, Mapping[str, int]],
+) -> Comparison:
+    """`columns` has each group's place in `groups`, by its noise and then its method."""
+    first = min(index for column in columns.values() for index in column.values())
+    metric = f"test_{groups[first].entries[0].metric}"
+    table = [["Method", "Wrong labels (%)", *methods]]
+    p_values: dict[int, float] = {}
+    corrected: dict[int, float] = {}
+    for noise, column in columns.items():
+        scores = {index: groups[index].by_seed(metric) for index in column.values()}
+        tested = _against_the_best(scores)
+        p_values |= tested
+        corrected |= significance.holm(tested)
+        cells = {method: _cell(scores[i], corrected.get(i)) for method, i in column.items()}
+        wrong = realised_noise([entry for index in scores for entry in groups[index].entries])
+        heading = [noise, "unknown" if math.isnan(wrong) else f"{100 * wrong:.1f}"]
+        table.append(heading + [cells.get(method, "-") for method in methods])
+    title = f"{summary.METRICS[metric]} (%)" + (f", {data}" if data else "")
+    rows = [list(row) for row in zip(*table, strict=True)]
+    return Comparison(title, rows, p_values, corrected)
 
 
 def unequal_help(entries: Sequence[Entry]) -> list[str]:
@@ -117,7 +119,7 @@ def _cell(scores: Mapping[int, float], p_value: float | None) -> str:
     values = list(scores.values())
     if not values:
         return "-"
-    text = summary.as_percent(float(np.mean(values)), significance.half_interval(values))
+    text = summary.as_percent(*summary.mean_and_error(values))
     if p_value is None:
         return Bold(text)
     if math.isnan(p_value):

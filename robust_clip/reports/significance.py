@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from scipy import stats
 
 LEVEL = 0.05
 # Scores that are this close differ only by rounding.
@@ -13,6 +12,8 @@ ROUNDING = 1e-9
 
 def half_interval(values: Sequence[float]) -> float:
     """Half the width of Student's 95% interval for the mean; NaN for fewer than two values."""
+    from scipy import stats  # noqa: PLC0415 - a first training step need not wait for it.
+
     if len(values) < 2:
         return math.nan
     return float(stats.t.ppf(1 - LEVEL / 2, len(values) - 1) * stats.sem(values))
@@ -24,6 +25,8 @@ def paired_p_value(ours: Mapping[int, float], theirs: Mapping[int, float]) -> fl
     Accuracy moves in steps of one test example, so a few seeds may show the very same gap by
     chance. The t-test would call that certain, so such gaps get the sign test instead.
     """
+    from scipy import stats  # noqa: PLC0415
+
     gaps = np.array([ours[seed] - theirs[seed] for seed in ours if seed in theirs])
     if len(gaps) < 2:
         return math.nan

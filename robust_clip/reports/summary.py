@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from robust_clip.models.pretrained.fine_tuned import PREFIX
 from robust_clip.runs import migrations, storage
 from robust_clip.runs.formats import Flags, Hashes, PlannedRun, Result, Value
 from robust_clip.runs.run_directory import RunDirectory
+from robust_clip.targets import TARGETS
 from robust_clip.training.loop import Metrics
 
 # These make the problem. Every other setting is a part of the method that is tried on it.
@@ -25,9 +26,6 @@ NOISE_FLAGS = (
     *("label", "clean_label", "noise", "noise_rate", "noisy_labels", "labels"),
     *("pi", "pi_prime"),
 )
-# Stands for the value of a flag that each seed chose for itself.
-TUNED = "tuned"
-
 # These follow from the method, so they get a column only where they alone tell runs apart.
 _SHOWN_IF_NEEDED = ("calibrate",)
 
@@ -43,6 +41,21 @@ METRICS = {
     for prefix, remark in _WEIGHTS.items()
     for measure, heading in _MEASURES.items()
 }
+
+
+class Tuned(str):
+    """Stands for the value of a flag that each seed chose for itself.
+
+    Attributes:
+      among: The names from which it chose, if other runs chose from others. Otherwise empty.
+    """
+
+    among: tuple[str, ...]
+
+    def __new__(cls, among: Sequence[str] = ()) -> Self:
+        mark = super().__new__(cls, f"best of {', '.join(among)}" if among else "tuned")
+        mark.among = tuple(among)
+        return mark
 
 
 Status = Literal["finished", "failed", "unfinished", "not started"]
@@ -106,6 +119,11 @@ class Entry:
     def seed(self) -> int:
         return int(str(self.config["seed"]))
 
+    @property
+    def metric(self) -> str:
+        """The measure that it was trained for, such as "accuracy"."""
+        return TARGETS[str(self.config["objective"])].metric
+
     @functools.cached_property
     def outcome(self) -> State:
         if self.run:
@@ -144,7 +162,8 @@ class Entry:
         averaged: Metrics = {}
         for name in METRICS:
             if name in result and not name.startswith("selected_"):
-                values = [r[name] for r in self.last_evaluations() if r.get(name) is not None]
+                found = (line.get(name) for line in self.last_evaluations())
+                values = [value for value in found if value is not None]
                 averaged[name] = float(np.mean(values)) if values else None
         return result | averaged
 
@@ -161,7 +180,7 @@ class Group:
     entries: list[Entry]
 
     def by_seed(self, metric: str) -> dict[int, float]:
-        found = ((entry.config["seed"], entry.result.get(metric)) for entry in self.entries)
+        found = ((entry.seed, entry.result.get(metric)) for entry in self.entries)
         return {seed: value for seed, value in found if value is not None}
 
     def values(self, metric: str) -> list[float]:
@@ -248,7 +267,7 @@ def columns(entries: Sequence[Entry]) -> list[str]:
     """The axes, any flag that was given but reached only some runs, and any that was tuned."""
     given = {name for entry in entries for name, value in entry.given.items() if value is not None}
     shown = {*axes(entries), *given.intersection(varied(entries)).difference(_SHOWN_IF_NEEDED)}
-    shown |= {name for entry in entries for name in entry.tune if entry.config[name] == TUNED}
+    shown |= {name for e in entries for name in e.tune if isinstance(e.config.get(name), Tuned)}
     flags = dict.fromkeys(name for entry in entries for name in entry.config)
     return [name for name in flags if name in shown] or ["dataset", "loss", "clip"]
 
@@ -261,13 +280,13 @@ def groups(entries: Sequence[Entry]) -> list[Group]:
     """Each seed counts once in a group. Of two runs that share one, the first to be finished."""
     names = columns(entries)
     rows = [{name: entry.config.get(name) for name in names} for entry in entries]
-    for column, versions in _versions(entries).items():
-        rows = [row | {column: version} for row, version in zip(rows, versions, strict=True)]
+    for column, hashes in _contents(entries).items():
+        rows = [row | {column: found} for row, found in zip(rows, hashes, strict=True)]
     found: dict[str, dict[int, Entry]] = {}
     for row, entry in zip(rows, entries, strict=True):
         seeds = found.setdefault(str(row), {})
-        if entry.config["seed"] not in seeds or seeds[entry.config["seed"]].status != "finished":
-            seeds[entry.config["seed"]] = entry
+        if entry.seed not in seeds or seeds[entry.seed].status != "finished":
+            seeds[entry.seed] = entry
     # Column by column, in the order in which each value was first asked for.
     orders = {name: list(dict.fromkeys(str(row[name]) for row in rows)) for name in rows[0]}
     distinct = sorted(
@@ -277,13 +296,19 @@ def groups(entries: Sequence[Entry]) -> list[Group]:
     return [Group(row, list(found[str(row)].values())) for row in distinct]
 
 
-def _versions(entries: Sequence[Entry]) -> dict[str, list[str]]:
-    """Columns `data` and `labels`, if files of one name had different contents."""
-    draws = ("dataset", "label", "clean_label", "noisy_labels", "noise")
+def _contents(entries: Sequence[Entry]) -> dict[str, list[str]]:
+    """Columns `data` and `labels` of hashes, where files of one name had different contents."""
+    of_data = ("dataset", "label", "clean_label")
+    candidates = {
+        "data": (of_data, [entry.data["source"]["examples"][:8] for entry in entries]),
+        "labels": (
+            (*of_data, "noisy_labels", "noise"),
+            [entry.data["source"]["noisy_labels"][:8] for entry in entries],
+        ),
+    }
     added = {}
-    for column, part, flags in (("data", "examples", draws[:3]), ("labels", "noisy_labels", draws)):
+    for column, (flags, hashes) in candidates.items():
         named = [str([*map(entry.config.get, flags), _reading(entry)]) for entry in entries]
-        hashes = [entry.data["source"][part][:8] for entry in entries]
         if len(set(zip(named, hashes, strict=True))) > len(set(named)):
             added[column] = hashes
     return added
@@ -317,6 +342,7 @@ def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
 
 
 def as_percent(mean: float, error: float) -> str:
+    """As in "80.36 ± 6.10". In every table, what follows ± is one standard error."""
     if math.isnan(mean):
         return "-"
     return f"{100 * mean:.2f}" + ("" if math.isnan(error) else f" ± {100 * error:.2f}")
@@ -324,16 +350,6 @@ def as_percent(mean: float, error: float) -> str:
 
 def setting_text(value: object) -> str:
     return "-" if value is None else as_text(value)
-
-
-def table(entries: Sequence[Entry]) -> list[list[str]]:
-    """A header, then a row for each group."""
-    rows, shown = groups(entries), metrics_shown(entries)
-    header = [*rows[0].settings, *(f"{METRICS[name]} (%)" for name in shown), "Runs"]
-    return [header] + [
-        [*map(setting_text, row.settings.values()), *map(row.cell, shown), row.count()]
-        for row in rows
-    ]
 
 
 def other_differences(rows: Sequence[Group]) -> list[Flags]:

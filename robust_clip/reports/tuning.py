@@ -2,18 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from robust_clip._src.fields import as_text
 from robust_clip._src.notes import Caution
 from robust_clip.reports import comparison, naming, summary
-from robust_clip.reports.summary import TUNED, Entry, Group
-from robust_clip.targets import TARGETS
+from robust_clip.reports.naming import AS_THEY_ARE, Names
+from robust_clip.reports.summary import Entry, Group, Tuned
+from robust_clip.runs.formats import Flags, Value
 
 CAPTION = (
     "For each method, noise and seed, the run kept is the one whose last step did best on the "
     "held-out noisy labels; of equals, the first that was asked for."
 )
+# By flag, as `_families` gives them.
+_Families = Mapping[str, list[list[str]]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,72 +32,108 @@ class Choice:
 
     group: Group
     flag: str
-    tried: list[object]
-    by_seed: dict[int, object]
+    tried: list[Value]
+    by_seed: dict[int, Value]
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """The runs that a report counts.
+    """The runs that a report counts. It prints as their tables.
 
     Attributes:
-      entries: One for each row and seed. Where a flag was tuned, its value reads "tuned".
+      entries: One for each row and seed. Where a flag was tuned, its value is a `Tuned`.
       choices: What was chosen, for each row and tuned flag.
       warnings: Why a choice may not be the best that the method can do.
+      names: The user's names for rows.
     """
 
     entries: list[Entry]
     choices: list[Choice]
     warnings: list[str]
+    names: Names
 
-    def table(self) -> list[list[str]]:
-        """A header, then a row for each choice; nothing if no flag was tuned."""
-        rows = [
-            [_title(choice.group), choice.flag, _listed(choice.tried), _by_seed(choice)]
-            for choice in self.choices
-        ]
-        return [["Row", "Flag", "Tried", "Chosen"], *rows] if rows else []
+    def results(self) -> list[list[str]]:
+        """A header, then each row's scores."""
+        groups, shown = summary.groups(self.entries), summary.metrics_shown(self.entries)
+        header = [*(f"{summary.METRICS[metric]} (%)" for metric in shown), "Runs"]
+        cells = ([*map(group.cell, shown), group.count()] for group in groups)
+        return naming.headed(groups, self.names, header, cells)
+
+    def chosen(self) -> list[list[str]]:
+        """A header, then a row for each choice. There must be some."""
+        groups = [choice.group for choice in self.choices]
+        cells = ([choice.flag, _listed(choice.tried), _by_seed(choice)] for choice in self.choices)
+        return naming.headed(groups, self.names, ["Flag", "Tried", "Chosen"], cells)
 
     def cautions(self) -> list[Caution]:
         """All that a reader of the tables must be warned of."""
         return [Caution(text) for text in (*self.warnings, *comparison.unequal_help(self.entries))]
 
     def __str__(self) -> str:
-        tables = filter(None, (summary.table(self.entries), self.table()))
+        tables = [self.results(), self.chosen()] if self.choices else [self.results()]
         return "\n\n".join(map(summary.as_columns, tables))
 
 
-def select(entries: Sequence[Entry]) -> Selection:
+def select(entries: Sequence[Entry], names: Names = AS_THEY_ARE) -> Selection:
     """Of runs that differ only in their tuned flags, keeps one for each seed. Others all stay."""
     kept: list[Entry] = []
-    rivals: dict[str, list[Entry]] = {}
-    for pool in _pools(entries):
-        varied = [flag for flag in pool[0].config if flag != "seed" and len(_tried(pool, flag)) > 1]
-        tuned = [flag for flag in varied if any(flag in entry.tune for entry in pool)]
-        if not tuned:
+    pool_of: dict[str, list[Entry]] = {}
+    families = {flag: _families(entries, flag) for flag in _tuned_flags(entries)}
+    for pool in _pools(entries, families):
+        marks = _marks(pool, families)
+        if not marks:
             kept += pool
             continue
-        # A setting that follows from a tuned one, as a rate from an optimiser, has no one value.
-        marks = dict.fromkeys(varied) | dict.fromkeys(tuned, TUNED)
-        for seed in dict.fromkeys(entry.config["seed"] for entry in pool):
-            tried = [entry for entry in pool if entry.config["seed"] == seed]
+        for seed in dict.fromkeys(entry.seed for entry in pool):
+            tried = [entry for entry in pool if entry.seed == seed]
             best = max(tried, key=_score)
             # A seed that was tuned under a retired setting stays apart from those that were not.
-            shown = marks | {flag: e.config[flag] for e in tried for flag in e.retired}
-            rivals[best.name] = pool
-            kept.append(
-                dataclasses.replace(best, config=best.config | shown, given=best.given | marks)
-            )
+            retired = {flag: entry.config[flag] for entry in tried for flag in entry.retired}
+            config = best.config | marks | retired
+            kept.append(dataclasses.replace(best, config=config, given=best.given | marks))
+            pool_of[best.name] = pool
     choices, warnings = [], list(_untuned(entries))
-    for group in summary.groups(kept) if rivals else ():
-        if pool := rivals.get(group.entries[0].name, []):
+    for group in summary.groups(kept) if pool_of else ():
+        if pool := pool_of.get(group.entries[0].name, []):
             made = list(_choices(group, pool))
             choices += made
-            warnings += [*_at_an_end(made), *_incomplete(group, pool)]
-    return Selection(kept, choices, warnings)
+            doubts = (*_at_an_end(made), *_incomplete(pool))
+            warnings += [f"{naming.title(group, names)}: {doubt}" for doubt in doubts]
+    return Selection(kept, choices, warnings, names)
 
 
-def _pools(entries: Sequence[Entry]) -> list[list[Entry]]:
+def _tuned_flags(entries: Sequence[Entry]) -> list[str]:
+    return list(dict.fromkeys(flag for entry in entries for flag in entry.tune))
+
+
+def _families(entries: Sequence[Entry], flag: str) -> list[list[str]]:
+    """The sets of names among which a flag was tuned, if there are several.
+
+    A later sweep of numbers widens the range. But `--method=a1,a2` and then `--method=b1,b2` are
+    two contests, and one row would lose a method. So names compete only if they were asked for
+    together, or with a name in common.
+    """
+    asked = {tuple(map(str, rivals)): rivals for e in entries if (rivals := e.rivals.get(flag))}
+    families: list[list[str]] = []
+    for rivals in asked.values():
+        if any(value is not None and not isinstance(value, str) for value in rivals):
+            return []
+        joined = [value for value in rivals if isinstance(value, str)]
+        for family in [family for family in families if set(family) & set(joined)]:
+            families.remove(family)
+            joined = list(dict.fromkeys(family + joined))
+        if joined:
+            families.append(joined)
+    return families if len(families) > 1 else []
+
+
+def _family(entry: Entry, flag: str, families: _Families) -> list[str]:
+    """The one in which a run competes, even if the flag does not apply to it."""
+    rivals = entry.rivals.get(flag, ())
+    return next((family for family in families[flag] if any(n in rivals for n in family)), [])
+
+
+def _pools(entries: Sequence[Entry], families: _Families) -> list[list[Entry]]:
     """The runs that compete with each other, over all seeds. An untuned run stands alone."""
     # A flag that has one value wherever it is given separates nothing, though it may not apply.
     asked = dict.fromkeys(flag for entry in entries for flag in entry.given)
@@ -111,24 +150,37 @@ def _pools(entries: Sequence[Entry]) -> list[list[Entry]]:
             for flag in separating
             if flag not in entry.tune and entry.config.get(flag) is not None
         ]
-        key = str([fixed, entry.data.get("source")]) if entry.tune else index
+        contests = [found for f in sorted(entry.tune) if (found := _family(entry, f, families))]
+        key = str([fixed, contests, entry.data["source"]]) if entry.tune else index
         pools.setdefault(key, []).append(entry)
     return list(pools.values())
 
 
-def _asked_for(entry: Entry, flag: str) -> object:
+def _marks(pool: Sequence[Entry], families: _Families) -> Flags:
+    """What stands for each setting that differs within a pool; nothing if none was tuned."""
+    flags = dict.fromkeys(flag for entry in pool for flag in entry.config if flag != "seed")
+    varied = [flag for flag in flags if len(_tried(pool, flag)) > 1]
+    tuned = [flag for flag in _tuned_flags(pool) if flag in varied]
+    if not tuned:
+        return {}
+    # A setting that follows from a tuned one, as a rate from an optimiser, has no one value.
+    marks: Flags = dict.fromkeys(varied)
+    return marks | {flag: Tuned(_family(pool[0], flag, families)) for flag in tuned}
+
+
+def _asked_for(entry: Entry, flag: str) -> Value:
     """A flag's value. One that is off, such as --mixup=0, is stored only as it was given."""
     value = entry.config.get(flag)
     return entry.given.get(flag) if value is None else value
 
 
-def _value(entry: Entry, flag: str) -> object:
+def _value(entry: Entry, flag: str) -> Value:
     """The value that a run had: 0 for a flag that was turned off, None if it does not apply."""
     value = _asked_for(entry, flag)
     return value if entry.config.get(flag) is not None or not value else None
 
 
-def _tried(pool: Sequence[Entry], flag: str) -> list[object]:
+def _tried(pool: Sequence[Entry], flag: str) -> list[Value]:
     values = list({str(_value(entry, flag)): _value(entry, flag) for entry in pool}.values())
     return sorted(values, key=lambda value: (not _is_number(value), _is_number(value) and value))
 
@@ -141,7 +193,7 @@ def _score(entry: Entry) -> float:
     """A run that has not finished is kept only if none has, so that its row says so."""
     if entry.status != "finished":
         return -math.inf
-    score = entry.result.get(f"validation_{TARGETS[entry.config['objective']].metric}")
+    score = entry.result.get(f"validation_{entry.metric}")
     return -1.0 if score is None else score
 
 
@@ -151,8 +203,8 @@ def _choices(group: Group, pool: Sequence[Entry]) -> Iterator[Choice]:
         as_run[e.name] for e in group.entries if e.status == "finished" and e.name in as_run
     ]
     for flag, value in group.entries[0].config.items():
-        if value == TUNED:
-            by_seed = {entry.config["seed"]: _value(entry, flag) for entry in finished}
+        if isinstance(value, Tuned):
+            by_seed = {entry.seed: _value(entry, flag) for entry in finished}
             yield Choice(group, flag, _tried(pool, flag), by_seed)
 
 
@@ -165,29 +217,25 @@ def _at_an_end(choices: Sequence[Choice]) -> Iterator[str]:
             # Nothing lies beyond 0, or beyond infinity, which is stored as the text "inf".
             if count and value != 0 and not (end == "largest" and "inf" in choice.tried):
                 yield (
-                    f"{_title(choice.group)}: {count} of {len(choice.by_seed)} seeds chose "
+                    f"{count} of {len(choice.by_seed)} seeds chose "
                     f"--{choice.flag}={as_text(value)}, the {end} value tried. That is the end of "
                     "the range, so a better one may lie beyond it."
                 )
 
 
-def _incomplete(group: Group, pool: Sequence[Entry]) -> Iterator[str]:
+def _incomplete(pool: Sequence[Entry]) -> Iterator[str]:
     if missing := [entry for entry in pool if entry.status != "finished"]:
         yield (
-            f"{_title(group)}: {len(missing)} of the {len(pool)} runs to choose from failed or "
+            f"{len(missing)} of the {len(pool)} runs to choose from failed or "
             "have not finished, so the choice is among the others."
         )
 
 
 def _untuned(entries: Sequence[Entry]) -> Iterator[str]:
-    for flag in dict.fromkeys(flag for entry in entries for flag in entry.tune):
+    for flag in _tuned_flags(entries):
         values = _tried([entry for entry in entries if flag in entry.tune], flag)
         if sum(value is not None for value in values) < 2:
             yield f"--tune names {flag}, but these runs do not try two values of it."
-
-
-def _title(group: Group) -> str:
-    return "; ".join(filter(None, (naming.method(group), naming.data(group), naming.noise(group))))
 
 
 def _listed(values: Sequence[object]) -> str:

@@ -4,7 +4,9 @@ import json
 import re
 import shutil
 import statistics
+import sys
 
+import pandas as pd
 import pytest
 
 from robust_clip._src.errors import InputError
@@ -12,6 +14,22 @@ from robust_clip.experiment import sweep
 from robust_clip.reports import exports
 
 FLAGS = {"hidden": 3, "epochs": 2, "clip": "cl"}
+TUNED = {"model": "linear", "epochs": 1, "validation_fraction": 0.2, "workdir": "runs"}
+METHODS = """
+import functools, jax, robust_clip as rc
+class Gce:
+    def __init__(self, q=0.5): self.q = q
+    def init(self, setup): return ()
+    def apply(self, logits, batch, state):
+        return (1 - jax.nn.sigmoid(rc.margin(logits, batch.labels)) ** self.q) / self.q, state
+class Scaled:
+    def __init__(self, by=1.0): self.by = by
+    def init(self, setup): return ()
+    def apply(self, logits, batch, state):
+        return self.by * jax.nn.softplus(-rc.margin(logits, batch.labels)), state
+g1, g3 = functools.partial(Gce, q=0.1), functools.partial(Gce, q=0.3)
+s1, s2 = functools.partial(Scaled, by=1.0), functools.partial(Scaled, by=2.0)
+"""
 
 
 def test_each_distinct_run_once_and_the_table_is_right(command, blobs, tmp_path):
@@ -26,6 +44,33 @@ def test_each_distinct_run_once_and_the_table_is_right(command, blobs, tmp_path)
     command("sweep", tau=2, noise_rate="0,0.2", **flags)
     assert [file.stat().st_mtime_ns for file in files] == written
     assert json.loads((tmp_path / "result.json").read_text())["finished"] == 9
+    assert "9 of 9 runs finished" in (tmp_path / "report.html").read_text()
+
+
+def test_a_report_that_cannot_be_written_loses_nothing(command, blobs, tmp_path):
+    (tmp_path / "report.md").write_text("mine")
+    output = command("sweep", dataset=blobs(), workdir=tmp_path, **FLAGS)
+    assert "report was not written" in output and "report.md" in output and "Accuracy" in output
+    assert [path.read_text() for path in tmp_path.glob("report.*")] == ["mine"]
+    assert json.loads((tmp_path / "result.json").read_text())["finished"] == 1
+
+
+@pytest.fixture
+def mine(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(METHODS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("mine", None)
+
+
+def test_two_methods_that_are_each_tuned_among_names_are_two_rows(command, blobs, mine):
+    flags = TUNED | {"dataset": blobs(), "tune": "method"}
+    command("sweep", method="mine:g1,mine:g3", **flags)
+    command("sweep", method="mine:s1,mine:s2", **flags)
+    rows = pd.read_csv("runs/report.csv")
+    assert rows.name.tolist() == ["Best of mine:g1, mine:g3", "Best of mine:s1, mine:s2"]
+    assert rows.method_chosen.str.startswith("mine:s").tolist() == [False, True]
 
 
 def test_shards_share_the_work_and_changed_data_is_refused(command, blobs, tmp_path):
@@ -33,6 +78,7 @@ def test_shards_share_the_work_and_changed_data_is_refused(command, blobs, tmp_p
     flags = FLAGS | {"dataset": data, "workdir": tmp_path / "sweep", "seed": "0,1,2"}
     assert "1 (2 not started)" in command("sweep", shard="1/2", **flags)
     assert "not started" not in command("sweep", shard="0/2", **flags)
+    assert not list(flags["workdir"].glob("report.*"))
     shutil.copy(blobs(size=90), data)
     with pytest.raises(InputError, match="have changed"):
         command("sweep", **flags)
@@ -84,8 +130,9 @@ def test_a_failed_run_does_not_stop_a_sweep_and_the_report_shows_it(command, blo
         ("1", "0", "0"),
     ]
     assert float(rows[-1]["test_accuracy_mean"]) == result["test_accuracy"]
-    assert r"noise\_rate" in (folder / "report.tex").read_text()
-    assert "| 0 | 1e+30 | - | 0 (1 failed) |" in (folder / "report.md").read_text()
+    assert r"Symmetric 30\%" in (folder / "report.tex").read_text()
+    row = "| Symmetric 0% | CE + CL-clipping (learning rate 1e+30) | - | 0 (1 failed) |"
+    assert row in (folder / "report.md").read_text()
     with pytest.raises(InputError, match="holds no run"):
         command("report", workdir=tmp_path / "absent")
 

@@ -1,5 +1,7 @@
 """The paper's table, and which runs a report may pool."""
 
+import base64
+import re
 import shutil
 import types
 
@@ -12,7 +14,7 @@ from scipy import stats
 
 from robust_clip._src.errors import InputError
 from robust_clip.experiment.config import DEFAULTS
-from robust_clip.reports import comparison, exports, report, significance, summary
+from robust_clip.reports import comparison, exports, report, significance, summary, tuning
 
 QUICK = {"model": "linear", "epochs": 1, "seed": "0,1"}
 SCORES = {"ce": [0.60, 0.70, 0.80], "gce": [0.62, 0.719, 0.82], "sce": [0.70, 0.55, 0.80]}
@@ -44,20 +46,20 @@ def paper(scores, rates=(0,)):
 
 def test_the_best_is_bold_and_the_test_is_paired_by_seed():
     found = paper(SCORES, rates=(0, 0.5))
-    # ce and gce overlap widely, but gce wins on every seed. With 2 degrees of freedom t is 4.303.
+    # ce and gce overlap widely, but gce wins on every seed. 0.1 / sqrt(3) is 0.0577.
     header, _, *body = exports.as_markdown(found.rows).splitlines()
     assert [header, *body] == [
         "| Method | Symmetric 0% | Symmetric 50% |",
         "| Wrong labels (%) | 0.0 | 45.0 |",
-        "| CE | 70.00 ± 24.84 | 20.00 ± 24.84 |",
-        "| GCE | **71.97 ± 24.84** | **21.97 ± 24.84** |",
-        "| SCE | 68.33 ± 31.26 † | 18.33 ± 31.26 † |",
+        "| CE | 70.00 ± 5.77 | 20.00 ± 5.77 |",
+        "| GCE | **71.97 ± 5.77** | **21.97 ± 5.77** |",
+        "| SCE | 68.33 ± 7.26 † | 18.33 ± 7.26 † |",
     ]
     expected = [stats.ttest_rel(SCORES[loss], SCORES["gce"]).pvalue for loss in ("ce", "sce")]
     assert sorted(found.p_values.values()) == pytest.approx(sorted(2 * expected))
     latex = exports.as_latex(found.rows, header_rows=2).splitlines()
     assert [latex[1], latex[4], latex[-2]] == [r"\toprule", r"\midrule", r"\bottomrule"]
-    assert r"\textbf{71.97 $\pm$ 24.84}" in latex[6]
+    assert r"\textbf{71.97 $\pm$ 5.77}" in latex[6]
 
 
 def test_a_gap_that_passes_alone_is_no_claim_among_several_rows():
@@ -106,6 +108,34 @@ def test_rows_have_the_names_of_a_paper_and_can_be_renamed(tmp_path):
         report.write(tmp_path, runs, [], names={"mine:Method": "CE"})
 
 
+def test_two_seeds_have_one_kind_of_error_and_each_row_one_name_in_every_output(tmp_path):
+    scores = {"ce": [0.7426, 0.8646], "gce": [0.80, 0.90]}
+    runs = [
+        entry(score, loss=loss, seed=seed, model=model)
+        for loss in scores
+        for model in ("mlp", "linear")
+        for seed, score in enumerate(scores[loss])
+    ]
+    for run in runs:
+        run.result["test_recall"] = {"a": 0.5}
+    report.write(tmp_path, runs, [], names={"GCE (mlp)": "Ours"})
+    names = {"CE (mlp)", "CE (linear)", "Ours", "GCE (linear)"}
+    assert set(pd.read_csv(tmp_path / "report.csv").name) == names
+    page = (tmp_path / "report.html").read_text()
+    tex = (tmp_path / "report.tex").read_text().replace(r"$\pm$", "±")
+    printed = str(tuning.select(runs, {"GCE (mlp)": "Ours"}))
+    for text in (page, tex, printed, (tmp_path / "report.md").read_text()):
+        # The standard error of two values is half their gap.
+        assert set(re.findall(r"[\d.]+ ± [\d.]+", text)) == {"80.36 ± 6.10", "85.00 ± 5.00"}
+        assert all(name in text for name in names) and "GCE (mlp)" not in text
+    tables = re.findall(r'<table class="results">(.*?)</table>', page, re.S)
+    assert len(tables) == 3
+    for table in tables:
+        assert set(re.findall(r"<tr><td>(.*?)</td>", table)) == names
+    plot = base64.b64decode(re.search('base64,([^"]+)', page)[1]).decode()
+    assert all(f">{name}<" in plot for name in names)
+
+
 def test_the_last_epochs_can_be_averaged_and_too_few_are_named(tmp_path):
     runs = [entry([0.1, 0.5, 0.6, 0.4], loss="ce"), entry([0.2, 0.45], loss="gce")]
     report.write(tmp_path, runs, [], last_epochs=3)
@@ -119,7 +149,7 @@ def test_the_last_epochs_can_be_averaged_and_too_few_are_named(tmp_path):
 @pytest.mark.slow
 def test_whatever_differs_between_rows_is_shown(command, blobs, tmp_path):
     flags = QUICK | {"dataset": blobs(), "seed": 0, "method": "supervised,elr", "mixup": 0.2}
-    assert "mixup" in command("sweep", workdir=tmp_path, **flags).splitlines()[-3]
+    assert "CE (mixup 0.2)" in command("sweep", workdir=tmp_path, **flags)
     command("report", workdir=tmp_path, names="ELR=Liu et al.;", last_epochs=1)
     for name in ("report.html", "report.md", "report.tex"):
         text = (tmp_path / name).read_text().replace("\\_", "_")

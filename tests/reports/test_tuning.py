@@ -70,12 +70,58 @@ def test_a_doubtful_choice_is_named(scores, warning):
 def test_a_flag_that_is_off_or_does_not_apply_still_competes():
     mixup = [entry(0.7, ["mixup"], {"mixup": None}, mixup=0.0), entry(0.6, ["mixup"], mixup=0.2)]
     selection = tuning.select(mixup)
-    assert selection.table()[1][1:] == ["mixup", "0, 0.2", "0 (seed 0)"] and not selection.warnings
+    assert selection.chosen()[1][1:] == ["mixup", "0, 0.2", "0 (seed 0)"] and not selection.warnings
     clips = [
         entry(0.6, ["clip"], {"tau": None}, clip="none", tau=2.0),
         entry(0.7, ["clip"], clip="cl", tau=2.0),
     ]
     assert [kept.name for kept in tuning.select(clips).entries] == [clips[1].name]
+
+
+def contest(flag, scores, **given):
+    """The runs of one sweep that tuned this flag."""
+    runs = [entry(score, [flag], **given, **{flag: value}) for value, score in scores.items()]
+    return [dataclasses.replace(run, rivals={flag: list(scores)}) for run in runs]
+
+
+@pytest.mark.parametrize(
+    ("flag", "sweeps", "names"),
+    [
+        (
+            "method",
+            [["m:g1", "m:g3"], ["m:s1", "m:s2"]],
+            ["Best of m:g1, m:g3", "Best of m:s1, m:s2"],
+        ),
+        ("method", [["m:g1", "m:g3"], ["m:g3", "m:g5"]], ["Tuned method"]),
+        ("method", [["m:a", "m:b"], ["m:c", "m:d"], ["m:b", "m:c"]], ["Tuned method"]),
+        ("method", [["m:g1", "m:g3"], ["elr"]], ["Best of m:g1, m:g3", "ELR"]),
+        ("loss", [["ce", "gce"], ["sce", "anl"]], ["Best of CE, GCE", "Best of SCE, ANL"]),
+        (
+            "model",
+            [["m:a", "m:b"], ["m:c", "m:d"]],
+            ["CE (model best of m:a, m:b)", "CE (model best of m:c, m:d)"],
+        ),
+        ("learning_rate", [[0.1, 0.2], [0.3, 0.4]], ["CE (learning rate tuned)"]),
+        ("tau", [[2.0, 5.0], ["auto"]], ["CE (tau tuned)"]),
+    ],
+)
+def test_names_compete_only_if_they_were_swept_together_and_numbers_always(flag, sweeps, names):
+    runs = {run.name: run for values in sweeps for run in contest(flag, dict.fromkeys(values, 0.5))}
+    assert [row["name"] for row in report.numbers(list(runs.values()))] == names
+
+
+def test_each_of_a_users_methods_is_tuned_by_its_own_arguments():
+    runs = [
+        entry(0.6, ["method.q", "method.a"], method="m:Gce", **{"method.q": 0.3}),
+        entry(0.7, ["method.q", "method.a"], method="m:Gce", **{"method.q": 0.7}),
+        entry(0.9, ["method.q", "method.a"], method="m:Sce", **{"method.a": 1}),
+        entry(0.8, ["method.q", "method.a"], method="m:Sce", **{"method.a": 2}),
+        entry(0.5, ["method.q", "method.a"], method="supervised"),
+    ]
+    rows = report.numbers(runs)
+    assert [row["name"] for row in rows] == ["m:Gce (q tuned)", "m:Sce (a tuned)", "CE"]
+    assert [row["test_accuracy_mean"] for row in rows] == pytest.approx([0.3, 0.1, 0.5])
+    assert [row["method.q_chosen"] for row in rows] == ["0.7", "", ""]
 
 
 @pytest.mark.slow

@@ -53,7 +53,9 @@ def enter(root, tmp_path, monkeypatch):
         monkeypatch.chdir(shutil.copytree(root / "tests/fixtures" / name, tmp_path / "stored"))
         if (config := pathlib.Path("run_fine_tuned/config.json")).exists():
             # The run names its pretrained model by the folder in which the fixture was made.
-            model = shutil.copytree(root / "tests/fixtures/pretrained/bert", tmp_path / "stored/bert")
+            model = shutil.copytree(
+                root / "tests/fixtures/pretrained/bert", tmp_path / "stored/bert"
+            )
             config.write_text(config.read_text().replace("/tmp/example/bert", str(model)))
 
     return copy
@@ -206,7 +208,8 @@ class TestSweeps:
         enter(version)
         assert f"Resuming from step {step}" in command("sweep", flagfile="sweep.flags")
         found, expected = (
-            pd.read_json(name, lines=True) for name in ("sweep/metrics.jsonl", "sweep_finished.jsonl")
+            pd.read_json(name, lines=True)
+            for name in ("sweep/metrics.jsonl", "sweep_finished.jsonl")
         )
         shown = expected.filter(regex="^(run|test_accuracy|test_auc|validation_accuracy)$")
         pd.testing.assert_frame_equal(found[shown.columns], shown, rtol=1e-6)
@@ -233,9 +236,9 @@ class TestSweeps:
     @pytest.mark.slow
     def test_todays_rule_is_a_new_run_if_it_is_asked_for_by_name(self, enter, command):
         enter("v2")
-        command("sweep", clip="cl", tau_rule="budget", **SWEEP)
+        command("sweep", clip="cl", tau_rule="budget", seed=1, **SWEEP)
         runs = summary.read(pathlib.Path("sweep"))
-        rules = [e.config["tau_rule"] for e in runs if e.config["clip"] == "cl" and e.seed == 0]
+        rules = [e.config["tau_rule"] for e in runs if e.config["clip"] == "cl" and e.seed == 1]
         assert rules == ["version2", "budget"]
 
     @pytest.mark.slow
@@ -299,7 +302,9 @@ class TestFits:
         output = command("fit", decisions="page_applied.csv", **flags)
         assert "already finished" in output and "show the columns of --ignore" in output
         command("clean", workdir=workdir, decisions="page_saved.csv", output="out.csv")
-        assert pathlib.Path("out.csv").read_bytes() == pathlib.Path("tickets_clean.csv").read_bytes()
+        assert (
+            pathlib.Path("out.csv").read_bytes() == pathlib.Path("tickets_clean.csv").read_bytes()
+        )
         assert "Measured on 24 random rows" in command("fit", decisions="page_saved.csv", **flags)
         saved = pd.read_csv("page_saved.csv").fillna({"label": "<drop>"})
         assert standing(workdir) == dict(zip(saved.row, saved.label, strict=True))
@@ -323,7 +328,10 @@ class TestFits:
 def test_a_pickled_estimator_opens_and_is_pickled_again_as_files(root, version):
     stored = root / "tests/fixtures" / version
     model = pickle.loads((stored / "estimator.pickle").read_bytes())
-    expected, x = pd.read_csv(stored / "estimator_predictions.csv"), pd.read_csv(stored / "data.csv")
+    expected, x = (
+        pd.read_csv(stored / "estimator_predictions.csv"),
+        pd.read_csv(stored / "data.csv"),
+    )
     again = pickle.dumps(model)
     assert again.count(b"robust_clip") == 1
     for opened in (model, pickle.loads(again)):
