@@ -28,16 +28,16 @@ from robust_clip.methods.consistent import ConsistentState
 class _OldClipState(NamedTuple):
     """The automatic tau of format versions 1 to 3. With one tau for all, it had seven fields."""
 
-    step: Any
-    clipped: Any
-    tau: Any
-    descent: Any
-    recent: Any
-    earlier: Any
-    recent_square: Any
-    ease: Any = None
-    class_sum: Any = None
-    class_square: Any = None
+    step: jax.Array
+    clipped: jax.Array
+    tau: jax.Array
+    descent: jax.Array
+    recent: jax.Array
+    earlier: jax.Array
+    recent_square: jax.Array
+    ease: jax.Array | None = None
+    class_sum: jax.Array | None = None
+    class_square: jax.Array | None = None
 
 
 class _OldRule(today.TauRule):
@@ -65,7 +65,7 @@ def upgrade_state(tree: Any, num_classes: int | None = None) -> Any:
     (3,)
     """
 
-    def upgrade(node: Any) -> Any:
+    def upgrade(node: object) -> object:
         fields = _fields(node)
         if _is_clip(fields):
             return _clip(fields, num_classes)
@@ -78,7 +78,7 @@ def upgrade_state(tree: Any, num_classes: int | None = None) -> Any:
     )
 
 
-def _fields(node: Any) -> Mapping[str, Any]:
+def _fields(node: object) -> Mapping[str, Any]:
     if isinstance(node, tuple) and hasattr(node, "_asdict"):
         return node._asdict()
     return node if isinstance(node, Mapping) else {}

@@ -13,7 +13,7 @@ import jax
 from robust_clip._src.errors import InputError, RunError
 from robust_clip._src.fields import as_text
 from robust_clip._src.notes import Caution, cautions, log_notes
-from robust_clip.data.features import damage
+from robust_clip.data.pictures import damage
 from robust_clip.experiment import example_tables, fine_tuning
 from robust_clip.experiment.config import Config
 from robust_clip.experiment.task import Task, as_begun, prepare
@@ -71,7 +71,7 @@ def train(
             directory.check_code(description["code"])
         if result := cluster.share(_sound_result(directory, job) if directory else None):
             _log.info("%s is already finished.", workdir)
-            history = cluster.share(directory.history() if directory else None)
+            history = cluster.share(directory.history() if directory else [])
             description = _as_stored(description, directory)
             return Run(description, result, history, task.settings.own_model, directory)
         if directory:

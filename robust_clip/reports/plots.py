@@ -9,7 +9,6 @@ from typing import Literal, NamedTuple, TypedDict
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.container import Container
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
@@ -44,7 +43,7 @@ class _Look(TypedDict):
 
 
 # Draws one method's line in a panel, and returns what the legend shows for it.
-_Line = Callable[[Axes, list[Group], str, _Look], Artist | Container]
+_Line = Callable[[Axes, list[Group], str, _Look], Artist]
 
 _CURVES = {
     "train_accuracy_corrupted": _Curve(
@@ -139,12 +138,12 @@ def _draw(
     return figure, note if is_cut else ""
 
 
-def _against_noise(axes: Axes, groups: list[Group], metric: str, look: _Look) -> Container:
+def _against_noise(axes: Axes, groups: list[Group], metric: str, look: _Look) -> Artist:
     groups = sorted(groups, key=naming.noise_rate)
     mean, error = 100 * np.array([summary.mean_and_error(g.values(metric)) for g in groups]).T
     axes.set_xlabel("Noise rate (%)")
     rates = [100 * naming.noise_rate(group) for group in groups]
-    return axes.errorbar(rates, mean, np.nan_to_num(error), marker="o", capsize=3, **look)
+    return axes.errorbar(rates, mean, np.nan_to_num(error), marker="o", capsize=3, **look).lines[0]
 
 
 def _over_epochs(axes: Axes, groups: list[Group], key: str, look: _Look) -> Artist:
