@@ -14,8 +14,8 @@ import numpy as np
 from robust_clip._src.blocks import LARGE_BYTES
 from robust_clip._src.errors import Incompatible
 from robust_clip.data.dataset import Rows, Split
-from robust_clip.data.features.damage import Damage
 from robust_clip.data.features.scaling import Scaling
+from robust_clip.data.pictures.damage import Damage
 from robust_clip.methods._protocol import AnyMethod, Setup
 from robust_clip.models.augmentation import Shift
 from robust_clip.models.model import Model, Tree, Weights

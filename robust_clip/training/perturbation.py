@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robust_clip.data.features.pieces import Piece, append
+from robust_clip.data.features.preprocessing import Quartile, with_quartiles
 
 
 class Perturbation(NamedTuple):
@@ -16,12 +16,12 @@ class Perturbation(NamedTuple):
 
     Attributes:
       swapped: Which features are replaced by those of another example.
-      pieces: Inputs to append after that, as rows of `Piece`.
-      noise: Added last, to the pieces too.
+      quartiles: Inputs to append after that, as rows of `Quartile`.
+      noise: Added last, to the quartiles too.
     """
 
     swapped: chex.Array
-    pieces: chex.Array
+    quartiles: chex.Array
     noise: chex.Array
 
     @staticmethod
@@ -29,14 +29,14 @@ class Perturbation(NamedTuple):
         random: np.random.RandomState,
         shape: tuple[int, ...],
         swaps: float,
-        pieces: list[Piece],
+        quartiles: list[Quartile],
         deviation: float,
     ) -> "Perturbation":
-        wide = (shape[0] + len(pieces),) if pieces else shape
+        wide = (shape[0] + len(quartiles),) if quartiles else shape
         rows = int(np.clip(2**18 // math.prod(wide), 64, 4096))
         return Perturbation(
             random.random_sample((rows, *shape)) < swaps,
-            np.array(pieces, np.float32).reshape(-1, len(Piece._fields)),
+            np.array(quartiles, np.float32).reshape(-1, len(Quartile._fields)),
             (deviation * random.standard_normal((rows, *wide))).astype(np.float32),
         )
 
@@ -53,4 +53,4 @@ class Perturbation(NamedTuple):
         return self.widen(x) + self.noise[second]
 
     def widen(self, x: jax.Array) -> jax.Array:
-        return append(x, self.pieces) if len(self.pieces) else x
+        return with_quartiles(x, self.quartiles) if len(self.quartiles) else x

@@ -127,7 +127,7 @@ def test_folds_trained_together_equal_those_trained_alone(accelerate):
     random = np.random.RandomState(0)
     x = random.randn(93, 4)
     folds = CrossValidation(Split.whole(x, (x[:, 0] > 0) + (x[:, 1] > 1) * 1), 3, epochs=4)
-    candidate = [Candidate(clip=True, input_noise=0.3, swaps=0.2, lasso=1, pieces=True)]
+    candidate = [Candidate(clip=True, input_noise=0.3, swaps=0.2, lasso=1, quartiles=True)]
     (alone,) = folds.try_all(candidate)
     accelerate()
     assert_allclose(folds.try_all(candidate)[0].outputs, alone.outputs, atol=1e-3)
