@@ -70,8 +70,6 @@ def description(folder: storage.Folder) -> Description | None:
         return None
     version = stored.pop("format_version")
     stored.pop("robust_clip_version", None)
-    if stored["command"] == "fit":  # SHIM
-        stored["format_version"] = version
     stored.update(remarks=[], warnings=[])
     if stored["command"] == "train":
         _train(stored, version)

@@ -23,7 +23,6 @@ from robust_clip.runs.formats import (
     SweepDescription,
     TrainDescription,
     Value,
-    parts_of,  # noqa: F401 # SHIM
 )
 
 EVENTS = "events.out.tfevents.robust_clip"
@@ -45,7 +44,7 @@ _HASHED = (
     *("judge", "noise", "votes", "decisions"),
 )
 # Reading a config.json works these out, so they are never written.
-_DERIVED = ("successors", "remarks", "warnings", "parts", "format_version")  # SHIM: the last
+_DERIVED = ("successors", "remarks", "warnings", "parts")
 _log = logging.getLogger(__name__)
 
 Record = dict[str, Any]  # SHIM
@@ -155,9 +154,7 @@ class RunDirectory:
             )
         return stored
 
-    def claim(
-        self, description: TrainDescription | FitDescription, _: object = None
-    ) -> None:  # SHIM
+    def claim(self, description: TrainDescription | FitDescription) -> None:
         """Starts a run here, or checks that the one here has the same settings and data."""
         stored = self.existing(description["command"])
         if stored is None:
