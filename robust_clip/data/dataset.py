@@ -231,7 +231,6 @@ class Dataset:
         ids: Ids | None = None,
         test: Split | None = None,
     ) -> "Dataset":
-        layout = Layout.from_json(layout) if isinstance(layout, dict) else layout  # SHIM
         train = Split.labelled(store, labels)
         return Dataset(train, test, classes, tuple(notes), layout, ids, encoding=layout.to_json())
 

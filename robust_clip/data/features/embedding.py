@@ -96,7 +96,6 @@ def choose(
 
 
 def of_texts(texts: Sequence[str], encoder: Encoder, notes: list[Note]) -> np.ndarray:
-    encoder = Encoder.from_json(encoder) if isinstance(encoder, dict) else encoder  # SHIM
     ids = encoders.tokenise(texts, encoder, notes)
     keys = [hashlib.sha256(text.encode(errors="replace")).digest() for text in texts]
     # Texts of like length waste least on padding.
@@ -110,7 +109,6 @@ def of_pictures(
     deep: Range | None = None,
 ) -> np.ndarray:
     """`pictures` are files, of which None is a missing one, or an array of bytes."""
-    encoder = Encoder.from_json(encoder) if isinstance(encoder, dict) else encoder  # SHIM
     rows = [row for row, picture in enumerate(pictures) if picture is not None]
     present = [picture for picture in pictures if picture is not None]
 

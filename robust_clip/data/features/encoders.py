@@ -62,12 +62,6 @@ class Encoder:
         options = dict(stored)
         return Encoder(hub.Pinned(options.pop("name"), options.pop("revision")), **options)
 
-    def keys(self) -> Any:  # SHIM
-        return self.to_json().keys()
-
-    def __getitem__(self, key: str) -> Any:  # SHIM
-        return self.to_json()[key]
-
 
 def for_text(texts: Sequence[str], least_share: float = 0.1) -> str:
     """The English model if the texts have enough of English's function words.

@@ -166,9 +166,5 @@ def encode(
     return Dataset(**{k: v for k, v in vars(found).items() if k != "featuriser"})
 
 
-def apply(examples: Any, encoding: Any, shape: Any, notes: Any, source: str) -> Any:
-    return restore(encoding, shape).transform(examples, notes, source)
-
-
 def named_pictures(examples: Any, encoding: Any) -> Any:
     return restore(encoding, ()).named_files(examples)

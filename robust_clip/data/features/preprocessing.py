@@ -90,10 +90,6 @@ class Preprocessing:
         )
         return Preprocessing(ranks, scaling, quartiles)
 
-    @property
-    def pieces(self) -> list[Quartile]:  # SHIM
-        return self.quartiles
-
     def apply(self, split: Split) -> tuple[Split, Scaling]:
         """The split with features in memory, and the scaling that is still to be done."""
         check_decoded_size("The data", len(split) * split.example_bytes)

@@ -181,7 +181,3 @@ def _learn(
         encoder = embedding.choose(asked, None, table.notes, reading)
         self = dataclasses.replace(self, deep=deep, picture_encoder=encoder)
     return self
-
-
-def pictures_of(table: Table, encoding: Any) -> Any:  # SHIM
-    return media.paths_in(table, [Column(**column) for column in encoding["columns"]])

@@ -1,3 +1,0 @@
-"""SHIM."""
-
-from robust_clip.data.pictures.pixels import *  # noqa: F403

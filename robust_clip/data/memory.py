@@ -1,3 +1,0 @@
-"""SHIM."""
-
-from robust_clip.data.datasets.memory import *  # noqa: F403
