@@ -52,6 +52,13 @@ def test_a_line_that_was_copied_or_given_another_row_is_named(tickets, command):
     assert "name different rows" in said and changed == {4: "delivery"}
 
 
+def test_for_clean_a_bare_number_is_the_row_of_the_fit_wherever_it_now_stands(tickets, command):
+    tickets[0][::-1].to_csv("reversed.csv", index=False)
+    assert changes(command, "row,label\n4,delivery\n", "reversed.csv")[1] == {295: "delivery"}
+    with pytest.raises(InputError, match="row 4 of the data is not labelled 'delivery'"):
+        changes(command, "row,given_label,label\n4,delivery,<drop>\n", "reversed.csv")
+
+
 class TestAfterASpreadsheet:
     """It has turned the class 1.10 into 1.1, and the id 000007 into 7."""
 
@@ -74,6 +81,8 @@ class TestAfterASpreadsheet:
             changes(command, line.assign(label=line.given_label).to_csv(index=False))
         with pytest.raises(InputError, match=r"may have turned its label '1\.10' into '1\.1'"):
             changes(command, "id,label\n7,1.1\n")
+        with pytest.raises(InputError, match=r"may have turned its label '1\.10' into '1\.1'"):
+            changes(command, "row,label\n1,1.1\n")
         assert changes(command, "id,given_label,label\n7,1.10,1.1\n")[1] == {1: "1.1"}
 
     def test_an_id_is_found_without_its_zeros_or_the_cause_is_named(self, command, codes):
