@@ -15,8 +15,8 @@ import numpy as np
 from scipy import sparse, special
 from scipy.sparse import csgraph
 
-from robust_clip.audit.arrays import rows_to_one
-from robust_clip.audit.blend import BLOCK_VALUES, EPSILON, LEAST_ROWS, TOLERANCE
+from robust_clip.audit.arrays import BLOCK_VALUES, EPSILON, TOLERANCE, rows_to_one
+from robust_clip.audit.blend import LEAST_ROWS
 
 # How many imagined votes pull an annotator's accuracy towards everyone's, and each row of their
 # confusions towards everyone's pattern at their own accuracy.

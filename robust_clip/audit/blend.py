@@ -14,6 +14,8 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import optimize, special
 
+from robust_clip.audit.arrays import BLOCK_VALUES, EPSILON, TINY, TOLERANCE
+
 # Keeps weights finite on separable data, and spreads them over candidates that do equally well.
 _RIDGE = 0.1
 # Where the data cannot tell an unsure model from wrong labels, this leans towards wrong labels.
@@ -28,16 +30,10 @@ _LIKELIEST = 16
 LEAST_ROWS = 5
 # Enough rows to fix a few parameters. With few classes, more are taken, up to a block's values.
 _ENOUGH_ROWS = 8192
-BLOCK_VALUES = 2**19
 # The chance of a slip stays this far from 0 and 1, so that every label is possible.
 LEAST_CHANCE = 1e-4
 # Where the offset and that chance are in the `point` of a blend of one candidate.
 OFFSET, CHANCE = 1, 2
-# A slope or a step under this counts as none.
-TOLERANCE = 1e-3
-# Keeps a weight or a divisor positive. TINY does so for a probability.
-EPSILON = 1e-6
-TINY = float(np.finfo(np.float32).tiny)
 
 
 @dataclasses.dataclass(frozen=True)

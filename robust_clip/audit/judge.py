@@ -20,8 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, special
 
-from robust_clip.audit.arrays import one_hot
-from robust_clip.audit.blend import TINY
+from robust_clip.audit.arrays import TINY, one_hot
 from robust_clip.audit.held_out_ridge import Features, HeldOutRidge, chunks
 
 # Rows have unit length, so these run from almost no shrinkage to that of a class's mean direction.

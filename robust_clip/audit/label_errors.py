@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip.audit import arguments, blend, noise_rate
+from robust_clip.audit.arrays import TINY, TOLERANCE
 from robust_clip.audit.blend import LEAST_ROWS
 from robust_clip.audit.noise_rate import Evidence
 from robust_clip.audit.proportions import clopper_pearson
@@ -200,7 +201,7 @@ _IN_SAMPLE = (
 def _floor(p: np.ndarray) -> float:
     """An exact 0, as from a forest's votes, is taken as half the least that the model does give."""
     part = p[blend.sample(*p.shape)]
-    return float(np.clip(part[part > 0].min() / 2, blend.TINY, blend.TOLERANCE))
+    return float(np.clip(part[part > 0].min() / 2, TINY, TOLERANCE))
 
 
 def _refused(found: Audit, reason: str) -> Audit:

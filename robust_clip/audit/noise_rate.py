@@ -11,7 +11,7 @@ import numpy as np
 from scipy import optimize, special, stats
 
 from robust_clip.audit import blend
-from robust_clip.audit.arrays import one_hot, rows_to_one
+from robust_clip.audit.arrays import BLOCK_VALUES, TINY, TOLERANCE, one_hot, rows_to_one
 from robust_clip.audit.proportions import DEVIATIONS
 
 # A row is clear unless it is in the quarter of its class that the model is least sure of.
@@ -41,7 +41,7 @@ class Evidence:
         return Evidence(self.labels[rows], self.probabilities[rows], self.truth[rows], self.floor)
 
     def blocks(self) -> Iterator["Evidence"]:
-        size = max(1, blend.BLOCK_VALUES // self.probabilities.shape[1])
+        size = max(1, BLOCK_VALUES // self.probabilities.shape[1])
         return (self.take(slice(at, at + size)) for at in range(0, len(self.labels), size))
 
     def logits(self) -> np.ndarray:
@@ -69,7 +69,7 @@ def _infer(evidence: Evidence, mix: blend.Blend, noise: np.ndarray) -> Posterior
     for block in evidence.blocks():
         rows, labels, known = np.arange(len(block.labels)), block.labels, block.truth >= 0
         prior = special.softmax(mix.logits([block.logits()]), axis=1)
-        posterior = rows_to_one(prior * by_label[labels] + blend.TINY)
+        posterior = rows_to_one(prior * by_label[labels] + TINY)
         posterior[known] = block.truth[known, None] == np.arange(classes)
         joint += one_hot(labels, classes).T @ posterior
         own = posterior[rows, labels]
@@ -170,7 +170,7 @@ def _fewest_slips(likelihood: blend.Likelihood, best: blend.Blend, size: float) 
     ends = blend.LEAST_CHANCE, best.point[blend.CHANCE]
     if with_chance(ends[1]).loss >= limit:
         return best
-    root = optimize.brentq(lambda c: with_chance(c).loss - limit, *ends, xtol=blend.TOLERANCE)
+    root = optimize.brentq(lambda c: with_chance(c).loss - limit, *ends, xtol=TOLERANCE)
     return with_chance(root)
 
 
@@ -214,6 +214,6 @@ def _noise(
     rate = (shares.clear + shares.slips) / 2 if shares.mostly_slips else shares.clear
     shift = optimize.minimize_scalar(
         lambda shift: abs(special.expit(log_odds + shift).mean() - rate),
-        bounds=(0, -np.log(blend.TOLERANCE)),
+        bounds=(0, -np.log(TOLERANCE)),
     ).x
     return np.where(np.eye(len(noise)), 1, np.exp(shift)) * noise

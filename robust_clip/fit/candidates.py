@@ -69,10 +69,6 @@ class Candidate:
     decay: float = 0.0
     quartiles: bool = False
     long: bool = False
-    pieces: dataclasses.InitVar[bool] = False  # SHIM
-
-    def __post_init__(self, pieces: bool) -> None:  # SHIM
-        object.__setattr__(self, "quartiles", self.quartiles or pieces)
 
     @property
     def name(self) -> str:

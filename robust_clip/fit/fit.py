@@ -18,7 +18,7 @@ from robust_clip.fit.settings import FitSettings
 from robust_clip.reports import suspects
 from robust_clip.runs import formats, ownership, storage
 from robust_clip.runs.access import Access
-from robust_clip.runs.formats import FIT_FILES, PARTS, FitDescription, Result
+from robust_clip.runs.formats import FIT_FILES, PARTS, FitData, FitDescription, Result
 from robust_clip.runs.run_directory import RunDirectory, as_config, as_history
 
 # Files, which may move or be replaced between the rounds of a review.
@@ -73,10 +73,8 @@ class _Round:
 def _next_round(
     settings: FitSettings, directory: RunDirectory, stored: FitDescription | None
 ) -> _Round:
-    before, edited = (
-        Review.from_json(stored["review"]) if stored else Review(),
-        rounds.edited_copy(directory),
-    )
+    before = Review.from_json(stored["review"]) if stored else Review()
+    edited = rounds.edited_copy(directory)
     fitted_rows = _fitted_rows(directory, stored)
     encoded, rows_moved = _read(settings, directory, stored, before, fitted_rows)
     index, classes = encoded.index, encoded.dataset.classes
@@ -191,7 +189,7 @@ def _read(
 
 def _description(settings: FitSettings, reviewed: Reviewed, review: Review) -> FitDescription:
     """What config.json records."""
-    dataset, fingerprint = reviewed.dataset, reviewed.fingerprint()
+    described, fingerprint = reviewed.dataset.describe(), reviewed.fingerprint()
     files = {
         "dataset": settings.dataset if sources.is_path(settings.dataset) else None,
         "data_dir": settings.data_dir,
@@ -201,11 +199,15 @@ def _description(settings: FitSettings, reviewed: Reviewed, review: Review) -> F
         command="fit",
         config=settings.to_json(),
         paths={flag: str(storage.as_folder(path)) for flag, path in files.items() if path},
-        data={
-            **dataset.describe(),
-            "fingerprint": fingerprint,
-            "before_review": reviewed.unreviewed_fingerprint,
-        },
+        data=FitData(
+            classes=described["classes"],
+            example_shape=described["example_shape"],
+            train_examples=described["train_examples"],
+            notes=described["notes"],
+            encoding=described["encoding"],
+            fingerprint=fingerprint,
+            before_review=reviewed.unreviewed_fingerprint,
+        ),
         review=review.to_json(),
         parts=formats.parts_of(fingerprint),
         remarks=[],

@@ -184,23 +184,6 @@ def test_decisions_name_the_photograph_and_clean_lists_them(
     assert pd.read_csv("run/all_decisions.csv").item.tolist() == ["light/moved.png"]
 
 
-def test_a_released_workdir_keeps_its_decisions_but_only_for_its_own_data(
-    root, tmp_path, monkeypatch, quick_fits, command
-):
-    shutil.copytree(root / "tests/fixtures/v2/fit_reviewed", tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    table = pd.read_csv("data.csv")
-    assert "already finished" in refit(command, decisions="decisions.csv", epochs=1)
-    command("clean", workdir="run", output="clean.csv")
-    assert pd.read_csv("clean.csv").label.fillna("")[:3].tolist() == ["b", "", "a"]
-    table.sort_values(["label", "x"]).to_csv("sorted.csv", index=False)
-    with pytest.raises(InputError, match="knew rows only by number"):
-        command("clean", workdir="run", dataset="sorted.csv", output="other.csv")
-    pathlib.Path("more.csv").write_text("row,label\n5,b\n")
-    refit(command, decisions="more.csv", epochs=1)
-    assert standing() == {0: "b", 1: "", 5: "b"}
-
-
 @pytest.mark.parametrize(("name", "workdir"), [("fit", "run"), ("fit", "new"), ("clean", "run")])
 def test_decided_rows_that_were_edited_are_not_taken_for_deleted(tickets, command, name, workdir):
     table, _ = tickets
@@ -296,21 +279,6 @@ def test_an_edit_to_the_table_during_a_fit_is_not_written_over(tickets, command,
         refit(command, decisions="b.csv")
     refit(command, decisions="b.csv")
     assert standing() == {0: "", 1: "delivery"}
-
-
-def test_a_workdir_of_version_3_keeps_its_drops_and_its_checks(
-    root, tmp_path, monkeypatch, quick_fits, command
-):
-    monkeypatch.chdir(shutil.copytree(root / "tests/fixtures/v3", tmp_path / "v3"))
-    flags = {"dataset": "tickets.csv", "workdir": "fit_reviewed", "ignore": "account", "epochs": 20}
-    assert "already finished" in refit(command, decisions="page_applied.csv", **flags)
-    command("clean", workdir="fit_reviewed", decisions="page_saved.csv", output="out.csv")
-    assert pathlib.Path("out.csv").read_bytes() == pathlib.Path("tickets_clean.csv").read_bytes()
-    assert "Measured on 24 random rows" in refit(command, decisions="page_saved.csv", **flags)
-    saved = pd.read_csv("page_saved.csv", keep_default_na=False)
-    assert standing("fit_reviewed") == dict(zip(saved.row, saved.label, strict=True))
-    assert (saved.label == "").sum() == 2
-    assert not any(b"ACCT" in file.read_bytes() for file in pathlib.Path("fit_reviewed").iterdir())
 
 
 def test_votes_are_combined_again_only_when_there_is_something_new(tickets, command, monkeypatch):

@@ -1,1 +1,0 @@
-from robust_clip.audit.arrays import rows_to_one  # noqa: F401  # SHIM
