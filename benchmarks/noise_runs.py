@@ -20,7 +20,7 @@ from robust_clip.cli.experiment import Experiment
 from robust_clip.data.dataset import Split
 from robust_clip.experiment import task, train
 from robust_clip.experiment.config import Config
-from robust_clip.experiment.own import Own
+from robust_clip.experiment.user_code import Supplied
 from robust_clip.methods._protocol import Predict
 from robust_clip.methods.forward import anchors
 from robust_clip.runs import storage
@@ -112,7 +112,7 @@ class Runs:
 
 
 @functools.lru_cache(2)
-def _with_tables(path: str) -> Own:
+def _with_tables(path: str) -> Supplied:
     arrays = dict(np.load(path))
     tables = {name: pd.DataFrame({"text": arrays[name]}) for name in ("x_train", "x_test")}
     return Config(dataset=arrays | tables).dataset

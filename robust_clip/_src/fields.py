@@ -233,9 +233,8 @@ def _must(kind: object) -> Must:
 
 
 def _is_section(parameter: inspect.Parameter) -> bool:
-    return dataclasses.is_dataclass(parameter.annotation) and bool(
-        settings_of(parameter.annotation)
-    )
+    kind = parameter.annotation
+    return isinstance(kind, type) and dataclasses.is_dataclass(kind) and bool(settings_of(kind))
 
 
 @dataclasses.dataclass(frozen=True)

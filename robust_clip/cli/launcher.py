@@ -12,7 +12,7 @@ from robust_clip._src.settings import BOOLEAN, NON_NEGATIVE, TEXT
 from robust_clip.cli.flags import Flags
 from robust_clip.experiment import sweep
 from robust_clip.experiment.config import SETTINGS
-from robust_clip.experiment.own import Own
+from robust_clip.experiment.user_code import Supplied
 
 _PASSED_ON = (*SETTINGS, "checkpoint_seconds", "workdir", "tune")
 
@@ -24,7 +24,7 @@ class Launcher:
       command: train or sweep.
       arguments: What follows `python`, with every flag file already read.
       runs: How many configurations the flags cross into.
-      own: Each `module:name` among the flags.
+      supplied: Each `module:name` among the flags.
     """
 
     def __init__(self, name: str, text: str, commands: Sequence[str] = ("train", "sweep")) -> None:
@@ -49,21 +49,23 @@ class Launcher:
         configs = sweep.cross(flags.texts()) if self.command == "sweep" else [flags.config()]
         if "tune" in flags.names and flags["tune"]:
             sweep.tunable(flags["tune"], configs)
-        own = {value for config in configs for value in config.values() if isinstance(value, Own)}
-        self.runs, self.own = len(configs), sorted(own)
+        supplied = {
+            value for config in configs for value in config.values() if isinstance(value, Supplied)
+        }
+        self.runs, self.supplied = len(configs), sorted(supplied)
         passed = [f"--{name}={text}" for name, text in flags.texts(_PASSED_ON).items()]
         self.arguments = ["-m", "robust_clip", self.command, *passed]
 
     def own_code(self) -> list[pathlib.Path]:
         """The files and packages in the working directory that `own` names. None is imported."""
         found = []
-        for own in self.own:
-            top = own.partition(":")[0].partition(".")[0]
+        for supplied in self.supplied:
+            top = supplied.partition(":")[0].partition(".")[0]
             here = [
                 path for path in (pathlib.Path(f"{top}.py"), pathlib.Path(top)) if path.exists()
             ]
             if not here and importlib.util.find_spec(top) is None:
-                raise own.mistake(f"there is no module {top} here or on Python's path.")
+                raise supplied.mistake(f"there is no module {top} here or on Python's path.")
             found += here[:1]
         return sorted(set(found))
 

@@ -13,10 +13,10 @@ import numpy as np
 from robust_clip._src.errors import Incompatible, InputError, listing, suggestion
 from robust_clip._src.loss_choices import CROSS_ENTROPY, Loss, MarginLoss
 from robust_clip.data.dataset import Dataset
-from robust_clip.experiment import fine_tuning, own_choices, own_methods
+from robust_clip.experiment import fine_tuning, user_choices
 from robust_clip.experiment.config import Resolved
 from robust_clip.experiment.defaults import choice, problem
-from robust_clip.experiment.own import Own
+from robust_clip.experiment.user_code import Supplied
 from robust_clip.methods._protocol import calls_model, gives_margins
 from robust_clip.models.model import Committee, Model, Weights
 from robust_clip.models.pretrained.transformer import HEAD
@@ -47,8 +47,8 @@ def job(
     """Makes every check that can be made before training, once `check_data` has passed."""
     architecture, way = choice(settings, "model"), choice(settings, "method")
     loss = choice(settings, "loss").make(settings)
-    if isinstance(settings.loss, Own):
-        own_choices.check_loss(settings.loss, loss, data.num_classes)
+    if isinstance(settings.loss, Supplied):
+        user_choices.check_loss(settings.loss, loss, data.num_classes)
     given_loss = [loss] if way.takes_loss else []
     method = way.make({**settings, "transition": _transition(settings, dataset)}, *given_loss)
     optimizer = Optimizer(
@@ -93,8 +93,10 @@ def job(
         evaluate_average=settings.ema is not None,
     )
     fine_tuning.check(settings, built)
-    if isinstance(settings.method, Own):
-        own_methods.check(settings.method, built)  # It checks the memory before it makes a state.
+    if isinstance(settings.method, Supplied):
+        user_choices.check_method(
+            settings.method, built
+        )  # It checks the memory before it makes a state.
     else:
         memory.check(built)
     _check_method(settings, built, loss)
@@ -118,7 +120,7 @@ def check_data(settings: Resolved, dataset: Dataset) -> None:
             f"{what} needs two classes, and this data has {len(classes)} ({listing(classes)}). "
             f"Group them with --positive, as in --positive={classes[0]}, or use {other}."
         )
-    if dataset.train.store.dtype.names and not isinstance(settings.model, Own):
+    if dataset.train.store.dtype.names and not isinstance(settings.model, Supplied):
         raise Incompatible("x is a dict of arrays, which only a --model of your own can take.")
     if settings.noise == "instance" and not shape:
         raise Incompatible("--noise=instance needs each example to be one vector or image.")
@@ -159,7 +161,7 @@ def _in_dtype(model: Model, dtype: str) -> Model:
 def _check_method(settings: Resolved, job: Job, loss: Loss) -> None:
     way, name = choice(settings, "method"), f"--method={settings.method}"
     if not way.takes_loss and loss != CROSS_ENTROPY:
-        is_own = isinstance(settings.method, Own)
+        is_own = isinstance(settings.method, Supplied)
         hint = " To take one, its class needs a parameter `loss`." if is_own else ""
         raise Incompatible(
             f"{name} has a loss of its own, so it takes no --loss={settings.loss}.{hint}"
@@ -175,11 +177,11 @@ def _check_method(settings: Resolved, job: Job, loss: Loss) -> None:
 
 
 def _check_parameters(settings: Resolved, job: Job) -> None:
-    if not settings.freeze and not isinstance(settings.optimizer, Own):
+    if not settings.freeze and not isinstance(settings.optimizer, Supplied):
         return
     params = classifier.shapes(job.model, job.data.train.example_shape)["params"]
-    if isinstance(settings.optimizer, Own):
-        own_choices.check_optimizer(settings.optimizer, params)
+    if isinstance(settings.optimizer, Supplied):
+        user_choices.check_optimizer(settings.optimizer, params)
     names = dict.fromkeys(top_level_name(path) for path, _ in jax.tree.leaves_with_path(params))
     for name in settings.freeze or ():
         if name not in names:

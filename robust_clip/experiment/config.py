@@ -27,7 +27,7 @@ from robust_clip._src.settings import (
     number,
     one_of,
 )
-from robust_clip.experiment.own import Own, is_reference, name_of
+from robust_clip.experiment.user_code import Supplied, is_reference, name_of
 from robust_clip.methods._choices import METHODS
 from robust_clip.models import MODELS
 from robust_clip.models.pretrained.fine_tuned import PREFIX
@@ -63,7 +63,7 @@ _CODEC = Kind(_codec, bool, "the name of a text encoding, such as utf-8, cp1251 
 
 def pretrained_name(model: object) -> str | None:
     """The NAME of --model=hf:NAME; None for any other model."""
-    if isinstance(model, str) and not isinstance(model, Own) and model.startswith(PREFIX):
+    if isinstance(model, str) and not isinstance(model, Supplied) and model.startswith(PREFIX):
         return model.removeprefix(PREFIX)
     return None
 
@@ -72,8 +72,8 @@ def _read_choice(flag: str, text: str) -> str:
     """hf:NAME is a pretrained model, unless the user's module `hf` has that name."""
     if not is_reference(text):
         return text
-    own = Own(flag, text)
-    return text if flag == "model" and pretrained_name(text) and not own.exists else own
+    supplied = Supplied(flag, text)
+    return text if flag == "model" and pretrained_name(text) and not supplied.exists else supplied
 
 
 def _choosing(flag: str, text: str, default: str | None = None) -> dict[str, Setting]:
@@ -86,7 +86,7 @@ def _choosing(flag: str, text: str, default: str | None = None) -> dict[str, Set
             parse=lambda text: _read_choice(flag, text),
             accepts=lambda x: (
                 x in choices
-                or isinstance(x, Own)
+                or isinstance(x, Supplied)
                 or (flag == "loss" and x in ALIASES)
                 or (flag == "model" and bool(pretrained_name(x)))
             ),
@@ -254,19 +254,19 @@ class _Values(Mapping[str, Any]):
         return self.noise not in ("symmetric", "pair", "instance")
 
     @property
-    def own_model(self) -> Own | None:
-        return self.model if isinstance(self.model, Own) else None
+    def own_model(self) -> Supplied | None:
+        return self.model if isinstance(self.model, Supplied) else None
 
     @property
     def code(self) -> dict[str, str | None]:
         """A checksum of each part that is the user's own."""
-        return {name: self[name].checksum for name in _CODE if isinstance(self.get(name), Own)}
+        return {name: self[name].checksum for name in _CODE if isinstance(self.get(name), Supplied)}
 
     def to_json(self) -> dict[str, Any]:
         """As JSON holds them, which has lists but no infinity."""
 
         def plain(value: Any) -> Any:
-            if isinstance(value, tuple | Own):
+            if isinstance(value, tuple | Supplied):
                 return list(value) if isinstance(value, tuple) else str(value)
             return "inf" if value == math.inf else value
 
@@ -311,8 +311,8 @@ def read(name: str, value: Any) -> Any:
     """One setting's checked value, from text or from a Python value."""
     if name not in SETTINGS:
         raise InputError(f"There is no setting {name}.{suggestion(name, SETTINGS)}")
-    if isinstance(value, Own):
+    if isinstance(value, Supplied):
         return value
     if not isinstance(value, str | os.PathLike) and name in (*_CODE, *_HELD):
-        return Own(name, name_of(value) if name in _CODE else "<in memory>", value)
+        return Supplied(name, name_of(value) if name in _CODE else "<in memory>", value)
     return SETTINGS[name].kind.read(name, as_text(value))

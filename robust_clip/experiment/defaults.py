@@ -7,9 +7,9 @@ from robust_clip._src.loss_choices import ALIASES
 from robust_clip._src.settings import Choice, as_text
 from robust_clip.data import records
 from robust_clip.data.dataset import Dataset
-from robust_clip.experiment import own_choices, own_methods
+from robust_clip.experiment import user_choices
 from robust_clip.experiment.config import CHOICES, DEFAULTS, Config, Resolved, pretrained_name
-from robust_clip.experiment.own import Own
+from robust_clip.experiment.user_code import Supplied
 from robust_clip.models import MODELS
 from robust_clip.models.model import FLOAT32, Problem
 from robust_clip.models.pretrained.fine_tuned import PRETRAINED
@@ -31,11 +31,11 @@ _OFF: dict[str, object] = dict.fromkeys(
 _OFF |= {"imbalance": 1, "scale": "standard", "judge": "none", "strong_augment": False}
 _OFF |= {"calibrate": False}
 _OF_THE_RATE = ("learning_rate", "schedule", "warmup_steps", "warmup_share", "head_rate")
-_OWN = {
-    "model": own_choices.model,
-    "loss": own_choices.loss,
-    "method": own_methods.choice,
-    "optimizer": own_choices.optimizer,
+_SUPPLIED = {
+    "model": user_choices.model,
+    "loss": user_choices.loss,
+    "method": user_choices.method,
+    "optimizer": user_choices.optimizer,
 }
 
 
@@ -44,7 +44,7 @@ def choice(settings: Mapping[str, Any], flag: str) -> Any:
     value = settings[flag]
     if flag == "model" and pretrained_name(value):
         return PRETRAINED
-    return _OWN[flag](value) if isinstance(value, Own) else CHOICES[flag][value]
+    return _SUPPLIED[flag](value) if isinstance(value, Supplied) else CHOICES[flag][value]
 
 
 def problem(settings: Mapping[str, Any], data: Mapping[str, Any]) -> Problem:
@@ -83,7 +83,7 @@ def resolve(given: Config, dataset: Dataset) -> Resolved:
         values["learning_rate"] = rate(values) if callable(rate) else rate
     if dataset.train.store.dtype.names:  # A dict of arrays.
         values["scale"] = "none"
-    if own_choices.has_own_rate(values["optimizer"]):
+    if user_choices.has_own_rate(values["optimizer"]):
         values |= {"learning_rate": None, "schedule": "constant"}
         values |= dict.fromkeys(("warmup_steps", "warmup_share", "head_rate"))
     if given.warmup_steps:
@@ -106,7 +106,7 @@ def resolve(given: Config, dataset: Dataset) -> Resolved:
 def ignored(given: Config, resolved: Resolved) -> list[str]:
     """A note for each setting that was given and has no effect."""
     causes = {"noise_rate": "noise"} if given.noise_rate != resolved.noise_rate else {}
-    if own_choices.has_own_rate(resolved.optimizer):
+    if user_choices.has_own_rate(resolved.optimizer):
         causes |= dict.fromkeys(_OF_THE_RATE, "optimizer")
     return [
         f"--{name} has no effect with --{cause}={as_text(resolved[cause])}."

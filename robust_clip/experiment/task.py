@@ -28,8 +28,8 @@ from robust_clip.experiment import (
     related_rows,
 )
 from robust_clip.experiment.config import Config, Resolved, pretrained_name
-from robust_clip.experiment.own import Own
 from robust_clip.experiment.related_rows import AUTOMATIC, ROW_BY_ROW
+from robust_clip.experiment.user_code import Supplied
 from robust_clip.experiment.warm_start import WarmStart
 from robust_clip.models.model import Weights
 from robust_clip.runs.access import Access
@@ -176,7 +176,7 @@ def read(
     begun: str,
 ) -> Loaded:
     """`begun` is a stored run's description of this data, as JSON so that a cache can hash it."""
-    held = source.value if isinstance(source, Own) else source
+    held = source.value if isinstance(source, Supplied) else source
     raw = sources.read(held, data_dir, label, clean_label, hints)
     warm_start = WarmStart.read(init_from) if init_from else None
     (groups, notes), stored = related_rows.group_columns(raw, hints), json.loads(begun)
@@ -193,7 +193,7 @@ def read(
         dataset = pipeline.encode(raw, hints, stored)
     if "groups" in dataset.encoding or groups:
         dataset = dataclasses.replace(dataset, encoding=dataset.encoding | {"groups": list(groups)})
-    files = [] if isinstance(source, Own) else sources.files_of(source, data_dir)
+    files = [] if isinstance(source, Supplied) else sources.files_of(source, data_dir)
     files += pipeline.named_pictures(raw.train.store, dataset.encoding)
 
     @functools.cache
@@ -370,7 +370,7 @@ def _refuse_what_may_be_ids(settings: Resolved, job: Job) -> None:
 def _other_files(given: Config) -> list[str]:
     """The files, beside the data, that a run learns from."""
     named = (given.noisy_labels, given.judge, given.init_from, given.transition)
-    files = [name for name in named if name and not isinstance(name, Own)]
+    files = [name for name in named if name and not isinstance(name, Supplied)]
     files += [given.noise] if given.noise_is_matrix else []
     # A workdir's config.json is as private as its data was.
     return [*files, *([f"{given.init_from}/config.json"] if given.init_from in files else [])]

@@ -14,8 +14,8 @@ import safetensors.numpy
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, Note
-from robust_clip.experiment.own import Own
 from robust_clip.experiment.trained import Run
+from robust_clip.experiment.user_code import Supplied
 from robust_clip.models.model import COLLECTIONS, Weights
 from robust_clip.runs import checkpoints, storage
 from robust_clip.runs.run_directory import Record, RunDirectory
@@ -35,7 +35,7 @@ class WarmStart:
 
     @staticmethod
     def read(source: str) -> "WarmStart":
-        held = source.value if isinstance(source, Own) else None
+        held = source.value if isinstance(source, Supplied) else None
         if isinstance(held, Run):
             return WarmStart(flatten(held.variables), held._data)
         if isinstance(held, Mapping):

@@ -16,7 +16,7 @@ from robust_clip.models.model import COLLECTIONS, Inputs, Model, Randomness, Tre
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OwnModel(Model):
+class UserModel(Model):
     """A module of the user's.
 
     Attributes:
