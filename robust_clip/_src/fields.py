@@ -146,7 +146,7 @@ def check(settings: Mapping[str, Setting], given: Mapping[str, object]) -> dict[
     return {name: settings[name].read(value) for name, value in given.items() if value is not None}
 
 
-def fill(declaration: Callable[..., T], values: Values, **others: object) -> T:
+def fill(declaration: Callable[..., T], values: Values, /, **others: object) -> T:
     """Calls a dataclass or function with the checked values that it declares, and with `others`."""
     arguments, settings = dict(others), settings_of(declaration)
     by_field = {setting.field: setting for setting in settings.values()}
@@ -196,14 +196,20 @@ def convert(kind: object, given: object) -> Any:
             given = given.split(":")
         items = given if isinstance(given, tuple | list) else [given]
         return tuple(convert(typing.get_args(kind)[0], item) for item in items)
-    if isinstance(given, np.generic):
-        # float32(0.1) stands for 0.1, so that it names the same run as the number does.
-        given = float(str(given)) if isinstance(given, np.floating) else given.item()
+    given = plain(given)
     if kind is str and isinstance(given, os.PathLike | int | float | tuple | list):
         return as_text(given)  # A class or a column may be called 3.
     if isinstance(given, bool) and kind is not bool:
         raise ValueError(given)
     return _validator(kind)(given.strip() if isinstance(given, str) else given)
+
+
+def plain(value: object) -> object:
+    """A NumPy or JAX scalar as Python's. float32(0.1) becomes 0.1, and so names the same run."""
+    if getattr(value, "shape", None) != ():
+        return value
+    scalar = np.asarray(value)[()]
+    return float(str(scalar)) if isinstance(scalar, np.floating) else scalar.item()
 
 
 @functools.cache
@@ -260,5 +266,5 @@ class Choice:
         """Of every setting that applies only with this choice."""
         return {name: setting.default for name, setting in self.settings.items()} | {**self.enables}
 
-    def make(self, values: Values, **others: object) -> Any:
+    def make(self, values: Values, /, **others: object) -> Any:
         return fill(self.build, values, **others)

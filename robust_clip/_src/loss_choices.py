@@ -3,22 +3,28 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated
 
 import jax
 
 from robust_clip import baselines, losses
 from robust_clip._src.composite import Composite
+from robust_clip._src.fields import (
+    Choice,
+    Flag,
+    Must,
+    Positive,
+    Share,
+)
 from robust_clip._src.margins import margin
 from robust_clip._src.numerics import Elementwise
-from robust_clip._src.settings import POSITIVE, SHARE, Choice, Kind, Setting, number
 
 
 @dataclasses.dataclass(frozen=True)
 class LogitLoss:
     """A loss of (logits, labels). Equal ones share a compilation, which closures would not."""
 
-    function: Callable[..., Any]
+    function: Callable[..., jax.Array]
     arguments: tuple[float, ...] = ()
 
     def __call__(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -48,61 +54,79 @@ Loss = LogitLoss | MarginLoss
 CROSS_ENTROPY = MarginLoss(losses.cross_entropy)
 
 
-def _choice(kind: type, function: Any, recipe: Any = None, **settings: Setting) -> Choice:
-    """The settings are in the order of the function's parameters."""
-
-    def build(**values: Any) -> Loss:
-        parts = (value if isinstance(value, tuple) else (value,) for value in values.values())
-        return kind(function, tuple(number for part in parts for number in part))
-
-    return Choice(build, settings, recipe or {})
-
-
-_WEIGHTS = Setting(
-    Kind(
-        lambda text: tuple(float(part) for part in text.split(":")),
-        lambda xs: len(xs) == 2 and all(0 <= x < math.inf for x in xs) and any(xs),
+_Weights = Annotated[
+    tuple[float, ...],
+    Must(
         "two numbers of 0 or more, as in 1:0.1",
+        lambda pair: len(pair) == 2 and all(0 <= x < math.inf for x in pair) and any(pair),
     ),
-    "alpha:beta, the weights of the loss's two terms.",
-)
+    Flag("alpha:beta, the weights of the loss's two terms."),
+]
 
-# The defaults of the later losses are their authors' for CIFAR-10.
-LOSSES: dict[str, Choice] = {
-    "ce": _choice(MarginLoss, losses.cross_entropy),
-    "gce": _choice(
-        MarginLoss, losses.generalized_cross_entropy, alpha=Setting(SHARE, "The exponent.", 0.7)
-    ),
-    "barrier_hinge": _choice(
-        MarginLoss,
-        losses.barrier_hinge,
-        barrier_slope=Setting(number(lambda x: 1 < x < math.inf, "above 1"), "The slope.", 200.0),
-        barrier_width=Setting(POSITIVE, "Half the length of the symmetric region.", 50.0),
-    ),
-    **{
-        name: _choice(MarginLoss, getattr(losses, name))
-        for name in ("exponential", "hinge", "linear", "ramp", "savage", "sigmoid", "squared")
-    },
-    "unhinged": _choice(MarginLoss, losses.unhinged),
-    "sce": _choice(LogitLoss, baselines.sce, loss_weights=_WEIGHTS.at((0.1, 1.0))),
-    "nce_rce": _choice(LogitLoss, baselines.nce_rce, loss_weights=_WEIGHTS.at((1.0, 1.0))),
-    "nce_agce": _choice(
-        LogitLoss,
-        baselines.nce_agce,
-        loss_weights=_WEIGHTS.at((1.0, 4.0)),
-        agce_a=Setting(POSITIVE, "The offset of the asymmetric term.", 6.0),
-        agce_q=Setting(POSITIVE, "The exponent of the asymmetric term.", 1.5),
-    ),
-    "anl": _choice(
-        LogitLoss, baselines.anl, {"l1_penalty": 5e-5}, loss_weights=_WEIGHTS.at((5.0, 5.0))
-    ),
-    "logit_clip": _choice(
-        LogitLoss,
-        baselines.logit_clip,
-        logit_tau=Setting(POSITIVE, "The norm above which logits are rescaled.", 1.5),
-        logit_delta=Setting(
-            POSITIVE, "The norm they get; by default 1 / logit_tau.", lambda s: 1 / s["logit_tau"]
+
+def _gce(alpha: Annotated[Share, Flag("The exponent.")] = 0.7) -> Loss:
+    return MarginLoss(losses.generalized_cross_entropy, (alpha,))
+
+
+def _barrier_hinge(
+    barrier_slope: Annotated[
+        float, Must("a number above 1", lambda x: 1 < x < math.inf), Flag("The slope.")
+    ] = 200.0,
+    barrier_width: Annotated[Positive, Flag("Half the length of the symmetric region.")] = 50.0,
+) -> Loss:
+    return MarginLoss(losses.barrier_hinge, (barrier_slope, barrier_width))
+
+
+# The defaults of these later losses are their authors' for CIFAR-10.
+def _sce(loss_weights: _Weights = (0.1, 1.0)) -> Loss:
+    return LogitLoss(baselines.sce, loss_weights)
+
+
+def _nce_rce(loss_weights: _Weights = (1.0, 1.0)) -> Loss:
+    return LogitLoss(baselines.nce_rce, loss_weights)
+
+
+def _nce_agce(
+    loss_weights: _Weights = (1.0, 4.0),
+    agce_a: Annotated[Positive, Flag("The offset of the asymmetric term.")] = 6.0,
+    agce_q: Annotated[Positive, Flag("The exponent of the asymmetric term.")] = 1.5,
+) -> Loss:
+    return LogitLoss(baselines.nce_agce, (*loss_weights, agce_a, agce_q))
+
+
+def _anl(loss_weights: _Weights = (5.0, 5.0)) -> Loss:
+    return LogitLoss(baselines.anl, loss_weights)
+
+
+def _logit_clip(
+    logit_delta: Annotated[
+        Positive,
+        Flag(
+            "The norm that rescaled logits get; by default 1 / logit_tau.",
+            default_from=lambda settings: 1 / settings["logit_tau"],
         ),
-    ),
+    ],
+    logit_tau: Annotated[Positive, Flag("The norm above which logits are rescaled.")] = 1.5,
+) -> Loss:
+    return LogitLoss(baselines.logit_clip, (logit_tau, logit_delta))
+
+
+LOSSES: dict[str, Choice] = {
+    "ce": Choice(lambda: CROSS_ENTROPY),
+    "gce": Choice(_gce),
+    "barrier_hinge": Choice(_barrier_hinge),
+    "exponential": Choice(lambda: MarginLoss(losses.exponential)),
+    "hinge": Choice(lambda: MarginLoss(losses.hinge)),
+    "linear": Choice(lambda: MarginLoss(losses.linear)),
+    "ramp": Choice(lambda: MarginLoss(losses.ramp)),
+    "savage": Choice(lambda: MarginLoss(losses.savage)),
+    "sigmoid": Choice(lambda: MarginLoss(losses.sigmoid)),
+    "squared": Choice(lambda: MarginLoss(losses.squared)),
+    "unhinged": Choice(lambda: MarginLoss(losses.unhinged)),
+    "sce": Choice(_sce),
+    "nce_rce": Choice(_nce_rce),
+    "nce_agce": Choice(_nce_agce),
+    "anl": Choice(_anl, recipe={"l1_penalty": 5e-5}),
+    "logit_clip": Choice(_logit_clip),
 }
 ALIASES = {"cross_entropy": "ce", "logistic": "ce", "generalized_cross_entropy": "gce"}

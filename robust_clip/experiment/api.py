@@ -1,17 +1,20 @@
 """The commands, as functions. `robust_clip` loads this module on first use."""
 
 import contextlib
+import inspect
 import logging
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Unpack, overload
 
 from robust_clip._src.errors import InputError
-from robust_clip._src.settings import Setting, as_text
-from robust_clip.experiment import options
+from robust_clip._src.fields import Values, settings_of
+from robust_clip.experiment import crossing, flag_files, options
 from robust_clip.experiment import sweep as sweeping
 from robust_clip.experiment import train as training
-from robust_clip.experiment.config import SETTINGS, Config
+from robust_clip.experiment.keywords import SweepKeywords, TrainKeywords
+from robust_clip.experiment.options import Options, SweepOptions, TrainOptions
+from robust_clip.experiment.settings import SETTINGS, Settings
 from robust_clip.experiment.trained import Run, load
 from robust_clip.reports import tuning
 from robust_clip.runs import storage
@@ -36,11 +39,11 @@ class Sweep(Sequence[Run]):
     (2, [2])
     """
 
-    def __init__(self, outcome: sweeping.Outcome, workdir: Any) -> None:
+    def __init__(self, outcome: sweeping.Outcome, workdir: str | None) -> None:
         self._outcome, self._workdir, self.skipped = outcome, workdir, outcome.skipped
         self.failed = {e.name: e.outcome[2] for e in outcome.entries if e.status == "failed"}
         self._runs = [
-            entry.run or load(entry.directory.path, given.own_model)  # type: ignore[union-attr]
+            entry.run or load(entry.directory.path, given.user_model)  # type: ignore[union-attr]
             for entry, given in zip(outcome.entries, outcome.configs, strict=True)
             if entry.status == "finished"
         ]
@@ -51,7 +54,13 @@ class Sweep(Sequence[Run]):
     def __len__(self) -> int:
         return len(self._runs)
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> Run: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[Run]: ...
+
+    def __getitem__(self, index: int | slice) -> Run | list[Run]:
         return self._runs[index]
 
     def __repr__(self) -> str:
@@ -88,7 +97,7 @@ class Sweep(Sequence[Run]):
         return report.write(target, entries, self.skipped, names, last_epochs, access)[0]
 
 
-def train(dataset: Any = None, **flags: Any) -> Run:
+def train(dataset: object = None, **flags: Unpack[TrainKeywords]) -> Run:
     """Trains one model, as `robust-clip train` does. Every flag is a keyword.
 
     With `clip="cl"` it takes the steps of Menon et al., eq. 9. Without a `workdir`, nothing is
@@ -105,13 +114,13 @@ def train(dataset: Any = None, **flags: Any) -> Run:
     >>> run.result["test_accuracy"] > 0.8, len(run.history)
     (True, 10)
     """
-    how, settings = _split(flags | {"dataset": dataset}, options.OF_TRAIN)
-    with _running(how):
-        given = Config(**settings)
-        return training.run(given, how.workdir, how.checkpoint_seconds, how.export_labels)
+    how, given = _split(TrainOptions, {**flags, "dataset": dataset})
+    settings = Settings.of(**given)
+    with _running(how, [settings]):
+        return training.run(settings, how.workdir, how.checkpoint_seconds, how.export_labels)
 
 
-def sweep(dataset: Any = None, *, tune: str | Sequence[str] | None = None, **flags: Any) -> Sweep:
+def sweep(dataset: object = None, **flags: Unpack[SweepKeywords]) -> Sweep:
     """Trains every combination, as `robust-clip sweep` does. It takes the keywords of `train`.
 
     A list is crossed, and a tuple is one value, as in `hidden=[(64,), (256, 256)]`. Combinations
@@ -122,37 +131,49 @@ def sweep(dataset: Any = None, *, tune: str | Sequence[str] | None = None, **fla
     >>> len(found), len(found.skipped)
     (3, 1)
     """
-    how, settings = _split(flags | {"dataset": dataset}, options.OF_SWEEP)
-    with _running(how):
+    how, given = _split(SweepOptions, {**flags, "dataset": dataset})
+    runs = crossing.cross(given)
+    with _running(how, runs):
         outcome = sweeping.sweep(
-            sweeping.cross(settings),
-            how.workdir,
-            how.shard,
-            how.checkpoint_seconds,
-            how.export_labels,
-            tune=tune,
+            runs, how.workdir, how.shard, how.checkpoint_seconds, how.export_labels, tune=how.tune
         )
         return Sweep(outcome, how.workdir)
 
 
-def _split(
-    keywords: dict[str, Any], known: Mapping[str, Setting]
-) -> tuple[options.Options, dict[str, Any]]:
+def _split(declaration: type[Options], keywords: Values) -> tuple[Options, dict[str, object]]:
     """Parts the options that say how to run from the settings that say what."""
     given = {name: value for name, value in keywords.items() if value is not None}
     if path := given.pop("flagfile", None):
-        given = options.read_flag_file(path, {**SETTINGS, **known}) | given
-    texts = {name: as_text(given.pop(name)) for name in known if name in given}
-    how = options.Options(**{name: known[name].kind.read(name, texts[name]) for name in texts})
+        settings = {**SETTINGS, **settings_of(declaration)}
+        given = flag_files.parse(settings, [f"--flagfile={path}"]) | given
+    how, rest = options.split(declaration, given)
     if how.export_labels and how.workdir is None:
         raise InputError("export_labels writes a file, so it needs a workdir.")
-    return how, given
+    return how, rest
+
+
+def _name_keywords(function: Callable[..., object], declaration: type[TrainOptions]) -> None:
+    """Notebooks and `help` read a function's keywords from its signature, as it runs."""
+    signature = inspect.signature(function)
+    names = [name for name in (*SETTINGS, *settings_of(declaration)) if name.isidentifier()]
+    dataset, rest = signature.parameters.values()
+    keywords = [
+        inspect.Parameter(name, rest.KEYWORD_ONLY, default=None)
+        for name in (*names, "flagfile")
+        if name != dataset.name
+    ]
+    vars(function)["__signature__"] = signature.replace(parameters=[dataset, *keywords, rest])
+
+
+_name_keywords(train, TrainOptions)
+_name_keywords(sweep, SweepOptions)
 
 
 @contextlib.contextmanager
-def _running(how: options.Options) -> Iterator[None]:
+def _running(how: TrainOptions, runs: Sequence[Settings]) -> Iterator[None]:
     """Joins any other processes, and shows notes and progress meanwhile."""
     how.join()
+    crossing.check_method_arguments(runs)
     log, handler = logging.getLogger("robust_clip"), logging.StreamHandler()
     level = log.level
     if not log.hasHandlers():

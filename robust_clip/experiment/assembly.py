@@ -11,13 +11,14 @@ import jax
 import numpy as np
 
 from robust_clip._src.errors import Incompatible, InputError, listing, suggestion
+from robust_clip._src.fields import Values
 from robust_clip._src.loss_choices import CROSS_ENTROPY, Loss, MarginLoss
 from robust_clip.data.dataset import Dataset
 from robust_clip.experiment import fine_tuning, user_choices
-from robust_clip.experiment.config import Resolved
-from robust_clip.experiment.defaults import choice, problem
+from robust_clip.experiment.defaults import architecture, choice, method_choice, problem
+from robust_clip.experiment.settings import Settings
 from robust_clip.experiment.user_code import Supplied
-from robust_clip.methods._protocol import calls_model, gives_margins
+from robust_clip.methods._protocol import AnyMethod, calls_model, gives_margins
 from robust_clip.models.model import Committee, Model, Weights
 from robust_clip.models.pretrained.transformer import HEAD
 from robust_clip.training import classifier, memory, schedules, trial
@@ -32,38 +33,37 @@ MAX_AUC_BATCH = 8192
 AVERAGE_DECAY = 0.99
 
 
-def model(settings: Mapping[str, Any], data: Mapping[str, Any], networks: int) -> Model:
+def model(values: Values, data: Mapping[str, Any], networks: int) -> Model:
     """The network for data of this description, which is all that predicting needs."""
-    built = choice(settings, "model").make(settings, problem(settings, data))
-    return Committee.of(_in_dtype(built, settings["dtype"]), networks)
+    built = architecture(values["model"]).make(values, problem=problem(values["objective"], data))
+    return Committee.of(_in_dtype(built, values["dtype"]), networks)
 
 
 def job(
-    settings: Resolved,
+    settings: Settings,
     dataset: Dataset,
     data: Data,
     start_from: Callable[[Weights], Weights] | None = None,
 ) -> Job:
     """Makes every check that can be made before training, once `check_data` has passed."""
-    architecture, way = choice(settings, "model"), choice(settings, "method")
-    loss = choice(settings, "loss").make(settings)
+    values, network = settings.values, architecture(settings.model)
+    loss = choice("loss", settings.loss).make(values)
     if isinstance(settings.loss, Supplied):
         user_choices.check_loss(settings.loss, loss, data.num_classes)
-    given_loss = [loss] if way.takes_loss else []
-    method = way.make({**settings, "transition": _transition(settings, dataset)}, *given_loss)
+    method = _method(settings, dataset, loss)
     optimizer = Optimizer(
-        rule=choice(settings, "optimizer").make(settings),
-        clip=choice(settings, "clip").make(settings),
+        rule=choice("optimizer", settings.optimizer).make(values),
+        clip=choice("clip", settings.clip).make(values),
         global_tau=settings.global_tau,
         momentum=settings.momentum or 0.0,
         weight_decay=settings.weight_decay,
         l1_penalty=settings.l1_penalty,
         frozen=settings.freeze or (),
-        faster=settings.head_rate and {HEAD: settings.head_rate},
-        decays_vectors=architecture.decays_vectors,
+        faster={HEAD: settings.head_rate} if settings.head_rate else None,
+        decays_vectors=network.decays_vectors,
     )
     schedule = schedules.Schedule(
-        decay=choice(settings, "schedule").make(settings),
+        decay=choice("schedule", settings.schedule).make(values),
         warmup_steps=settings.warmup_steps or 1,
         tau=schedules.constant(settings.tau if isinstance(settings.tau, float) else float("inf")),
         batch_size=settings.batch_size,
@@ -74,12 +74,12 @@ def job(
         warmup_share=settings.warmup_share or 0.0,
     )
     built = Job(
-        model(settings, dataset.describe(), getattr(method, "networks", 1)),
+        model(values, dataset.describe(), getattr(method, "networks", 1)),
         method,
         optimizer,
         dataclasses.replace(
             data,
-            shift=architecture.shift if settings.augment else None,
+            shift=network.shift if settings.augment else None,
             strong=bool(settings.strong_augment),
             mixup=Mixup(settings.mixup) if settings.mixup else None,
             intact_only=bool(settings.intact_only),
@@ -111,9 +111,12 @@ def job(
     return built
 
 
-def check_data(settings: Resolved, dataset: Dataset) -> None:
+def check_data(settings: Settings, dataset: Dataset) -> None:
     shape, classes = dataset.train.example_shape, dataset.classes
-    pairs, smallest = OBJECTIVES[settings.objective].pairs, choice(settings, "model").smallest_image
+    pairs, smallest = (
+        OBJECTIVES[settings.objective].pairs,
+        architecture(settings.model).smallest_image,
+    )
     if len(classes) > 2 and (pairs or settings.pi is not None):
         what, other = ("--objective=auc", "--objective=ber") if pairs else ("--pi", "--noise_rate")
         raise Incompatible(
@@ -125,7 +128,7 @@ def check_data(settings: Resolved, dataset: Dataset) -> None:
     if settings.noise == "instance" and not shape:
         raise Incompatible("--noise=instance needs each example to be one vector or image.")
     if "pretrained" in dataset.encoding:
-        if flag := next((name for name in ("encoder", "scale") if settings[name]), None):
+        if flag := next((name for name in ("encoder", "scale") if settings.values[name]), None):
             raise Incompatible(f"--model={settings.model} prepares its own inputs: omit --{flag}.")
         return
     if settings.augment and len(shape) not in (1, 3):
@@ -143,14 +146,21 @@ def check_data(settings: Resolved, dataset: Dataset) -> None:
         )
 
 
-def _transition(settings: Resolved, dataset: Dataset) -> np.ndarray | None:
-    if not settings.transition:
-        return None
+def _method(settings: Settings, dataset: Dataset, loss: Loss) -> AnyMethod:
+    way, arguments = method_choice(settings.method), settings.method_arguments
+    if way.takes_loss:
+        arguments["loss"] = loss
+    if settings.transition:
+        arguments["transition"] = _transition(settings.transition, settings, dataset)
+    return way.make(settings.values, **arguments)
+
+
+def _transition(file: str, settings: Settings, dataset: Dataset) -> np.ndarray:
     from robust_clip.data import noise_files  # noqa: PLC0415 - pandas is slow to import.
 
-    if not os.path.isfile(os.path.expanduser(settings.transition)):
-        raise InputError(f"--transition={settings.transition}: there is no such file.")
-    return noise_files.read_matrix(settings.transition, dataset.classes, settings.encoding)
+    if not os.path.isfile(os.path.expanduser(file)):
+        raise InputError(f"--transition={file}: there is no such file.")
+    return noise_files.read_matrix(file, dataset.classes, settings.reading.encoding)
 
 
 @functools.lru_cache(32)  # A user's model equals only itself, so a sweep must reuse this copy.
@@ -158,8 +168,8 @@ def _in_dtype(model: Model, dtype: str) -> Model:
     return dataclasses.replace(model, dtype=dtype)
 
 
-def _check_method(settings: Resolved, job: Job, loss: Loss) -> None:
-    way, name = choice(settings, "method"), f"--method={settings.method}"
+def _check_method(settings: Settings, job: Job, loss: Loss) -> None:
+    way, name = method_choice(settings.method), f"--method={settings.method}"
     if not way.takes_loss and loss != CROSS_ENTROPY:
         is_own = isinstance(settings.method, Supplied)
         hint = " To take one, its class needs a parameter `loss`." if is_own else ""
@@ -176,7 +186,7 @@ def _check_method(settings: Resolved, job: Job, loss: Loss) -> None:
         raise Incompatible(f"--tau=auto is for --clip=cl. Give --clip={settings.clip} a number.")
 
 
-def _check_parameters(settings: Resolved, job: Job) -> None:
+def _check_parameters(settings: Settings, job: Job) -> None:
     if not settings.freeze and not isinstance(settings.optimizer, Supplied):
         return
     params = classifier.shapes(job.model, job.data.train.example_shape)["params"]
@@ -193,7 +203,7 @@ def _check_parameters(settings: Resolved, job: Job) -> None:
         raise Incompatible("--freeze names every parameter, so there is nothing to train.")
 
 
-def _check_clip(settings: Resolved, job: Job, loss: object) -> None:
+def _check_clip(settings: Settings, job: Job, loss: object) -> None:
     clip = job.optimizer.clip
     if not isinstance(loss, MarginLoss):
         if clip.needs in ("margin", "link") or job.objective.pairs:
@@ -218,7 +228,7 @@ def _check_clip(settings: Resolved, job: Job, loss: object) -> None:
         )
 
 
-def _check_judge(settings: Resolved, job: Job) -> None:
+def _check_judge(settings: Settings, job: Job) -> None:
     if not settings.judge:
         return
     if not gives_margins(job.method):
@@ -232,7 +242,7 @@ def _check_judge(settings: Resolved, job: Job) -> None:
         raise Incompatible("--intact_only keeps only right labels, so there is nothing to --judge.")
 
 
-def _check_objective(settings: Resolved, job: Job) -> None:
+def _check_objective(settings: Settings, job: Job) -> None:
     batch_size = job.plan.batch_size
     if settings.intact_only and settings.mixup:
         raise Incompatible("--mixup would blend the wrong labels back into --intact_only.")
@@ -241,7 +251,7 @@ def _check_objective(settings: Resolved, job: Job) -> None:
     if not job.objective.pairs:
         return
     for name in ("label_smoothing", "example_history"):
-        if settings[name]:
+        if settings.values[name]:
             raise Incompatible(
                 f"--objective=auc has a margin for each pair, so it takes no --{name}."
             )

@@ -11,14 +11,14 @@ from robust_clip._src.randomness import stream
 from robust_clip.data import splits
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.features.scaling import Scaling
-from robust_clip.experiment.config import Resolved
+from robust_clip.experiment.settings import Settings
 
 SOURCES = ("noise", "noise_rate", "pi", "noisy_labels", "clean_label")
 _USUAL_PAIRS = {"mnist": noise.MNIST_PAIRS, "cifar10": noise.CIFAR10_PAIRS}
 
 
 def corrupt(
-    settings: Resolved, dataset: Dataset, clean: Split, notes: list[Note]
+    settings: Settings, dataset: Dataset, clean: Split, notes: list[Note]
 ) -> tuple[Split, np.ndarray]:
     """The examples to train on, with their true labels, and the labels that they are given."""
     size = settings.train_size
@@ -38,7 +38,7 @@ def corrupt(
         from robust_clip.data import noise_files  # noqa: PLC0415 - pandas is slow to import.
 
         labels, more = noise_files.read_labels(
-            settings.noisy_labels, clean.take(rows), dataset.classes, settings.encoding
+            settings.noisy_labels, clean.take(rows), dataset.classes, settings.reading.encoding
         )
         notes += more
         return clean.take(rows), labels
@@ -46,7 +46,7 @@ def corrupt(
     return clean.take(rows), _draw(settings, dataset, clean, notes)[rows]
 
 
-def _draw(settings: Resolved, dataset: Dataset, clean: Split, notes: list[Note]) -> np.ndarray:
+def _draw(settings: Settings, dataset: Dataset, clean: Split, notes: list[Note]) -> np.ndarray:
     classes, rate, seed = len(dataset.classes), settings.noise_rate, settings.seed
     if dataset.noisy_labels is not None:
         if rate or settings.noise != "symmetric":
@@ -55,7 +55,7 @@ def _draw(settings: Resolved, dataset: Dataset, clean: Split, notes: list[Note])
     if settings.noise_is_matrix:
         from robust_clip.data import noise_files  # noqa: PLC0415 - pandas is slow to import.
 
-        matrix = noise_files.read_matrix(settings.noise, dataset.classes, settings.encoding)
+        matrix = noise_files.read_matrix(settings.noise, dataset.classes, settings.reading.encoding)
         return noise.transition(clean.labels, matrix, seed)
     if settings.noise == "symmetric":
         return noise.symmetric(clean.labels, classes, rate, seed)

@@ -12,7 +12,7 @@ from robust_clip._src.progress_bar import ProgressBar
 from robust_clip.data.dataset import MAX_DECODED_BYTES, Rows, Split
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.sequences import Sequences
-from robust_clip.experiment.config import Resolved
+from robust_clip.experiment.settings import Settings
 from robust_clip.methods._protocol import calls_model
 from robust_clip.models.model import Committee, Model
 from robust_clip.models.pretrained import frozen
@@ -30,7 +30,7 @@ def of(model: Model) -> FineTuned | PretrainedResNet | None:
     return member if isinstance(member, FineTuned | PretrainedResNet) else None
 
 
-def check(settings: Resolved, job: Job) -> None:
+def check(settings: Settings, job: Job) -> None:
     model = of(job.model)
     if not isinstance(model, FineTuned) or not model.module.reads_text:
         return

@@ -1,54 +1,53 @@
-"""The options that say where and how a run is carried out. They never change its result."""
+"""The settings that say where and how a run is carried out. They never change its result."""
 
 import dataclasses
-from collections.abc import Mapping
+from typing import Annotated, TypeVar
 
 import jax
-from absl import flags
 
-from robust_clip._src.errors import InputError
-from robust_clip._src.settings import BOOLEAN, COUNT, NON_NEGATIVE, SEED, TEXT, Kind, Setting
+from robust_clip._src import fields
+from robust_clip._src.errors import InputError, suggestion
+from robust_clip._src.fields import Count, Flag, Must, NonNegative, Seed, Text, Values
+from robust_clip.experiment.settings import SETTINGS, known
 from robust_clip.runs.recorder import CHECKPOINT_SECONDS
 from robust_clip.training import cluster
 
-SHARD = Kind(
-    lambda text: tuple(int(part) for part in text.replace(":", "/").split("/")),
-    lambda parts: len(parts) == 2 and 0 <= parts[0] < parts[1],
-    "I/N, with I from 0 to N - 1",
-)
-OF_TRAIN = {
-    "workdir": Setting(TEXT, "The folder, or gs:// URL, that receives the results."),
-    "checkpoint_seconds": Setting(
-        NON_NEGATIVE, "Longest time between checkpoints.", CHECKPOINT_SECONDS
-    ),
-    "export_labels": Setting(BOOLEAN, "Also write labels.csv: true and given labels.", False),
-    "quiet": Setting(BOOLEAN, "Print no notes and no progress.", False),
-    "distributed": Setting(BOOLEAN, "Join the other processes of a Slurm job or TPU pod."),
-    "coordinator_address": Setting(TEXT, "HOST:PORT of process 0, to join them by hand."),
-    "num_processes": Setting(COUNT, "How many processes join there."),
-    "process_id": Setting(SEED, "Which of them this is, from 0."),
-}
-OF_SWEEP = OF_TRAIN | {"shard": Setting(SHARD, "I/N: train every Nth run from the Ith.", (0, 1))}
+
+def _shard(given: object) -> tuple[int, ...]:
+    parts = given.replace("/", ":") if isinstance(given, str) else given
+    return fields.convert(tuple[int, ...], parts)
+
+
+Shard = Annotated[
+    tuple[int, int],
+    Must("I/N, with I from 0 to N - 1", lambda x: len(x) == 2 and 0 <= x[0] < x[1], _shard),
+    Flag("I/N: train every Nth run from the Ith."),
+]
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
-    """The checked value of each option, which `OF_SWEEP` describes."""
-
-    workdir: str | None = None
-    checkpoint_seconds: float = CHECKPOINT_SECONDS
-    export_labels: bool = False
-    quiet: bool = False
-    distributed: bool | None = None
-    coordinator_address: str | None = None
-    num_processes: int | None = None
-    process_id: int | None = None
-    shard: tuple[int, int] = (0, 1)
+class TrainOptions:
+    workdir: Annotated[
+        Text | None, Flag("The folder, or gs:// URL, that receives the results.")
+    ] = None
+    checkpoint_seconds: Annotated[NonNegative, Flag("Longest time between checkpoints.")] = (
+        CHECKPOINT_SECONDS
+    )
+    export_labels: Annotated[bool, Flag("Also write labels.csv: true and given labels.")] = False
+    quiet: Annotated[bool, Flag("Print no notes and no progress.")] = False
+    distributed: Annotated[bool, Flag("Join the other processes of a Slurm job or TPU pod.")] = (
+        False
+    )
+    coordinator_address: Annotated[
+        Text | None, Flag("HOST:PORT of process 0, to join them by hand.")
+    ] = None
+    num_processes: Annotated[Count | None, Flag("How many processes join there.")] = None
+    process_id: Annotated[Seed | None, Flag("Which of them this is, from 0.")] = None
 
     def join(self) -> bool:
         """Joins the other processes of a run, and says whether there are any."""
         place = self.coordinator_address, self.num_processes, self.process_id
-        several = bool(self.distributed) or any(value is not None for value in place)
+        several = self.distributed or any(value is not None for value in place)
         if several and not jax.distributed.is_initialized():
             cluster.join(*place)
         return several
@@ -59,28 +58,29 @@ class Options:
         return self.quiet or not cluster.is_writer()
 
 
-def read_flag_file(path: str, settings: Mapping[str, Setting]) -> dict[str, str]:
-    """The text of each of these settings that an absl flag file gives."""
-    values = flags.FlagValues()
-    for name, setting in settings.items():
-        define_as_text(values, name, setting.kind, setting.help)
-    parse(values, [f"--flagfile={path}"])
-    return {name: str(values[name].value) for name in settings if values[name].value is not None}
+@dataclasses.dataclass(frozen=True)
+class SweepOptions(TrainOptions):
+    shard: Shard = (0, 1)
+    tune: Annotated[
+        tuple[str, ...] | None,
+        Must("names of flags separated by colons, or none", all),
+        Flag(
+            "Flags to choose among on the held-out noisy labels, as in tau:elr_strength. The "
+            "report keeps the best run of each method, noise and seed. It needs "
+            "--validation_fraction."
+        ),
+    ] = None
 
 
-def define_as_text(values: flags.FlagValues, name: str, kind: Kind, text: str) -> None:
-    """absl only finds the value. Its Kind reads it later, so Python and flags get one message."""
-    parser: flags.ArgumentParser = flags.ArgumentParser()
-    flag = flags.Flag(parser, flags.ArgumentSerializer(), name, None, text, boolean=kind is BOOLEAN)
-    flags.DEFINE_flag(flag, values)
+Options = TypeVar("Options", bound=TrainOptions)
 
 
-def parse(values: flags.FlagValues, arguments: list[str]) -> None:
-    try:
-        _, *stray = values(["", *arguments])
-    except flags.UnrecognizedFlagError as error:
-        raise InputError(f"{str(error).rstrip('?. ')}. --help lists the flags.") from error
-    except (flags.Error, UnicodeError) as error:
-        raise InputError(str(error).removeprefix("ERROR:: ")) from error
-    if stray:
-        raise InputError(f"Unexpected argument {stray[0]!r}. Write flags as --name=value.")
+def split(declaration: type[Options], given: Values) -> tuple[Options, dict[str, object]]:
+    """The options among a command's flags, checked; and the rest, which say what to run."""
+    options = fields.settings_of(declaration)
+    rest = {name: value for name, value in given.items() if name not in options}
+    if unknown := [name for name in rest if name not in known(rest)]:
+        hint = suggestion(unknown[0], [*SETTINGS, *options, "flagfile"])
+        raise InputError(f"There is no setting {unknown[0]}.{hint}")
+    checked = fields.check(options, {name: given.get(name) for name in options})
+    return fields.fill(declaration, checked), rest

@@ -27,8 +27,8 @@ from robust_clip.experiment import (
     judging,
     related_rows,
 )
-from robust_clip.experiment.config import Config, Resolved, pretrained_name
 from robust_clip.experiment.related_rows import AUTOMATIC, ROW_BY_ROW
+from robust_clip.experiment.settings import Settings, pretrained_name
 from robust_clip.experiment.user_code import Supplied
 from robust_clip.experiment.warm_start import WarmStart
 from robust_clip.models.model import Weights
@@ -74,7 +74,7 @@ Loader = Callable[..., Loaded]
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """Resolved settings and their data. Training and validation labels are the noisy ones.
+    """Settings settings and their data. Training and validation labels are the noisy ones.
 
     Attributes:
       source: Hashes of the examples and of any noisy labels that were read, whatever the seed.
@@ -87,7 +87,7 @@ class Task:
       held_out: The places in `train` that are kept for calibration.
     """
 
-    settings: Resolved
+    settings: Settings
     dataset: Dataset
     source: dict[str, str]
     fingerprint: str
@@ -203,10 +203,10 @@ def read(
     return Loaded(dataset, dataset.fingerprint(), warm_start, raw, Access.of(files), related)
 
 
-def as_begun(given: Config, stored: Mapping[str, Any]) -> dict[str, Any] | None:
+def as_begun(given: Settings, stored: Mapping[str, Any]) -> dict[str, Any] | None:
     """How a stored run read its data, if it was told to read as this one is."""
-    settings = stored.get("config", {})
-    if "data" not in stored or any(settings.get(name) != given.get(name) for name in READING):
+    settings, asked = stored.get("config", {}), given.to_json()
+    if "data" not in stored or any(settings.get(name) != asked[name] for name in READING):
         return None
     was_pretrained = "pretrained" in stored["data"]["encoding"]
     if (pretrained_name(settings["model"]) if was_pretrained else None) != pretrained_name(
@@ -217,12 +217,12 @@ def as_begun(given: Config, stored: Mapping[str, Any]) -> dict[str, Any] | None:
     return {name: stored["data"][name] for name in ("encoding", "example_shape")} | {"judge": judge}
 
 
-def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | None = None) -> Task:
+def prepare(given: Settings, loader: Loader = read, begun: Mapping[str, Any] | None = None) -> Task:
     """Reads the data, as `begun` if given, and makes every check that can precede training."""
     files = given.dataset, given.data_dir, given.label, given.clean_label, given.init_from
-    as_given = given.scale == "none" and given.own_model is not None
+    as_given = given.scale == "none" and given.user_model is not None
     hints = dataclasses.replace(
-        Hints.of(given), as_given=as_given, pretrained=pretrained_name(given.model)
+        given.reading, as_given=as_given, pretrained=pretrained_name(given.model)
     )
     reading = begun and {name: value for name, value in begun.items() if name != "judge"}
     dataset, contents, warm_start, raw, access, find_related = loader(
@@ -247,13 +247,15 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
         )
 
     related = None
-    if given.group != ROW_BY_ROW and (dataset.test is None or settings.validation_fraction):
-        related = find_related(given.first_rows and given.first_rows[0])
+    if given.reading.group != ROW_BY_ROW and (dataset.test is None or settings.validation_fraction):
+        related = find_related(given.first_rows[0] if given.first_rows else None)
         notes += [related.note] if related else []
-    if given.group in (None, AUTOMATIC):
+    if given.reading.group in ((), AUTOMATIC):
         # If nothing was found, this is the run that --group=none gives, and is pooled with it.
         is_grouped = related or dataset.encoding.get("groups")
-        settings = Resolved({**settings, "group": AUTOMATIC if is_grouped else ROW_BY_ROW})
+        settings = settings.with_values(
+            settings.values | {"group": AUTOMATIC if is_grouped else ROW_BY_ROW}
+        )
 
     clean, test = _split(settings, dataset, related, notes)
     clean, labels = corruption.corrupt(settings, dataset, clean, notes)
@@ -274,8 +276,8 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
     held_out: tuple[int, ...] = ()
     if settings.calibrate and not validation:
         together = None
-        if settings.group != ROW_BY_ROW:
-            together = find_related(given.first_rows and given.first_rows[0])
+        if settings.reading.group != ROW_BY_ROW:
+            together = find_related(given.first_rows[0] if given.first_rows else None)
         held_out = _for_calibration(settings, train, together, notes)
     # The drawn labels count too, in case they came from a file that has changed.
     extra = warm_start.checksum if warm_start else b""
@@ -291,7 +293,7 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
     fingerprint = hashlib.sha256(contents.encode() + labels.tobytes() + extra).hexdigest()
     named = given.dataset in sources.NAMES or given.dataset.startswith("tfds:")
     knows_truth = (named and not given.label) or dataset.noisy_labels is not None
-    knows_truth |= any(name in given for name in corruption.SOURCES)
+    knows_truth |= any(name in given.given for name in corruption.SOURCES)
     if settings.intact_only and not knows_truth:
         raise InputError("--intact_only needs the true labels: draw noise, or give --clean_label.")
     task = Task(
@@ -317,7 +319,7 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
         job = task.assemble(task.scaling)
     else:
         job = task.assemble(Scaling.identity(train.example_shape[-1]))
-        if "scale" not in given and not begun:
+        if given.scale is None and not begun:
             _refuse_what_may_be_ids(settings, job)
     if warm_start:
         shapes = classifier.shapes(job.model, train.example_shape)
@@ -326,7 +328,7 @@ def prepare(given: Config, loader: Loader = read, begun: Mapping[str, Any] | Non
 
 
 def _for_calibration(
-    settings: Resolved, train: Split, related: related_rows.Related | None, notes: list[Note]
+    settings: Settings, train: Split, related: related_rows.Related | None, notes: list[Note]
 ) -> tuple[int, ...]:
     groups = related.codes[train.rows] if related else None
     held = calibration.rows_to_hold_out(train.labels, stream(settings.seed, "calibration"), groups)
@@ -341,22 +343,22 @@ def _for_calibration(
     return tuple(held.tolist())
 
 
-def _unscaled(settings: Resolved, dataset: Dataset) -> Dataset:
+def _unscaled(settings: Settings, dataset: Dataset) -> Dataset:
     """Notes the type of the inputs, which a model must be built for when it is loaded."""
     dtype = dataset.train.store.dtype
     for split in filter(None, (dataset.train, dataset.test)):
         for block in split.blocks() if dtype.itemsize > 1 and not dtype.names else ():
             records.check_integers(block, "x")
-            if not settings.own_model and np.isnan(block).any():
+            if not settings.user_model and np.isnan(block).any():
                 raise InputError("Some features are missing, and --scale=none fills none in.")
     typed = dataset.encoding | {"input_type": records.type_as_text(dtype)}
     return dataclasses.replace(dataset, encoding=typed)
 
 
-def _refuse_what_may_be_ids(settings: Resolved, job: Job) -> None:
+def _refuse_what_may_be_ids(settings: Settings, job: Job) -> None:
     train = job.data.train
     is_picture = train.store.dtype == np.uint8 and len(train.example_shape) == 3
-    if not settings.own_model or is_picture:
+    if not settings.user_model or is_picture:
         return
     names = flatten(classifier.shapes(job.model, train.example_shape))
     sample = train.spread(256).features(slice(None))
@@ -367,7 +369,7 @@ def _refuse_what_may_be_ids(settings: Resolved, job: Job) -> None:
         )
 
 
-def _other_files(given: Config) -> list[str]:
+def _other_files(given: Settings) -> list[str]:
     """The files, beside the data, that a run learns from."""
     named = (given.noisy_labels, given.judge, given.init_from, given.transition)
     files = [name for name in named if name and not isinstance(name, Supplied)]
@@ -377,7 +379,7 @@ def _other_files(given: Config) -> list[str]:
 
 
 def _split(
-    settings: Resolved, dataset: Dataset, related: related_rows.Related | None, notes: list[Note]
+    settings: Settings, dataset: Dataset, related: related_rows.Related | None, notes: list[Note]
 ) -> tuple[Split, Split]:
     clean, test, seed = dataset.train, dataset.test, settings.seed
     if test is None:
@@ -396,7 +398,7 @@ def _split(
     return clean, test
 
 
-def _source(given: Config, dataset: Dataset, contents: str) -> dict[str, str]:
+def _source(given: Settings, dataset: Dataset, contents: str) -> dict[str, str]:
     parts = [] if dataset.noisy_labels is None else [dataset.noisy_labels.tobytes()]
     for name in filter(None, (given.noisy_labels, given.noise if given.noise_is_matrix else None)):
         parts.append(pathlib.Path(name).expanduser().read_bytes())

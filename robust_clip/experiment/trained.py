@@ -14,7 +14,9 @@ from robust_clip._src.notes import log_notes
 from robust_clip.data.features import pipeline
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.hints import NO_HINTS, Hints
-from robust_clip.experiment import assembly, config
+from robust_clip.experiment import assembly
+from robust_clip.experiment.settings import Settings
+from robust_clip.models import MODELS
 from robust_clip.reports import exports
 from robust_clip.runs import checkpoints, storage
 from robust_clip.runs.access import ANYONE, Access
@@ -165,7 +167,7 @@ class Run:
 
     def _classifier(self, prefix: str) -> classifier.Classifier:
         stored = self.config["model"]
-        is_ours = stored in config.CHOICES["model"] or "pretrained" in self._data["encoding"]
+        is_ours = stored in MODELS or "pretrained" in self._data["encoding"]
         if self._model is None and not is_ours:
             raise InputError(
                 f"{self.workdir} was trained with your own model, {stored}, and opening a workdir "
@@ -229,7 +231,7 @@ def load(workdir: str | os.PathLike[str], model: Any = None) -> Run:
     result = directory.result()
     if result is None:
         raise InputError(f"The run in {directory.path} has not finished. Run its command again.")
-    named = config.Config(model=model).own_model
+    named = Settings.of(model=model).user_model
     return Run(stored, result, directory.history(), named, directory)
 
 

@@ -6,7 +6,7 @@ import hashlib
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeVar
 
 import flax.linen as nn
 import jax
@@ -16,10 +16,11 @@ import optax
 
 from robust_clip._src.composite import Composite, KnownKnees
 from robust_clip._src.errors import InputError
+from robust_clip._src.fields import Choice
 from robust_clip._src.loss_choices import LogitLoss, Loss, MarginLoss
-from robust_clip._src.settings import Choice
 from robust_clip.experiment.user_code import Supplied
-from robust_clip.methods._protocol import Batch, MethodChoice, Predict, State, calls_model
+from robust_clip.methods._choices import MethodChoice
+from robust_clip.methods._protocol import Batch, Predict, State, calls_model
 from robust_clip.models.model import (
     COLLECTIONS,
     Architecture,
@@ -32,6 +33,7 @@ from robust_clip.models.user_model import UserModel
 from robust_clip.training import memory, optimizers, trial
 from robust_clip.training.job import Job
 
+T = TypeVar("T")
 # A trial batch of a size that no layer is likely to have, so that a mixed-up axis shows.
 _ROWS = 7
 _MARGIN_NAMES = ("m", "margin", "margins")
@@ -87,8 +89,10 @@ def check_loss(supplied: Supplied, built: Loss, num_classes: int) -> None:
         jax.eval_shape(jax.grad(lambda z: built(z, labels).sum()), logits)
 
 
-def _once(supplied: Supplied, build: Callable[..., Any]) -> Callable[..., Any]:
-    return supplied.built.setdefault("build", functools.cache(functools.partial(build, supplied)))
+def _once(supplied: Supplied, build: Callable[..., T]) -> Callable[..., T]:
+    return supplied.built.setdefault(
+        "build", functools.lru_cache(None, typed=True)(functools.partial(build, supplied))
+    )
 
 
 def _model(supplied: Supplied, problem: Problem) -> UserModel:
@@ -126,7 +130,8 @@ def _checked(supplied: Supplied, model: UserModel, problem: Problem) -> UserMode
         for random in (None, Randomness(key, jax.random.split(key, _ROWS))):
             outputs = jax.eval_shape(alone.outputs, variables, x, random)[0]
             shape = getattr(outputs, "shape", f"a {type(outputs).__name__}")
-            if shape not in ((_ROWS, problem.num_classes), (_ROWS, problem.outputs)):
+            one_score = [(_ROWS,), (_ROWS, 1)] if problem.num_classes == 2 else []
+            if shape not in ((_ROWS, problem.num_classes), *one_score):
                 raise supplied.mistake(
                     f"for x of shape {given} it must give logits of shape "
                     f"{(_ROWS, problem.num_classes)}, and gave {shape}."
@@ -171,8 +176,29 @@ def _check_losses(supplied: Supplied, losses: object, logits_shape: tuple[int, .
 
 def method(supplied: Supplied) -> MethodChoice:
     """A class or function with a parameter `loss` is given the --loss."""
-    takes_loss = not _is_instance(supplied.value) and "loss" in _parameters(supplied.value)
-    return MethodChoice(_once(supplied, _method), takes_loss=takes_loss)
+    return MethodChoice(_once(supplied, _method), takes_loss="loss" in _method_parameters(supplied))
+
+
+def arguments(method: str) -> list[str]:
+    """The names that --method.NAME may give to this method."""
+    return [
+        name
+        for name, parameter in _method_parameters(method).items()
+        if parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        and name != "loss"
+    ]
+
+
+def takes_argument(method: str, name: str) -> bool:
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in _method_parameters(method).values())
+    return name in arguments(method) or (takes_any and name != "loss")
+
+
+def _method_parameters(method: str) -> Mapping[str, inspect.Parameter]:
+    """A built-in method has flags instead, and an instance has been given its arguments."""
+    if not isinstance(method, Supplied) or _is_instance(method.value):
+        return {}
+    return _parameters(method.value)
 
 
 def check_method(supplied: Supplied, job: Job) -> None:
@@ -257,11 +283,11 @@ class _Wrapped:
             return self.inner.end_epoch(predict, epoch, state)  # type: ignore[attr-defined]
 
 
-def _method(supplied: Supplied, *given_loss: Loss) -> _Wrapped:
+def _method(supplied: Supplied, /, **arguments: object) -> _Wrapped:
     found = supplied.value
     if not _is_instance(found):
         with supplied.blame("calling it to make a method failed"):
-            found = found(loss=given_loss[0]) if given_loss else found()
+            found = found(**arguments)
     way = _way(found)
     if way is None or not callable(getattr(found, "init", None)):
         raise supplied.mistake(

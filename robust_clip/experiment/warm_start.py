@@ -72,13 +72,12 @@ class WarmStart:
         ).digest()
 
     def check(self, shapes: Weights, on_pretrained: bool = False) -> list[Note]:
-        """A warning of what the saved weights lack, such as a head for other classes.
-
-        A pretrained model has weights of its own, so there it is enough that some fit.
-        """
+        """A warning of what the saved weights lack, such as a head for other classes."""
         sources = {name: self._source(name, leaf.shape) for name, leaf in flatten(shapes).items()}
         fresh = [name for name, source in sources.items() if source is None]
-        if len(fresh) > (len(sources) - 1 if on_pretrained else len(sources) / 2):
+        # Two models' biases often agree by chance in name and shape, so matrices decide.
+        telling = [name for name, array in self.arrays.items() if array.ndim > 1] or self.arrays
+        if not set(telling) & set(sources.values()):
             raise InputError(
                 f"--init_from is of another model: it has nothing of the right name and shape for "
                 f"{listing(fresh, 4)}. It has {listing(self.arrays, 4)}."

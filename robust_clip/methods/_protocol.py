@@ -7,8 +7,6 @@ from typing import Any, Protocol, TypeAlias, TypeGuard
 import jax
 import numpy as np
 
-from robust_clip._src.settings import Choice
-
 # Any pytree of arrays; each method has a type of its own for it.
 State: TypeAlias = Any
 # An array with a leading axis of examples, or a dict of such arrays.
@@ -164,14 +162,3 @@ def gives_margins(method: object) -> TypeGuard[MarginMethod]:
 
 def calls_model(method: object) -> TypeGuard[ModelMethod]:
     return not hasattr(method, "apply")
-
-
-@dataclasses.dataclass(frozen=True)
-class MethodChoice(Choice):
-    """One value of --method.
-
-    Attributes:
-      takes_loss: Whether `build` gets the --loss first. If not, the method has its own.
-    """
-
-    takes_loss: bool = False

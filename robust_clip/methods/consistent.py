@@ -1,19 +1,23 @@
 """Clipping, and agreement between views, so that an example with a rejected label still teaches."""
 
 import dataclasses
-from typing import ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from robust_clip._src import tau_rule
+from robust_clip._src.fields import (
+    Flag,
+    NonNegative,
+    Share,
+)
 from robust_clip._src.numerics import divide_or_zero, widen
-from robust_clip._src.settings import NON_NEGATIVE, SHARE, Setting
 from robust_clip._src.tau_rule import DEFAULT_RULE, ClassClipState, TauRule
 from robust_clip.methods import _beliefs
 from robust_clip.methods._beliefs import Beliefs
-from robust_clip.methods._protocol import Batch, MethodChoice, Net, Setup
+from robust_clip.methods._protocol import Batch, Net, Setup
 from robust_clip.methods._rows import at_labels, clip_weights
 
 
@@ -64,8 +68,8 @@ class Consistent:
     """
 
     rule: TauRule = DEFAULT_RULE
-    weight: float = 0.5
-    threshold: float = 0.8
+    weight: Annotated[NonNegative, Flag("The weight of a row's belief.", "consistency")] = 0.5
+    threshold: Annotated[Share, Flag("How sure a belief must be to teach.", "sure_above")] = 0.8
     rise: float = 0.6
     judge_every: int = 2
     momentum: float = 0.5
@@ -131,12 +135,3 @@ class Consistent:
     def suspects(self, state: ConsistentState, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each row, how little the model believes its label, and the class it believes most."""
         return _beliefs.suspects(state.beliefs, labels)
-
-
-CHOICE = MethodChoice(
-    lambda consistency, sure_above: Consistent(weight=consistency, threshold=sure_above),
-    {
-        "consistency": Setting(NON_NEGATIVE, "The weight of a row's belief.", Consistent.weight),
-        "sure_above": Setting(SHARE, "How sure a belief must be to teach.", Consistent.threshold),
-    },
-)

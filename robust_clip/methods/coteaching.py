@@ -2,14 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
 
+from robust_clip._src.fields import (
+    Flag,
+    Part,
+)
 from robust_clip._src.loss_choices import CROSS_ENTROPY
-from robust_clip._src.settings import PART, Setting
-from robust_clip.methods._protocol import Batch, MethodChoice, Setup
+from robust_clip.methods._protocol import Batch, Setup
 
 _RISE_EPOCHS = 10
 
@@ -29,7 +32,13 @@ class CoTeaching:
     [True, False]
     """
 
-    forget_rate: float
+    forget_rate: Annotated[
+        Part,
+        Flag(
+            "The share of each batch left out; by default --noise_rate, or 0.2 if that is 0.",
+            default_from=lambda settings: min(settings["noise_rate"], 0.9) or 0.2,
+        ),
+    ]
     loss: Callable[[jax.Array, jax.Array], jax.Array] = CROSS_ENTROPY
     networks: ClassVar[int] = 2
 
@@ -47,13 +56,3 @@ class CoTeaching:
             jnp.where(mask[:, None], jax.lax.stop_gradient(losses), jnp.inf).argsort(0).argsort(0)
         )
         return jnp.where(ranks[:, ::-1] < kept, losses, 0).sum(1) * mask.sum() / kept, state
-
-
-_RATE = Setting(
-    PART,
-    "The share of each batch left out; by default --noise_rate, or 0.2 if that is 0.",
-    lambda settings: min(settings["noise_rate"], 0.9) or 0.2,
-)
-CHOICE = MethodChoice(
-    lambda loss, forget_rate: CoTeaching(forget_rate, loss), {"forget_rate": _RATE}, takes_loss=True
-)

@@ -1,18 +1,24 @@
 """Early-learning regularisation (Liu et al., 2020)."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
 
+from robust_clip._src.fields import (
+    Flag,
+    NonNegative,
+    Part,
+)
 from robust_clip._src.numerics import widen
-from robust_clip._src.settings import NON_NEGATIVE, PART, Setting
-from robust_clip.methods._protocol import Batch, MethodChoice, Setup
+from robust_clip.methods._protocol import Batch, Setup
 from robust_clip.methods._rows import at_labels, follow
 
 # Its authors keep p this far from 0 and 1, so that the regulariser stays finite.
 FLOOR = 1e-4
+Strength = Annotated[NonNegative, Flag("Lambda, the regulariser's weight.", "elr_strength")]
+Momentum = Annotated[Part, Flag("Beta, the targets' decay per epoch.", "elr_momentum")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +36,8 @@ class ELR:
     0.2056
     """
 
-    strength: float = 3.0
-    momentum: float = 0.7
+    strength: Strength = 3.0
+    momentum: Momentum = 0.7
     init_is_fresh: ClassVar[bool] = True
 
     def init(self, setup: Setup) -> jax.Array:
@@ -45,12 +51,3 @@ class ELR:
         targets, state = follow(state, batch, p / p.sum(-1, keepdims=True), self.momentum)
         agreement = jnp.log1p(-(targets * p).sum(-1))
         return self.strength * agreement - at_labels(log_softmax, batch.labels), state
-
-
-CHOICE = MethodChoice(
-    lambda elr_strength, elr_momentum: ELR(elr_strength, elr_momentum),
-    {
-        "elr_strength": Setting(NON_NEGATIVE, "Lambda, the regulariser's weight.", ELR.strength),
-        "elr_momentum": Setting(PART, "Beta, the targets' decay per epoch.", ELR.momentum),
-    },
-)

@@ -1,17 +1,24 @@
 """ELR+ (Liu et al., 2020): early-learning regularisation with two networks, averaging and mixup."""
 
 import dataclasses
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from robust_clip._src.errors import Incompatible
+from robust_clip._src.fields import (
+    Flag,
+    Positive,
+)
 from robust_clip._src.numerics import widen
-from robust_clip._src.settings import POSITIVE, Setting
-from robust_clip.methods import elr, supervised
-from robust_clip.methods._protocol import Batch, MethodChoice, Net, Setup
+from robust_clip.methods import elr
+from robust_clip.methods._protocol import Batch, Net, Setup
 from robust_clip.methods._rows import follow
+
+StrongAugment = Annotated[
+    bool, Flag("Train on the strong view, as --method=consistent does.", "strong_augment")
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +41,11 @@ class ELRPlus:
     (100, 2, 10)
     """
 
-    strength: float = 3.0
-    momentum: float = 0.7
-    mixup: float = 1.0
+    strength: elr.Strength = 3.0
+    momentum: elr.Momentum = 0.7
+    mixup: Annotated[Positive, Flag("Pairs blend in Beta(alpha, alpha) shares.", "elr_mixup")] = 1.0
     average_decay: float = 0.997
-    strong: bool = False
+    strong: StrongAugment = False
     networks: ClassVar[int] = 2
     init_is_fresh: ClassVar[bool] = True
 
@@ -67,15 +74,3 @@ class ELRPlus:
         p = jnp.clip(jnp.exp(log_softmax), elr.FLOOR, 1 - elr.FLOOR)
         agreement = jnp.log1p(-(blend(targets) * p).sum(-1))
         return (self.strength * agreement - (labels * log_softmax).sum(-1)).sum(1), state
-
-
-CHOICE = MethodChoice(
-    lambda elr_strength, elr_momentum, elr_mixup, strong_augment: ELRPlus(
-        elr_strength, elr_momentum, elr_mixup, strong=bool(strong_augment)
-    ),
-    {
-        **elr.CHOICE.settings,
-        "elr_mixup": Setting(POSITIVE, "Pairs blend in Beta(alpha, alpha) shares.", ELRPlus.mixup),
-        "strong_augment": supervised.STRONG_AUGMENT,
-    },
-)

@@ -1,15 +1,20 @@
 """Forward correction (Patrini et al., 2017)."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from robust_clip._src.fields import (
+    Flag,
+    Part,
+)
 from robust_clip._src.margins import is_class
 from robust_clip._src.numerics import widen
-from robust_clip._src.settings import PART, TEXT, Setting
-from robust_clip.methods._protocol import Batch, MethodChoice, Setup
+from robust_clip.methods._protocol import Batch, Setup
 from robust_clip.methods._rows import follow
 from robust_clip.noise import check_matrix
 
@@ -41,8 +46,10 @@ class Forward:
     0.3567
     """
 
-    transition: Any = None
-    warmup: float = 0.3
+    transition: ArrayLike | Sequence[Sequence[float]] | None = None
+    warmup: Annotated[
+        Part, Flag("The share of the run before it is estimated.", "forward_warmup")
+    ] = 0.3
     init_is_fresh: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -91,14 +98,3 @@ def anchors(predictions: jax.Array) -> jax.Array:
 
     # A class at a time, since sorting them all at once takes several times their memory.
     return jax.lax.map(anchor, jnp.arange(predictions.shape[1]))
-
-
-CHOICE = MethodChoice(
-    lambda transition, forward_warmup: Forward(transition, forward_warmup),
-    {
-        "transition": Setting(TEXT, "The file of a known transition matrix; else it is estimated."),
-        "forward_warmup": Setting(
-            PART, "The share of the run before it is estimated.", Forward.warmup
-        ),
-    },
-)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,13 @@ import numpy as np
 from jax.experimental import io_callback
 
 from robust_clip._src import blocks
+from robust_clip._src.fields import (
+    Flag,
+    Positive,
+)
 from robust_clip._src.numerics import widen
 from robust_clip._src.randomness import stream
-from robust_clip._src.settings import POSITIVE, Setting
-from robust_clip.methods._protocol import Batch, MethodChoice, Setup
+from robust_clip.methods._protocol import Batch, Setup
 from robust_clip.methods._rows import at_labels, read_rows
 
 _START, _FLOOR = 1e-8, 1e-4
@@ -37,8 +40,8 @@ class SOP:
     0.6931
     """
 
-    u_rate: float = 1.0
-    v_rate: float = 10.0
+    u_rate: Annotated[Positive, Flag("The learning rate of each example's u.", "sop_u_rate")] = 1.0
+    v_rate: Annotated[Positive, Flag("The learning rate of each example's v.", "sop_v_rate")] = 10.0
     init_is_fresh: ClassVar[bool] = True
 
     def init(self, setup: Setup) -> State:
@@ -91,12 +94,3 @@ def _drawn(draw: Callable[[int, int], np.ndarray], rows: int, columns: int) -> j
         return jax.lax.fori_loop(0, -(-rows // size), fill, jnp.zeros((rows, columns), jnp.float32))
 
     return jax.jit(make)()
-
-
-CHOICE = MethodChoice(
-    lambda sop_u_rate, sop_v_rate: SOP(sop_u_rate, sop_v_rate),
-    {
-        "sop_u_rate": Setting(POSITIVE, "The learning rate of each example's u.", SOP.u_rate),
-        "sop_v_rate": Setting(POSITIVE, "The learning rate of each example's v.", SOP.v_rate),
-    },
-)

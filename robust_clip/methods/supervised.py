@@ -2,16 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import jax
 import jax.numpy as jnp
 
+from robust_clip._src.fields import (
+    Flag,
+    Part,
+)
 from robust_clip._src.loss_choices import CROSS_ENTROPY, MarginLoss
 from robust_clip._src.margins import binary_margin, class_margins, margin
 from robust_clip._src.numerics import Elementwise
-from robust_clip._src.settings import BOOLEAN, NON_NEGATIVE, PART, Setting
-from robust_clip.methods._protocol import Batch, MethodChoice, Setup, State
+from robust_clip.methods._protocol import Batch, Setup, State
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +32,9 @@ class Supervised:
     """
 
     loss: Callable[[jax.Array, jax.Array], jax.Array] = CROSS_ENTROPY
-    label_smoothing: float = 0.0
+    label_smoothing: Annotated[
+        Part, Flag("Share of each label spread evenly over all classes.")
+    ] = 0.0
     gives_margins: ClassVar[bool] = True
 
     def init(self, setup: Setup) -> State:
@@ -62,15 +67,3 @@ class Supervised:
     def slope_loss(self) -> Elementwise:
         """The elementwise loss whose slope a clip sees. Terms that are losses pass through."""
         return self.loss.of_margin if isinstance(self.loss, MarginLoss) else lambda losses: losses
-
-
-STRONG_AUGMENT = Setting(BOOLEAN, "Train on the strong view, as --method=consistent does.")
-CHOICE = MethodChoice(
-    lambda loss, label_smoothing, **_: Supervised(loss, label_smoothing or 0.0),
-    {
-        "label_smoothing": Setting(PART, "Share of each label spread evenly over all classes."),
-        "mixup": Setting(NON_NEGATIVE, "Blend pairs of examples, in Beta(mixup, mixup) shares."),
-        "strong_augment": STRONG_AUGMENT,
-    },
-    takes_loss=True,
-)

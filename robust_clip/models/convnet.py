@@ -5,7 +5,7 @@ import jax
 
 from robust_clip.models.layers import ConvPool
 from robust_clip.models.mlp import MLP
-from robust_clip.models.model import DROPOUT, Architecture, Model, Problem
+from robust_clip.models.model import Architecture, Dropout, Model, Problem
 
 
 class ConvNet(nn.Module):
@@ -26,26 +26,24 @@ class ConvNet(nn.Module):
         return MLP(self.outputs, self.hidden, self.dropout_rate, name="head")(x, keys)
 
 
-def _lenet(problem: Problem, dropout: float = 0.0) -> Model:
+def _lenet(problem: Problem, dropout: Dropout = 0.0) -> Model:
     module = ConvNet(problem.outputs, (6, 16), (120, 84), 2, False, dropout, problem.native)
     return Model(module, examples_per_call=4096)
 
 
-def _cnn(problem: Problem, dropout: float) -> Model:
+def _cnn(problem: Problem, dropout: Dropout = 0.5) -> Model:
     module = ConvNet(problem.outputs, (18, 48), (800, 400), 0, True, dropout, problem.native)
     return Model(module, examples_per_call=2048)
 
 
 LENET = Architecture(
     _lenet,
-    {"dropout": DROPOUT},
     {"weight_decay": 1e-3, "schedule": "exponential", "epochs": 20, "batch_size": 32},
     smallest_image=12,
     narrow=True,
 )
 CNN = Architecture(
     _cnn,
-    {"dropout": DROPOUT.at(0.5)},
     {
         "optimizer": "amsgrad",
         "learning_rates": dict.fromkeys(("adam", "amsgrad", "adamw"), 1e-4),

@@ -5,17 +5,17 @@ images are shifted by up to two pixels and flipped, and each prediction is then 
 of the mirror image. A width of 128 gives about the speed run's two million parameters.
 """
 
-from typing import Any
+from typing import Annotated
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robust_clip._src.settings import BOOLEAN, COUNT, Setting
+from robust_clip._src.fields import Flag
 from robust_clip.models.augmentation import Shift
 from robust_clip.models.layers import Conv, dense, normalize, uniform
-from robust_clip.models.model import Architecture, Model, Problem
+from robust_clip.models.model import Architecture, Model, Problem, Width
 
 
 class FastNet(nn.Module):
@@ -72,29 +72,24 @@ def _identity_first(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.where(np.arange(outputs) < inputs, identity, uniform(key, shape))
 
 
-def _build(problem: Problem, width: int, mirror: bool) -> Model:
+_Mirror = Annotated[
+    bool,
+    Flag(
+        "Average each prediction with the mirror image's. It follows --augment.",
+        default_from=lambda settings: settings["augment"],
+    ),
+]
+
+
+def _build(problem: Problem, width: Width = 48, mirror: _Mirror = False) -> Model:
     module = FastNet(problem.outputs, width, mirror, problem.axis_name, problem.native)
     return Model(module, batch_norm=True, examples_per_call=2000, sample_size=500)
 
 
-_RECIPE: dict[str, Any] = {
-    "optimizer": "muon",
-    "schedule": "linear",
-    "epochs": 25,
-    "batch_size": 250,
-}
 FASTNET = Architecture(
     _build,
-    {
-        "width": Setting(COUNT, "Channels in the first stage.", 48),
-        "mirror": Setting(
-            BOOLEAN,
-            "Average each prediction with the mirror image's. It follows --augment.",
-            lambda settings: settings["augment"],
-        ),
-    },
-    _RECIPE,
-    lambda problem: {"augment": problem.colour},
+    {"optimizer": "muon", "schedule": "linear", "epochs": 25, "batch_size": 250},
+    recipe_for=lambda problem: {"augment": problem.colour},
     smallest_image=8,
     narrow=True,
     shift=Shift(2, "reflect"),

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import flax.linen as nn
 import jax
@@ -10,7 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from robust_clip._src.errors import InputError
-from robust_clip._src.settings import PART, Choice, Setting
+from robust_clip._src.fields import (
+    Choice,
+    Count,
+    Flag,
+    Part,
+    Values,
+)
 from robust_clip.models.augmentation import Shift, strong
 
 # Nested containers of arrays. Python's types cannot say which containers, so these are names only.
@@ -20,7 +26,8 @@ Inputs: TypeAlias = Any
 Weights = dict[str, Tree]
 FLOAT32 = np.dtype(np.float32)
 COLLECTIONS = ("params", "batch_stats")
-DROPOUT = Setting(PART, "Dropout rate after each hidden dense layer.", 0.0)
+Dropout = Annotated[Part, Flag("Dropout rate after each hidden dense layer.")]
+Width = Annotated[Count, Flag("Channels in the first stage.")]
 
 
 def fold_each(keys: jax.Array, number: int) -> jax.Array:
@@ -228,7 +235,7 @@ class Problem(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Architecture(Choice):
-    """One value of --model. `build` takes a Problem, and gives a Model.
+    """One value of --model. `build` takes a `problem`, and gives a Model.
 
     Attributes:
       recipe_for: The defaults that depend on the problem. `learning_rates` is by optimiser: a
@@ -240,7 +247,7 @@ class Architecture(Choice):
       decays_vectors: Whether weight decay reaches biases and the scales of norms.
     """
 
-    recipe_for: Callable[[Problem], dict[str, Any]] = lambda _: {}
+    recipe_for: Callable[[Problem], Values] = lambda _: {}
     smallest_image: int | None = None
     shift: Shift = dataclasses.field(default_factory=Shift)
     narrow: bool = False

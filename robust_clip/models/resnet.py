@@ -2,16 +2,17 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from robust_clip._src.settings import COUNT, Setting
+from robust_clip._src.fields import (
+    Values,
+)
 from robust_clip.models.augmentation import Shift
 from robust_clip.models.layers import Conv, dense, normalize, overlapping_max_pool
-from robust_clip.models.model import Architecture, Model, Problem
+from robust_clip.models.model import Architecture, Model, Problem, Width
 
 
 class ResNet(nn.Module):
@@ -71,25 +72,24 @@ class ResNet(nn.Module):
         return dense(self.outputs, jnp.float32, self.head_name)(x.mean((1, 2)))
 
 
-def _build(blocks: tuple[int, ...], bottleneck: bool, problem: Problem, width: int) -> Model:
+def _build(blocks: tuple[int, ...], bottleneck: bool, problem: Problem, width: Width = 64) -> Model:
     module = ResNet(problem.outputs, blocks, bottleneck, width, problem.axis_name, problem.native)
     return Model(module, batch_norm=True, examples_per_call=32 if bottleneck else 128)
 
 
-def _build_for_imagenet(problem: Problem, width: int) -> Model:
+def _build_for_imagenet(problem: Problem, width: Width = 64) -> Model:
     model = _build((3, 4, 6, 3), True, problem, width)
     module = model.module.clone(imagenet_stem=True)
     return dataclasses.replace(model, module=module, examples_per_call=8)
 
 
-def _recipe(problem: Problem) -> dict[str, Any]:
+def _recipe(problem: Problem) -> Values:
     cifar10 = {"epochs": 400, "batch_size": 64, "decay_shares": (0.4, 0.75, 0.9)}
     cifar100 = {"epochs": 200, "decay_factor": 0.2, "decay_shares": (0.3, 0.6, 0.8)}
     # Digits and letters must not be mirrored, and they come in grey.
     return (cifar100 if problem.num_classes > 10 else cifar10) | {"augment": problem.colour}
 
 
-_WIDTH = {"width": Setting(COUNT, "Channels in the first stage.", 64)}
 _SGD = {
     "optimizer": "sgd",
     "learning_rates": {"sgd": 0.1},
@@ -98,22 +98,20 @@ _SGD = {
     "schedule": "step",
 }
 RESNET18 = Architecture(
-    functools.partial(_build, (2, 2, 2, 2), False), _WIDTH, _SGD, _recipe, smallest_image=1
+    functools.partial(_build, (2, 2, 2, 2), False), _SGD, recipe_for=_recipe, smallest_image=1
 )
 RESNET50 = Architecture(
     functools.partial(_build, (3, 4, 6, 3), True),
-    _WIDTH,
     _SGD | {"warmup_steps": 100},  # At 0.1 from the start, its 2,048-input head overshoots.
-    _recipe,
+    recipe_for=_recipe,
     smallest_image=1,
 )
 RESNET50_IMAGENET = Architecture(
     _build_for_imagenet,
-    _WIDTH,
     _SGD
     | {"momentum": 0.9, "weight_decay": 1e-4, "warmup_steps": 100}
     | {"epochs": 90, "batch_size": 256, "decay_shares": (1 / 3, 2 / 3)},
-    lambda problem: {"augment": problem.colour},
+    recipe_for=lambda problem: {"augment": problem.colour},
     smallest_image=1,
     shift=Shift(16, "reflect"),  # As far as a crop of 224 pixels can move within 256.
 )

@@ -78,7 +78,7 @@ class UserModel(Model):
         statistics = changed.get("batch_stats", {})
         if random and self.axis_name:  # Layers of the user's own may keep statistics too.
             statistics = jax.tree.map(self._agree, statistics)
-        return widen(outputs), statistics
+        return widen(outputs[:, None] if outputs.ndim == 1 else outputs), statistics
 
     def _agree(self, leaf: jax.Array) -> jax.Array:
         inexact = jnp.issubdtype(leaf.dtype, jnp.inexact)

@@ -9,8 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-import robust_clip as rc
-from robust_clip._src.settings import PART, Choice, Setting
+from robust_clip._src.clipping import global_clip
+from robust_clip._src.fields import (
+    Choice,
+)
 from robust_clip.models.model import Tree
 from robust_clip.training import clips, muon
 
@@ -62,7 +64,7 @@ class Optimizer:
         """The stages have names because checkpoints store their state under those."""
         stages = [("clip", self.clip.build(tau, num_classes, axis_name))]
         if self.global_tau is not None:
-            stages.append(("global_clip", rc.global_clip(self.global_tau)))
+            stages.append(("global_clip", global_clip(self.global_tau)))
         stages += self.rule(self, learning_rate)
         if factors := self.faster:
             stages.append(("faster", optax.stateless(lambda step, _: _scaled(step, factors))))
@@ -149,14 +151,11 @@ def of_your_own(
     return lambda optimizer, rate: [*_penalties(optimizer), ("own", make(rate))]
 
 
-_MOMENTUM = Setting(PART, "Nesterov momentum.", 0.9)
 OPTIMIZERS: dict[str, Choice] = {
     "adam": Choice(lambda: adam, recipe={"learning_rate": 1e-3}),
     # A model's recipe has an L2 penalty, which is on another scale than decoupled decay.
     "adamw": Choice(lambda: adamw, recipe={"learning_rate": 1e-3, "weight_decay": 0.01}),
     "amsgrad": Choice(lambda: amsgrad, recipe={"learning_rate": 1e-3}),
-    "sgd": Choice(lambda **_: sgd, {"momentum": _MOMENTUM}, {"learning_rate": 0.01}),
-    "muon": Choice(
-        lambda **_: muon_and_adam, {"momentum": _MOMENTUM.at(0.6)}, {"learning_rate": 0.12}
-    ),
+    "sgd": Choice(lambda: sgd, {"learning_rate": 0.01}, enables={"momentum": 0.9}),
+    "muon": Choice(lambda: muon_and_adam, {"learning_rate": 0.12}, enables={"momentum": 0.6}),
 }

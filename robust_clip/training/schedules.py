@@ -2,11 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from robust_clip._src.settings import COUNT, COUNTS, POSITIVE, Choice, Setting
+from robust_clip._src.fields import (
+    Choice,
+    Count,
+    Counts,
+    Flag,
+    Positive,
+    Values,
+)
 
 
 class Plan(NamedTuple):
@@ -19,17 +26,34 @@ class Plan(NamedTuple):
 
 
 Curve = Callable[[np.ndarray, Plan], np.ndarray | float]
+_Factor = Annotated[Positive, Flag("The factor by which the learning rate falls.")]
 
 
 def constant(value: float = 1.0) -> Curve:
     return lambda steps, plan: value
 
 
-def exponential(decay_factor: float, decay_steps: int) -> Curve:
+def exponential(
+    decay_factor: _Factor = 0.1, decay_steps: Annotated[Count, Flag("Steps per factor.")] = 10_000
+) -> Curve:
     return lambda steps, plan: decay_factor ** (steps / decay_steps)
 
 
-def stepwise(decay_factor: float, decay_epochs: tuple[int, ...]) -> Curve:
+def _milestones(settings: Values) -> tuple[int, ...]:
+    shares = settings.get("decay_shares", (0.5, 0.75))
+    return tuple(max(1, round(share * settings["epochs"])) for share in shares)
+
+
+def stepwise(
+    decay_factor: _Factor = 0.1,
+    decay_epochs: Annotated[
+        Counts,
+        Flag(
+            "The epochs at which it falls; by default, the recipe's shares of --epochs.",
+            default_from=_milestones,
+        ),
+    ] = (),
+) -> Curve:
     def factor(steps: np.ndarray, plan: Plan) -> np.ndarray:
         epochs = steps[..., None] // plan.steps_per_epoch
         return decay_factor ** (epochs >= np.array(decay_epochs)).sum(-1)
@@ -71,19 +95,10 @@ class Schedule:
         return np.broadcast_to(self.tau(steps, plan), steps.shape).astype(np.float32)
 
 
-_FACTOR = Setting(POSITIVE, "The factor by which the learning rate falls.", 0.1)
-_MILESTONES = Setting(
-    COUNTS,
-    "The epochs at which it falls; by default, the recipe's shares of --epochs.",
-    lambda s: tuple(max(1, round(x * s["epochs"])) for x in s.get("decay_shares", (0.5, 0.75))),
-)
 SCHEDULES: dict[str, Choice] = {
     "constant": Choice(constant),
-    "exponential": Choice(
-        exponential,
-        {"decay_factor": _FACTOR, "decay_steps": Setting(COUNT, "Steps per factor.", 10_000)},
-    ),
-    "step": Choice(stepwise, {"decay_factor": _FACTOR, "decay_epochs": _MILESTONES}),
+    "exponential": Choice(exponential),
+    "step": Choice(stepwise),
     "cosine": Choice(cosine),
     "linear": Choice(linear),
 }

@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
-from typing import Any, cast
+from typing import Annotated, cast
 
 import jax
 import jax.numpy as jnp
 
 from robust_clip._src.errors import Incompatible
-from robust_clip._src.settings import PART, POSITIVE, Kind, Setting
+from robust_clip._src.fields import (
+    Flag,
+    Must,
+    Values,
+)
 from robust_clip.models import augmentation
 from robust_clip.models.model import Architecture, Inputs, Model, Problem, Randomness, Tree, Weights
 from robust_clip.models.pretrained import hub, resnet
@@ -101,7 +104,14 @@ def _snapshot(problem: Problem) -> Snapshot:
     return hub.find_again(*problem.pretrained)
 
 
-def _build(problem: Problem, train_layers: int | None, **_: float) -> Model:
+def _build(
+    problem: Problem,
+    train_layers: Annotated[
+        int | None,
+        Must("a whole number of 0 or more", lambda count: count >= 0),
+        Flag("Only the top N layers and the head learn; by default everything does."),
+    ] = None,
+) -> Model:
     if resnet.describes(snapshot := _snapshot(problem)):
         if train_layers is not None:
             raise Incompatible(
@@ -154,15 +164,15 @@ def learning_rate(
     return float(f"{rate * math.sqrt(network.depth / (train_layers or network.depth)):.2g}")
 
 
-def _recipe(problem: Problem) -> dict[str, Any]:
+def _recipe(problem: Problem) -> Values:
     if resnet.describes(snapshot := _snapshot(problem)):
         return {"learning_rates": resnet.LEARNING_RATES}
     network = Checkpoint(snapshot).network(problem.num_classes)
 
-    def rate(settings: Mapping[str, Any]) -> float:
+    def rate(settings: Values) -> float:
         return learning_rate(network, settings.get("train_layers"))
 
-    def ten_times(settings: Mapping[str, Any]) -> float:
+    def ten_times(settings: Values) -> float:
         """SGD's steps are not normalised, and `muon` gives all but convolutions a slower Adam."""
         return float(f"{10 * rate(settings):.2g}")
 
@@ -172,18 +182,9 @@ def _recipe(problem: Problem) -> dict[str, Any]:
 
 PRETRAINED = Architecture(
     _build,
-    {
-        "train_layers": Setting(
-            Kind(int, lambda count: count >= 0, "a whole number of 0 or more"),
-            "Only the top N layers and the head learn; by default everything does.",
-        ),
-        "head_rate": Setting(POSITIVE, "The head's learning rate over the body's.", 10.0),
-        "warmup_share": Setting(
-            PART, "Share of the steps that warm up, unless --warmup_steps is given.", 0.1
-        ),
-    },
     {"optimizer": "adamw", "schedule": "linear", "epochs": 5, "batch_size": 32},
-    _recipe,
+    enables={"head_rate": 10.0, "warmup_share": 0.1},
+    recipe_for=_recipe,
     shift=augmentation.Shift(8, "reflect"),
     decays_vectors=False,
 )
