@@ -29,7 +29,6 @@ setuptools.setup(
         "optax>=0.2.6",
         "tensorflow-datasets>=4.9.10",
         "importlib_resources",  # tensorflow-datasets imports it without declaring it.
-        "beautifulsoup4>=4.13",  # For its decoder of text.
         "filelock>=3.16",
         "grain>=0.2.18",
         "jinja2>=3.1",

@@ -19,15 +19,15 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
+from scripting import Experiment, ScriptFlags
 
 import robust_clip as rc
 from robust_clip._src.errors import InputError
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment
 from robust_clip.experiment import task
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from robust_clip.training import devices, loop
-from robust_clip.training.progress import Observer, Progress
+from robust_clip.training.loop import Observer, Progress
 
 Row = dict[str, Any]
 # The tests' small pretrained models, which need no download.
@@ -80,8 +80,11 @@ def final_loss(name: str, **changes: Any) -> float:
     """A check's last training loss, with products in full precision."""
     jax.config.update("jax_default_matmul_precision", "highest")
     data = texts(256) if "text" in name else images(256, 16)
-    settings = {"noise_rate": 0.3, "epochs": 4, "batch_size": 64} | CHECKS[name] | changes
-    return rc.train(data, quiet=True, **settings).history[-1]["train_loss"]
+    settings: dict[str, Any] = (
+        {"noise_rate": 0.3, "epochs": 4, "batch_size": 64} | CHECKS[name] | changes
+    )
+    loss = rc.train(data, quiet=True, **settings).history[-1]["train_loss"]
+    return math.nan if loss is None else loss
 
 
 def on_the_device(name: str) -> float:
@@ -138,7 +141,7 @@ def speeds(timed: dict[str, Row], count: int) -> list[Row]:
 
 def speed(name: str, settings: Row, count: int) -> Iterator[Row]:
     """Epochs with their evaluation, but not the first, which compiles."""
-    ready = task.prepare(Config(dataset=images(count, 32), epochs=5, clip="cl", **settings))
+    ready = task.prepare(Settings.of(dataset=images(count, 32), epochs=5, clip="cl", **settings))
     clock, started, peer = Clock(), time.perf_counter(), None
     loop.train(ready.job, clock)
     ours = len(ready.train) * 4 / (clock.ends[5] - clock.ends[1])
@@ -194,8 +197,7 @@ def configure(environment: dict[str, Any]) -> None:
 
 
 def main(arguments: list[str]) -> int:
-    experiment = Experiment(__file__, __doc__, trains=False)
-    experiment.parse(arguments)
+    experiment = Experiment(__file__, __doc__, ScriptFlags, arguments)
     quick, (backend, kind) = experiment.quick, apart(device_name)
     if backend == "cpu" and not quick:
         raise InputError("JAX sees no GPU or TPU. Install an extra for one, or use --quick.")

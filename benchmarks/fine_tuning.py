@@ -11,7 +11,7 @@ import numpy as np
 from label_noise import asked_for, chosen_problems, measure, save, start
 from noise_cells import Arrays, Problem, read_splits
 from noise_methods import INTACT, METHODS, Method
-from noise_runs import TEXTS, Runs, Settings
+from noise_runs import TEXTS, Keywords, Runs
 
 from robust_clip.cli import runtime
 from robust_clip.data.features import encoders
@@ -29,7 +29,7 @@ ROWS = {
 class FineTuning(Problem):
     """A problem whose model is pretrained."""
 
-    def flags(self, noise: str, method: Settings) -> Settings:
+    def flags(self, noise: str, method: Keywords) -> Keywords:
         flags = super().flags(noise, method)
         if flags.get("way") == "logistic":
             frozen = {"model": "linear", "encoder": flags["model"].removeprefix("hf:")}
@@ -38,7 +38,7 @@ class FineTuning(Problem):
 
 
 def problems(folder: pathlib.Path, workdir: pathlib.Path) -> dict[str, Problem]:
-    recipe: Settings = {"train_layers": 2, "epochs": 5}
+    recipe: Keywords = {"train_layers": 2, "epochs": 5}
 
     def texts(name: str, noises: tuple[str, ...], seeds: int, **changes: object) -> Problem:
         def build(folder: pathlib.Path) -> Arrays:
@@ -48,7 +48,7 @@ def problems(folder: pathlib.Path, workdir: pathlib.Path) -> dict[str, Problem]:
             columns["y_train_clean"] = train.get("clean_label", train.label)
             return {key: np.array(column.tolist()) for key, column in columns.items()}
 
-        settings: Settings = {
+        settings: Keywords = {
             "dataset": str(workdir / f"{name}{TEXTS}"),
             "human": {noises[-1]: "y_train"},
         }

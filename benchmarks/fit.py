@@ -7,17 +7,19 @@ cleanlab's, or every row that it disputes. A table with no test split is split 7
 Clean labels are used only for scoring. It needs the `benchmark` extra.
 """
 
+import dataclasses
 import io
 import itertools
 import pathlib
 import time
 import warnings
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
 import pandas as pd
 from fit_cells import GROUPS, Problem, problem
+from scripting import Experiment, ScriptFlags
 from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -28,9 +30,8 @@ from sklearn.neural_network import MLPClassifier
 
 import robust_clip as rc
 from robust_clip._src.errors import InputError
-from robust_clip._src.settings import BOOLEAN, COUNT, TEXT
+from robust_clip._src.fields import Count, Flag, Text
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment
 from robust_clip.data.dataset import Split
 from robust_clip.data.features import pipeline
 from robust_clip.data.features.scaling import Scaling
@@ -39,6 +40,18 @@ from robust_clip.runs import formats, storage
 
 Row = dict[str, Any]
 MEASURES = ("accuracy", "precision", "f1")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(ScriptFlags):
+    data_dir: Annotated[Text, Flag("Holds tables/, text/, crowd/, photos/ and the embeddings.")]
+    cases: Annotated[
+        Text | None, Flag("A folder of tables with a wrong_rows.json, for the group `cases`.")
+    ] = None
+    datasets: Annotated[Text, Flag("Groups, data sets or cells to run.")] = "standard,business,text"
+    seeds: Annotated[Text, Flag("Which to run; finished ones are reported too.")] = "0"
+    rows: Annotated[Count | None, Flag("Trains on only this many rows of each data set.")] = None
+    peer: Annotated[bool, Flag("With --nopeer, run only our side.")] = True
 
 
 def score(case: Problem, predicted: Any, suspicion: np.ndarray, flagged: np.ndarray) -> Row:
@@ -145,26 +158,18 @@ def summarize(group: str, cell: str, trials: list[Row]) -> Row:
 
 
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__, trains=False)
+    experiment = Experiment(__file__, __doc__, Flags, arguments)
     flags = experiment.flags
-    flags.define("data_dir", TEXT, "Holds tables/, text/, crowd/, photos/ and the embeddings.")
-    flags.define("cases", TEXT, "A folder of tables with a wrong_rows.json, for the group `cases`.")
-    flags.define("datasets", TEXT, "Groups, data sets or cells to run.", "standard,business,text")
-    flags.define("seeds", TEXT, "Which to run; finished ones are reported too.", "0")
-    flags.define("rows", COUNT, "Trains on only this many rows of each data set.")
-    flags.define("peer", BOOLEAN, "With --nopeer, run only our side.", True)
-    experiment.parse(arguments)
-    flags.require("data_dir")
     jax.config.update("jax_enable_compilation_cache", False)
-    rows, title = flags["rows"], f"fit_{flags['rows']}_rows" if flags["rows"] else "fit"
-    store = experiment.workdir / f"{title}_benchmark" / ("" if flags["peer"] else "without_peer")
-    folders = [pathlib.Path(flags[name] or ".") for name in ("data_dir", "cases")]
+    rows, title = flags.rows, f"fit_{flags.rows}_rows" if flags.rows else "fit"
+    store = experiment.workdir / f"{title}_benchmark" / ("" if flags.peer else "without_peer")
+    folders = [pathlib.Path(folder or ".") for folder in (flags.data_dir, flags.cases)]
     every = [(group, cell) for group, cells in GROUPS.items() for cell in cells]
-    asked = ["spambase 0.2"] if experiment.quick else flags["datasets"].split(",")
+    asked = ["spambase 0.2"] if experiment.quick else flags.datasets.split(",")
     cells = [
         cell for name in asked for group, cell in every if name in (group, cell, cell.split()[0])
     ]
-    for seed, cell in itertools.product(map(int, flags["seeds"].split(",")), cells):
+    for seed, cell in itertools.product(map(int, flags.seeds.split(",")), cells):
         if not (path := store / f"{cell} {seed}.json").exists():
             case = problem(folders[0], folders[1], cell, seed, experiment.workdir)
             case, encoder = (
@@ -172,7 +177,7 @@ def main(arguments: list[str]) -> None:
                 [*cell.split(), "none"][2],
             )
             # The peer goes first, so that neither side's time includes the embedding.
-            theirs = peers(case, encoder, seed) if flags["peer"] else {}
+            theirs = peers(case, encoder, seed) if flags.peer else {}
             found_by_us = ours(case, encoder, seed, path.with_suffix(".npz"))
             formats.write_json(path, {"ours": found_by_us, "peers": theirs})
             print(f"Finished {path.stem}", flush=True)

@@ -9,27 +9,40 @@ import dataclasses
 import io
 import pathlib
 from collections.abc import Iterator, Sequence
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from noise_cells import DESIGN, Problem, problems
 from noise_methods import METHODS, YARDSTICKS, Method
-from noise_runs import OTHER_MEASURES, NotRunError, Runs, Settings
+from noise_runs import OTHER_MEASURES, Keywords, NotRunError, Runs
+from scripting import Experiment, TrainingFlags
 
-from robust_clip._src.settings import COUNT, TEXT, as_text, one_of
+from robust_clip._src.errors import InputError
+from robust_clip._src.fields import Count, Flag, Text, as_text
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment
 from robust_clip.reports import pages, summary
 
 # A seed of its own, so that no rival is tuned on a draw of the noise that it is scored on.
 TUNING = {"validation_fraction": 0.2, "seed": 3}
 
 
-def cell(runs: Runs, problem: Problem, noise: str, method: Method) -> Settings:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableFlags(TrainingFlags):
+    datasets: Annotated[Text | None, Flag("Which to run, between semicolons; by default, all.")] = (
+        None
+    )
+    methods: Annotated[Text | None, Flag("Which to run, between semicolons; by default, all.")] = (
+        None
+    )
+    seeds: Annotated[Count, Flag("The most seeds for a cell.")] = 3
+
+
+def cell(runs: Runs, problem: Problem, noise: str, method: Method) -> Keywords:
     """Tunes a method, and gives its chosen settings and its accuracy over the seeds."""
 
-    def held_out(option: Settings) -> float:
+    def held_out(option: Keywords) -> float:
         tries = (problem.flags(n, method.settings | option) for n in problem.tuned_on(noise))
         return sum(runs.scores(flags | TUNING)["validation"] for flags in tries)
 
@@ -49,7 +62,7 @@ def cell(runs: Runs, problem: Problem, noise: str, method: Method) -> Settings:
     }
 
 
-def measure(runs: Runs, known: dict[str, Problem], methods: dict[str, Method]) -> list[Settings]:
+def measure(runs: Runs, known: dict[str, Problem], methods: dict[str, Method]) -> list[Keywords]:
     rows = []
     for name, problem in known.items():
         for title, method in methods.items():
@@ -60,7 +73,7 @@ def measure(runs: Runs, known: dict[str, Problem], methods: dict[str, Method]) -
     return rows
 
 
-def by_part(rows: list[Settings]) -> Iterator[tuple[str, pd.DataFrame]]:
+def by_part(rows: list[Keywords]) -> Iterator[tuple[str, pd.DataFrame]]:
     """For each part of the benchmark, the accuracies with a row for each method."""
     for part, found in pd.DataFrame(rows).groupby("part", sort=False):
         cells = found.dataset + ", " + found.noise
@@ -70,7 +83,7 @@ def by_part(rows: list[Settings]) -> Iterator[tuple[str, pd.DataFrame]]:
         yield str(part), table.loc[methods, cells.unique()]
 
 
-def summarize(rows: list[Settings]) -> list[Settings]:
+def summarize(rows: list[Keywords]) -> list[Keywords]:
     """Each method's mean, and its worst clean and noisy cells against cross-entropy."""
     found = []
     for part, table in by_part(rows):
@@ -106,7 +119,9 @@ def draw(table: pd.DataFrame, title: str) -> Figure:
     return figure
 
 
-def with_earlier(experiment: Experiment, name: str, rows: list[Settings]) -> list[Settings]:
+def with_earlier(
+    experiment: Experiment[TableFlags], name: str, rows: list[Keywords]
+) -> list[Keywords]:
     """These rows, and those of the table in --output that they do not replace."""
     path = experiment.output / f"{name}.csv"
     earlier = pd.read_csv(io.BytesIO(path.read_bytes())).to_dict("records") if path.exists() else []
@@ -114,7 +129,7 @@ def with_earlier(experiment: Experiment, name: str, rows: list[Settings]) -> lis
     return [{column: row.get(column) for column in rows[0]} for row in latest.values()]
 
 
-def save(experiment: Experiment, name: str, rows: list[Settings]) -> None:
+def save(experiment: Experiment[TableFlags], name: str, rows: list[Keywords]) -> None:
     if not rows:
         print("No run has finished. Run the command again once one has.")
         return
@@ -126,32 +141,33 @@ def save(experiment: Experiment, name: str, rows: list[Settings]) -> None:
             experiment.save_figure(f"{name}_{part.replace(' ', '_')}", draw(table, part))
 
 
-def asked_for(experiment: Experiment, flag: str, known: Sequence[str]) -> list[str]:
-    names = experiment.flags[flag].split(";") if experiment.flags[flag] else known
-    return [one_of(*known).read(flag, name) for name in names]
+def asked_for(experiment: Experiment[TableFlags], flag: str, known: Sequence[str]) -> list[str]:
+    given = getattr(experiment.flags, flag)
+    names = [name.strip() for name in given.split(";")] if given else list(known)
+    if unknown := [name for name in names if name not in known]:
+        raise InputError(f"--{flag}={unknown[0]}: it must be one of {', '.join(known)}.")
+    return names
 
 
-def start(script: str, text: str, arguments: list[str]) -> tuple[Experiment, pathlib.Path]:
+def start(
+    script: str, text: str, arguments: list[str]
+) -> tuple[Experiment[TableFlags], pathlib.Path]:
     """The command line of a benchmark with rows and columns, and the folder of its sources."""
-    experiment = Experiment(script, text, shards=False)
-    experiment.flags.define("datasets", TEXT, "Which to run, between semicolons; by default, all.")
-    experiment.flags.define("methods", TEXT, "Which to run, between semicolons; by default, all.")
-    experiment.flags.define("seeds", COUNT, "The most seeds for a cell.", 3)
-    experiment.parse(arguments)
-    return experiment, pathlib.Path(experiment.flags["data_dir"] or "data")
+    experiment = Experiment(script, text, TableFlags, arguments)
+    return experiment, pathlib.Path(experiment.flags.data_dir or "data")
 
 
 def chosen_problems(
-    experiment: Experiment, known: dict[str, Problem], folder: pathlib.Path
+    experiment: Experiment[TableFlags], known: dict[str, Problem], folder: pathlib.Path
 ) -> dict[str, Problem]:
     if experiment.quick:
         tiny = {"dataset": "digits", "hidden": (4,), "max_steps": 2, "train_size": 200}
         return {"digits": Problem(DESIGN, tiny, ("symmetric 0.2",), seeds=1)}
     chosen = {name: known[name] for name in asked_for(experiment, "datasets", list(known))}
-    for problem in chosen.values() if experiment.flags["train"] else ():
+    for problem in chosen.values() if experiment.flags.train else ():
         problem.ensure_built(folder)
     return {
-        name: dataclasses.replace(problem, seeds=min(problem.seeds, experiment.flags["seeds"]))
+        name: dataclasses.replace(problem, seeds=min(problem.seeds, experiment.flags.seeds))
         for name, problem in chosen.items()
     }
 

@@ -4,10 +4,11 @@ The targets are right, or a fifth are replaced: by any token of the vocabulary, 
 elsewhere in the text. Perplexity is on clean test text. It needs the `pretrained` extra.
 """
 
+import dataclasses
 import functools
 import pathlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,17 +17,22 @@ import optax
 import pandas as pd
 import safetensors.numpy
 from huggingface_hub import hf_hub_download
+from scripting import Experiment, ScriptFlags
 from tokenizers import Tokenizer
 
 import robust_clip as rc
+from robust_clip._src.fields import Flag, Text
 from robust_clip._src.randomness import stream
-from robust_clip._src.settings import TEXT
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment
 
 MODEL, BLOCKS, HEADS, VOCABULARY = "distilbert/distilgpt2", 6, 12, 50_257
 LENGTH, BATCH, REPLACED = 64, 4, 0.2
 Weights = dict[str, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(ScriptFlags):
+    data_dir: Annotated[Text, Flag("Holds text/agnews_train.csv and _test.csv.")] = "data"
 
 
 def part(weights: Weights, prefix: str) -> Weights:
@@ -132,11 +138,9 @@ def measure(folder: pathlib.Path, steps: int, tests: int) -> Iterator[dict[str, 
 
 
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__, trains=False)
-    experiment.flags.define("data_dir", TEXT, "Holds text/agnews_train.csv and _test.csv.", "data")
-    experiment.parse(arguments)
+    experiment = Experiment(__file__, __doc__, Flags, arguments)
     rows, sizes = [], (1, 1) if experiment.quick else (100, 20)
-    for row in measure(pathlib.Path(experiment.flags["data_dir"]), *sizes):
+    for row in measure(pathlib.Path(experiment.flags.data_dir), *sizes):
         rows.append(row)
         experiment.save_table("language_model", rows)
 

@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
-from noise_runs import Settings
+from noise_runs import Keywords
 
 from robust_clip._src.randomness import stream
 from robust_clip.data.features import embedding, encoders
 from robust_clip.data.features.pipeline import load
-from robust_clip.data.hints import Hints
+from robust_clip.data.reading import Reading
 from robust_clip.runs import storage
 
 Arrays = dict[str, np.ndarray]
@@ -36,7 +36,7 @@ class Problem:
     """
 
     part: str
-    settings: Settings
+    settings: Keywords
     noises: tuple[str, ...]
     seeds: int = 3
     build: Callable[[pathlib.Path], Arrays] | None = None
@@ -46,10 +46,10 @@ class Problem:
         is_one_of_many = noise.startswith("symmetric") and self.noises == _DRAWN
         return ("symmetric 0.2", "symmetric 0.6") if is_one_of_many else (noise,)
 
-    def flags(self, noise: str, method: Settings) -> Settings:
+    def flags(self, noise: str, method: Keywords) -> Keywords:
         """Those of one method in one cell."""
         kind, rate = ("symmetric", "0") if noise == "none" else noise.split()
-        flags: Settings = {"model": "mlp", "epochs": 30, "eval_every": 30} | self.settings
+        flags: Keywords = {"model": "mlp", "epochs": 30, "eval_every": 30} | self.settings
         human = flags.pop("human", None)
         if kind == "human":
             flags |= {"label": human[noise], "clean_label": "y_train_clean"}
@@ -82,7 +82,7 @@ def problems(folder: pathlib.Path, workdir: pathlib.Path) -> dict[str, Problem]:
         settings = {"dataset": path, "human": {noise: "y_train"}}
         return Problem(SET_ASIDE, settings, ("none", noise), build=build)
 
-    def table(name: str, **more: int) -> Settings:
+    def table(name: str, **more: int) -> Keywords:
         return {"dataset": str(folder / "tables" / f"{name}.csv"), **more}
 
     def built(
@@ -157,7 +157,9 @@ def _music(folder: pathlib.Path) -> Arrays:
 
 
 def _trashnet(folder: pathlib.Path) -> Arrays:
-    dataset = load(str(folder / "trashnet"), hints=Hints(encoder=encoders.PICTURES, image_size=98))
+    dataset = load(
+        str(folder / "trashnet"), reading=Reading(encoder=encoders.PICTURES, image_size=98)
+    )
     arrays = Arrays()
     for name, split in (("train", dataset.train), ("test", dataset.test)):
         assert split

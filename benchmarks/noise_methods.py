@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-from noise_runs import Settings
+from noise_runs import Keywords
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,11 +23,11 @@ class Ladder:
 class Method:
     """One row. `score` is the accuracy that it reports."""
 
-    settings: Settings
+    settings: Keywords
     ladders: dict[str, Ladder] = dataclasses.field(default_factory=dict)
     score: str = "test"
 
-    def climb(self, score: Callable[[Settings], float]) -> Settings:
+    def climb(self, score: Callable[[Keywords], float]) -> Keywords:
         """Moves one setting a step at a time, until no step helps.
 
         So each chosen value lies between two that were tried and were no better, or ends a ladder.
@@ -40,7 +40,7 @@ class Method:
             best = better
         return best
 
-    def at_an_end(self, chosen: Settings) -> bool:
+    def at_an_end(self, chosen: Keywords) -> bool:
         """Whether a longer ladder might have done better."""
         return any(
             chosen[name] in (ladder.values[0], ladder.values[-1])
@@ -48,7 +48,7 @@ class Method:
             for name, ladder in self.ladders.items()
         )
 
-    def _neighbours(self, chosen: Settings) -> list[Settings]:
+    def _neighbours(self, chosen: Keywords) -> list[Keywords]:
         found = []
         for name, ladder in self.ladders.items():
             place = ladder.values.index(chosen[name])

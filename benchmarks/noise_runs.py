@@ -11,22 +11,21 @@ import jax
 import numpy as np
 import pandas as pd
 from scipy import stats
+from scripting import Experiment, TrainingFlags
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import mutual_info_score
 
 import robust_clip as rc
 from robust_clip._src.errors import DivergenceError
-from robust_clip.cli.experiment import Experiment
 from robust_clip.data.dataset import Split
-from robust_clip.experiment import task, train
-from robust_clip.experiment.config import Config
-from robust_clip.experiment.user_code import Supplied
+from robust_clip.experiment import loading, task, train
+from robust_clip.experiment.settings import Settings
 from robust_clip.methods._protocol import Predict
 from robust_clip.methods.forward import anchors
 from robust_clip.runs import storage
 
 # Flags of `train`, by name. The key "way" may name one of `Runs`' other ways to get a result.
-Settings = dict[str, Any]
+Keywords = dict[str, Any]
 # Accuracies in percent, by split, and perhaps these measures of the test split.
 Scores = dict[str, float]
 OTHER_MEASURES = ("balanced_accuracy", "log_loss", "calibration_error")
@@ -41,16 +40,16 @@ class NotRunError(Exception):
 class Runs:
     """Trains what it has not trained before."""
 
-    def __init__(self, experiment: Experiment) -> None:
-        self._folder, self._may_train = experiment.workdir / "scores", experiment.flags["train"]
-        self._read = functools.lru_cache(2)(task.read)
+    def __init__(self, experiment: Experiment[TrainingFlags]) -> None:
+        self._folder, self._may_train = experiment.workdir / "scores", experiment.flags.train
+        self._read = functools.lru_cache(2)(loading.read)
 
-    def scores(self, settings: Settings) -> Scores:
+    def scores(self, settings: Keywords) -> Scores:
         path = self._path(settings, "json")
         if not path.exists():
             if not self._may_train:
                 raise NotRunError
-            ways: dict[str, Callable[[Settings], Scores]] = {
+            ways: dict[str, Callable[[Keywords], Scores]] = {
                 "train": self._train,
                 "logistic": self._logistic,
                 "forward": self._forward,
@@ -60,17 +59,17 @@ class Runs:
             storage.write(path, json.dumps(ways[flags.pop("way", "train")](flags)))
         return json.loads(path.read_text())
 
-    def _path(self, settings: Settings, extension: str) -> storage.Folder:
+    def _path(self, settings: Keywords, extension: str) -> storage.Folder:
         text = json.dumps(settings, sort_keys=True, default=repr)
         return self._folder / f"{hashlib.sha256(text.encode()).hexdigest()[:24]}.{extension}"
 
-    def _prepare(self, settings: Settings) -> task.Task:
+    def _prepare(self, settings: Keywords) -> task.Task:
         if (source := settings["dataset"]).endswith(TEXTS):
             settings = settings | {"dataset": _with_tables(source)}
         as_in_the_papers = {"group": "none", "calibrate": False}
-        return task.prepare(Config(**as_in_the_papers | settings), self._read)
+        return task.prepare(Settings.of(**as_in_the_papers | settings), self._read)
 
-    def _train(self, settings: Settings) -> Scores:
+    def _train(self, settings: Keywords) -> Scores:
         try:
             result = train.train(self._prepare(settings), None).result
         except DivergenceError:
@@ -79,7 +78,7 @@ class Runs:
         found = {s: 100 * result[f"{s}_accuracy"] for s in splits if f"{s}_accuracy" in result}
         return found | {name: result[f"test_{name}"] for name in OTHER_MEASURES}
 
-    def _logistic(self, settings: Settings) -> Scores:
+    def _logistic(self, settings: Keywords) -> Scores:
         """scikit-learn's, on the features that a network would get."""
         row_weight, model = settings.pop("C"), LogisticRegression(max_iter=500)
         ready = self._prepare(settings)
@@ -92,7 +91,7 @@ class Runs:
         splits = {"test": ready.test, "validation": ready.validation}
         return {name: 100 * model.score(*examples(s)) for name, s in splits.items() if s}
 
-    def _forward(self, settings: Settings) -> Scores:
+    def _forward(self, settings: Keywords) -> Scores:
         """As Patrini et al. do: a first network gives the matrix, and a second trains afresh."""
         path, first = self._path(settings, "npy"), _Anchors()
         epochs = settings.pop("first_epochs")
@@ -101,7 +100,7 @@ class Runs:
         storage.write(path, buffer.getvalue())
         return self._train(settings | {"method": "forward", "transition": str(path)})
 
-    def _equal_information(self, settings: Settings) -> Scores:
+    def _equal_information(self, settings: Keywords) -> Scores:
         """Cross-entropy on right labels, but only so many as hold what the noisy ones do."""
         ready = self._prepare(settings)
         truth = ready.truth(ready.train)
@@ -112,10 +111,10 @@ class Runs:
 
 
 @functools.lru_cache(2)
-def _with_tables(path: str) -> Supplied:
+def _with_tables(path: str) -> str:
     arrays = dict(np.load(path))
     tables = {name: pd.DataFrame({"text": arrays[name]}) for name in ("x_train", "x_test")}
-    return Config(dataset=arrays | tables).dataset
+    return Settings.of(dataset=arrays | tables).dataset
 
 
 class _Anchors:

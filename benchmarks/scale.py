@@ -10,11 +10,11 @@ import time
 import numpy as np
 import pandas as pd
 from scipy import special
+from scripting import Experiment, ScriptFlags
 from speed import alone, peak_memory
 
 import robust_clip as rc
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment
 from robust_clip.cli.main import dispatch
 
 # Each pair is a job, and one ten times its size.
@@ -47,8 +47,7 @@ def audit(rows: int, classes: int) -> tuple[float, float]:
 
 
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__, trains=False)
-    experiment.parse(arguments)
+    experiment = Experiment(__file__, __doc__, ScriptFlags, arguments)
     found = {}
     with tempfile.TemporaryDirectory() as scratch:
         for size in ((500, 2),) if experiment.quick else FITS:

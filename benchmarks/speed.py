@@ -10,6 +10,7 @@ arithmetic of direct convolution, so Winograd's method can pass 100%. A step's m
 temporary memory. The rows for ten times the data are single measurements.
 """
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -24,27 +25,44 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
 import optax
 from PIL import Image
+from scripting import Experiment, ScriptFlags
 
 import robust_clip as rc
 from robust_clip._src.errors import InputError
-from robust_clip._src.settings import COUNT, TEXT
+from robust_clip._src.fields import Count, Flag, Text
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment
 from robust_clip.data.features import encoders
 from robust_clip.experiment import task, train
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from robust_clip.models import MODELS
 from robust_clip.models.model import Problem
+from robust_clip.targets import Classes
 
 Row = dict[str, Any]
 # Multiply-adds in one example's forward pass by direct convolution. A step takes three times that.
 MULTIPLY_ADDS = {"lenet": 416_520, "resnet18": 555_422_720, "fastnet": 9_806_336}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(ScriptFlags):
+    data_dir: Annotated[
+        Text | None, Flag("Folder that holds, or will receive, MNIST and CIFAR-10.")
+    ] = None
+    cifar: Annotated[Text, Flag("A file of CIFAR-10 images to use in its place.")] = "cifar10"
+    texts: Annotated[
+        Text | None, Flag("For the part minilm, a CSV with the columns text and label.")
+    ] = None
+    rounds: Annotated[Count, Flag("Turns that each side gets.")] = 5
+    parts: Annotated[Text, Flag("What to measure.")] = (
+        "lenet,fastnet,bfloat16,resnet18,clips,fastnet_clips,adaptive,loss,start,scaling,"
+        "photographs"
+    )
 
 
 def row(measure: str, values: Sequence[float], unit: str, detail: str = "") -> Row:
@@ -73,7 +91,7 @@ def peak_flops() -> float:
     return 2 * 2048**3 / in_turn([lambda: a @ a], 8).min()
 
 
-def throughput(config: Config, rounds: int, scratch: pathlib.Path) -> list[Row]:
+def throughput(config: Settings, rounds: int, scratch: pathlib.Path) -> list[Row]:
     """Whole runs of the real trainer, with evaluation and checkpoints, beside PyTorch's epochs."""
     try:
         from torch_peer import Peer  # noqa: PLC0415 - torch is an extra.
@@ -109,14 +127,14 @@ def fine_tuning(table: str, size: int, rounds: int) -> list[Row]:
 
     runtime.use_compilation_cache()
     common: Row = {"dataset": table, "model": f"hf:{encoders.ENGLISH}", "train_size": size}
-    whole = Config(**common, epochs=3, eval_every=3)
+    whole = Settings.of(**common, epochs=3, eval_every=3)
     configs, ready = (whole, whole.replace(train_layers=2)), task.prepare(whole)
     found: dict[str, float] = {}
 
-    def ours(config: Config) -> None:
+    def ours(config: Settings) -> None:
         # Prepared afresh, so that each run pays for its frozen layers.
         result = train.train(task.prepare(config), None).result
-        found[f"{config.train_layers or 'all'} layers"] = result["test_accuracy"]
+        found[f"{config.values['train_layers'] or 'all'} layers"] = result["test_accuracy"]
 
     def peer() -> None:
         found["transformers"] = fine_tune(ready, table)
@@ -132,7 +150,7 @@ def fine_tuning(table: str, size: int, rounds: int) -> list[Row]:
 def clipping(name: str, shape: tuple[int, ...], steps: int, rounds: int) -> list[Row]:
     """A stock step with Adam, on batches of this shape: optax's cross-entropy against each clip."""
     options = {"width": 48, "mirror": False} if name == "fastnet" else {}
-    model = MODELS[name].build(Problem(shape[1:], 10), **options).module
+    model = MODELS[name].build(Problem(shape[1:], Classes(10)), **options).module
     x = jax.random.normal(jax.random.key(0), (steps, *shape))
     y = jax.random.randint(jax.random.key(1), x.shape[:2], 0, 10)
     rest = model.init(jax.random.key(2), x[0])
@@ -178,7 +196,7 @@ def adaptive(data_dir: str | None, rounds: int, size: int | None) -> Iterator[Ro
         common: Row = {"dataset": "mnist", "data_dir": data_dir, "model": model, "noise_rate": 0.4}
         common |= {"train_size": size or 10_000, "test_size": 100, "epochs": 3}
         tasks = [
-            task.prepare(Config(**common, method=name, calibrate=False))
+            task.prepare(Settings.of(**common, method=name, calibrate=False))
             for name in ("supervised", "adaptive")
         ]
         plain, ours = in_turn([lambda t=t: train.train(t, None).result for t in tasks], rounds)  # type: ignore[misc]
@@ -233,9 +251,9 @@ def start_up(data_dir: str | None, rounds: int, scratch: pathlib.Path) -> list[R
 def one_size(path: object, scratch: pathlib.Path, model: str = "lenet") -> tuple[float, float]:
     """Seconds for an epoch, once compiled, and the process's peak memory in GB."""
     runtime.use_compilation_cache()
-    runtime.use_cpu_cores([Config(model=model)])
+    runtime.use_cpu_cores([Settings.of(model=model)])
     for steps in (1, None):
-        ready = task.prepare(Config(dataset=str(path), model=model, epochs=1, max_steps=steps))
+        ready = task.prepare(Settings.of(dataset=str(path), model=model, epochs=1, max_steps=steps))
         result = train.train(ready, tempfile.mkdtemp(dir=scratch)).result
         del ready
     return result["train_seconds"], peak_memory()
@@ -298,30 +316,18 @@ def alone(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__, trains=False)
+    experiment = Experiment(__file__, __doc__, Flags, arguments)
     flags = experiment.flags
-    flags.define("data_dir", TEXT, "Folder that holds, or will receive, MNIST and CIFAR-10.")
-    flags.define("cifar", TEXT, "A file of CIFAR-10 images to use in its place.", "cifar10")
-    flags.define("texts", TEXT, "For the part minilm, a CSV with the columns text and label.")
-    flags.define("rounds", COUNT, "Turns that each side gets.", 5)
-    flags.define(
-        "parts",
-        TEXT,
-        "What to measure.",
-        "lenet,fastnet,bfloat16,resnet18,clips,fastnet_clips,adaptive,loss,start,scaling,"
-        "photographs",
-    )
-    experiment.parse(arguments)
-    if "minilm" in flags["parts"]:
-        flags.require("texts")
-    rounds, small = (1, 64) if experiment.quick else (flags["rounds"], None)
-    common = {"data_dir": flags["data_dir"], "batch_size": 32, "clip": "cl", "noise_rate": 0.4}
-    lenet = Config(dataset="mnist", model="lenet", epochs=2, train_size=small, **common)
+    if "minilm" in flags.parts and not flags.texts:
+        raise InputError("The part minilm needs --texts.")
+    rounds, small = (1, 64) if experiment.quick else (flags.rounds, None)
+    common = {"data_dir": flags.data_dir, "batch_size": 32, "clip": "cl", "noise_rate": 0.4}
+    lenet = Settings.of(dataset="mnist", model="lenet", epochs=2, train_size=small, **common)
     # CIFAR's own proportion of test to training examples.
     sizes: Row = {"train_size": small or 640, "test_size": 128, "epochs": 1}
     quick: Row = {"first_rows": f"{small or 4000}:{small or 500}", "epochs": 2, "clip": "cl"}
-    fastnet = Config(dataset=flags["cifar"], data_dir=flags["data_dir"], model="fastnet", **quick)
-    resnet = Config(dataset=flags["cifar"], model="resnet18", **sizes, **common)
+    fastnet = Settings.of(dataset=flags.cifar, data_dir=flags.data_dir, model="fastnet", **quick)
+    resnet = Settings.of(dataset=flags.cifar, model="resnet18", **sizes, **common)
     with tempfile.TemporaryDirectory() as name:
         scratch = pathlib.Path(name)
         parts: dict[str, Callable[[], Any]] = {
@@ -330,19 +336,19 @@ def main(arguments: list[str]) -> None:
             "bfloat16": lambda: alone(
                 throughput, fastnet.replace(dtype="bfloat16"), rounds, scratch
             ),
-            "minilm": lambda: alone(fine_tuning, flags["texts"], small or 3000, rounds),
+            "minilm": lambda: alone(fine_tuning, flags.texts, small or 3000, rounds),
             "photographs": lambda: photographs(small or 2000, scratch),
             "resnet18": lambda: alone(throughput, resnet, rounds, scratch),
             "clips": lambda: clipping("lenet", (32, 28, 28, 1), 20, rounds),
             "fastnet_clips": lambda: clipping("fastnet", (250, 32, 32, 3), 1, rounds),
-            "adaptive": lambda: adaptive(flags["data_dir"], rounds, small),
+            "adaptive": lambda: adaptive(flags.data_dir, rounds, small),
             "loss": lambda: drop_in(rounds),
-            "start": lambda: start_up(flags["data_dir"], rounds, scratch),
+            "start": lambda: start_up(flags.data_dir, rounds, scratch),
             "scaling": lambda: scaling(small or 30_000, scratch),
         }
-        if unknown := set(flags["parts"].split(",")) - set(parts):
+        if unknown := set(flags.parts.split(",")) - set(parts):
             raise InputError(f"--parts: {unknown.pop()} is not one of {', '.join(parts)}.")
-        rows = [result for part in flags["parts"].split(",") for result in parts[part]()]
+        rows = [result for part in flags.parts.split(",") for result in parts[part]()]
     versions = {"jax": jax.__version__, "machine": platform.machine(), "cores": os.cpu_count()}
     print(json.dumps(versions | {"backend": jax.default_backend()}))
     experiment.save_table(f"speed_jax{jax.__version__}", rows)

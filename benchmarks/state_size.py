@@ -9,18 +9,18 @@ import pathlib
 import signal
 import tempfile
 import time
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
+from scripting import Experiment, ScriptFlags
 from speed import alone, peak_memory
 
 from robust_clip._src.errors import Stopped
-from robust_clip._src.settings import COUNT, TEXT
+from robust_clip._src.fields import Count, Flag, Text
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment
 from robust_clip.experiment import task, train
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from robust_clip.runs.recorder import Recorder
 from robust_clip.training import loop
 
@@ -29,12 +29,19 @@ WEBVISION_ROWS = 2_400_000
 _FEATURES = 32
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(ScriptFlags):
+    methods: Annotated[Text, Flag("Those to measure beside elr.")] = "sop,forward,adaptive"
+    rows: Annotated[Count, Flag("Training examples, for the peaks.")] = 100_000
+    rounds: Annotated[Count, Flag("Turns that each gets, for the times.")] = 3
+
+
 def prepared(method: str, rows: int, classes: int, **flags: Any) -> task.Task:
     random, y = np.random.default_rng(0), np.arange(rows) % classes
     x = random.standard_normal((rows, _FEATURES), np.float32)
     x += random.standard_normal((classes, _FEATURES), np.float32)[y]
     data = x, y, x[:classes], y[:classes]
-    return task.prepare(Config(dataset=data, model="linear", method=method, **flags))
+    return task.prepare(Settings.of(dataset=data, model="linear", method=method, **flags))
 
 
 def peak(method: str, rows: int, classes: int, workdir: pathlib.Path, stops: bool) -> float:
@@ -76,16 +83,10 @@ def state_gb(ready: task.Task, rows: int) -> float:
 
 
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__, trains=False)
+    experiment = Experiment(__file__, __doc__, Flags, arguments)
     flags = experiment.flags
-    flags.define("methods", TEXT, "Those to measure beside elr.", "sop,forward,adaptive")
-    flags.define("rows", COUNT, "Training examples, for the peaks.", 100_000)
-    flags.define("rounds", COUNT, "Turns that each gets, for the times.", 3)
-    experiment.parse(arguments)
-    rows, classes, rounds = (
-        (200, 5, 1) if experiment.quick else (flags["rows"], 1000, flags["rounds"])
-    )
-    methods = list(dict.fromkeys(["elr", *flags["methods"].split(",")]))
+    rows, classes, rounds = (200, 5, 1) if experiment.quick else (flags.rows, 1000, flags.rounds)
+    methods = list(dict.fromkeys(["elr", *flags.methods.split(",")]))
     times, table = alone(step_times, methods, classes, rounds), []
     with tempfile.TemporaryDirectory() as scratch:
         plain = alone(peak, "supervised", rows, classes, pathlib.Path(scratch, "plain"), False)

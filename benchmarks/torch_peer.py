@@ -117,16 +117,21 @@ class Peer:
         self.train, self.test = tensors(task.train), tensors(task.test)
         self.model = {
             "lenet": lenet,
-            "resnet18": lambda: resnet((2, 2, 2, 2), 1, config.width),
-            "resnet50": lambda: resnet((3, 4, 6, 3), 4, config.width),
-            "fastnet": lambda: FastNet(config.width, self.train[0][:500].permute(0, 3, 1, 2)),
+            "resnet18": lambda: resnet((2, 2, 2, 2), 1, config.values["width"]),
+            "resnet50": lambda: resnet((3, 4, 6, 3), 4, config.values["width"]),
+            "fastnet": lambda: FastNet(
+                config.values["width"], self.train[0][:500].permute(0, 3, 1, 2)
+            ),
         }[config.model]()
         self.model.to(device, memory_format=torch.channels_last)
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        assert config.learning_rate
         rate, decay = config.learning_rate, config.weight_decay
         if config.optimizer == "muon":
             self.optimizers = [
-                Muon([weight for weight in trained if weight.ndim == 4], rate, config.momentum),
+                Muon(
+                    [weight for weight in trained if weight.ndim == 4], rate, config.momentum or 0
+                ),
                 torch.optim.Adam([w for w in trained if w.ndim < 4], rate / 12, fused=True),
             ]
             x = nn.functional.pad(self.train[0].permute(0, 3, 1, 2), (2,) * 4, "reflect")

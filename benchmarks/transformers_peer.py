@@ -20,6 +20,7 @@ def fine_tune(task: Task, table: str) -> float:
     )
     head = [*model.classifier.parameters(), *model.bert.pooler.parameters()]
     body = [p for p in model.parameters() if not any(p is own for own in head)]
+    assert config.learning_rate and config.head_rate and config.warmup_share
     rate, size = config.learning_rate, config.batch_size
     groups = [{"params": body}, {"params": head, "lr": rate * config.head_rate}]
     optimizer = torch.optim.AdamW(groups, rate, weight_decay=config.weight_decay, fused=True)

@@ -3,22 +3,31 @@
 The part `human` reads the probabilities that benchmarks/fit.py left in the same --workdir.
 """
 
+import dataclasses
 import pathlib
 from collections.abc import Iterator
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
 from scipy import special
+from scripting import Experiment, ScriptFlags
 from verdict_problems import corrupt, generate
 
 import robust_clip as rc
-from robust_clip._src.settings import COUNT, TEXT
+from robust_clip._src.fields import Count, Flag, Text
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment
 
 Row = dict[str, object]
 # The auditor's constants were chosen on problems with lower seeds.
 FIRST_SEED = 10_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(ScriptFlags):
+    problems: Annotated[Count, Flag("How many to generate, for the verdicts with no sample.")] = 350
+    draws: Annotated[Count, Flag("How many samples to draw from each data set.")] = 1000
+    parts: Annotated[Text, Flag("What to run.")] = "generated,simulated,human"
 
 
 def without_a_sample(problems: int) -> Iterator[Row]:
@@ -77,20 +86,16 @@ def human(folder: pathlib.Path, draws: int) -> Iterator[Row]:
 
 
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__, trains=False)
+    experiment = Experiment(__file__, __doc__, Flags, arguments)
     flags = experiment.flags
-    flags.define("problems", COUNT, "How many to generate, for the verdicts with no sample.", 350)
-    flags.define("draws", COUNT, "How many samples to draw from each data set.", 1000)
-    flags.define("parts", TEXT, "What to run.", "generated,simulated,human")
-    experiment.parse(arguments)
-    problems, draws = (7, 3) if experiment.quick else (flags["problems"], flags["draws"])
+    problems, draws = (7, 3) if experiment.quick else (flags.problems, flags.draws)
     parts = {
         "generated": without_a_sample(problems),
         "simulated": simulated(draws),
         "human": human(pathlib.Path(experiment.workdir), draws),
     }
     for name, rows in parts.items():
-        if name in flags["parts"].split(",") and (table := list(rows)):
+        if name in flags.parts.split(",") and (table := list(rows)):
             experiment.save_table(f"verdicts_{name}", table)
 
 

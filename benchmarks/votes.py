@@ -3,21 +3,29 @@
 CROWDLAB gets the same out-of-fold probabilities as ours. It needs the `benchmark` extra.
 """
 
+import dataclasses
 import pathlib
 import warnings
 from collections.abc import Iterator
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
+from scripting import Experiment, ScriptFlags
 
 import robust_clip as rc
-from robust_clip._src.settings import TEXT
+from robust_clip._src.fields import Flag, Text
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment
 from robust_clip.fit import cross_validation
 from robust_clip.fit.loading import encode, read_labelled
 from robust_clip.fit.settings import FitSettings
 from robust_clip.runs.formats import Flags
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VotesFlags(ScriptFlags):
+    data_dir: Annotated[Text, Flag("Holds crowd/ and the two CIFAR-10 files.")]
+    encoder: Annotated[Text, Flag("As for fit.")] = "none"
 
 
 def problems(
@@ -75,13 +83,9 @@ def compare(flags: Flags, truth: np.ndarray) -> dict[str, float]:
 
 
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__, trains=False)
-    experiment.flags.define("data_dir", TEXT, "Holds crowd/ and the two CIFAR-10 files.")
-    experiment.flags.define("encoder", TEXT, "As for fit.", "none")
-    experiment.parse(arguments)
-    experiment.flags.require("data_dir")
-    found = problems(pathlib.Path(experiment.flags["data_dir"]), experiment.workdir / "votes")
-    encoder = {"encoder": experiment.flags["encoder"]}
+    experiment = Experiment(__file__, __doc__, VotesFlags, arguments)
+    found = problems(pathlib.Path(experiment.flags.data_dir), experiment.workdir / "votes")
+    encoder = {"encoder": experiment.flags.encoder}
     rows = [
         {"dataset": name} | compare(settings | encoder, truth) for name, settings, truth in found
     ]

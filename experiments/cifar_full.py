@@ -3,14 +3,15 @@
 The recipe is fastnet's own, and nothing is tuned. A run takes seconds on a GPU, and hours on a CPU.
 """
 
-from typing import Any
+import dataclasses
+from typing import Annotated, Any
 
 from cifar_table import METHODS, paper_figures, table_row
-from fastnet_runs import HUMAN, start, with_noise
+from fastnet_runs import HUMAN, FastnetFlags, start, with_noise
+from script import Experiment
 
-from robust_clip._src.settings import one_of
+from robust_clip._src.fields import Flag, one_of
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment
 
 ROWS: dict[str, dict[str, dict[str, Any]]] = {
     "cifar10": METHODS,
@@ -22,11 +23,15 @@ ROWS: dict[str, dict[str, dict[str, Any]]] = {
 NOISES = {"cifar10": (HUMAN, "0.4", "0", "0.6"), "cifar100": ("0.4", "0", "0.6")}
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(FastnetFlags):
+    images: Annotated[str, one_of(*ROWS), Flag("Which half of the table.")] = "cifar10"
+
+
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__)
-    experiment.flags.define("images", one_of(*ROWS), "Which half of the table.", "cifar10")
-    base, images = start(experiment, arguments), experiment.flags["images"]
-    base = base.replace(dataset=experiment.flags["dataset"] or images)
+    experiment = Experiment(__file__, __doc__, Flags, arguments)
+    base, images = start(experiment), experiment.flags.images
+    base = base.replace(dataset=experiment.flags.dataset or images)
     cells = [(method, noise) for noise in NOISES[images] for method in ROWS[images]]
     if experiment.quick:
         cells = cells[1:3]

@@ -4,16 +4,17 @@ It adds the automatic tau, the adaptive method, ELR, and CIFAR-10N's worst human
 of every cell comes first, and then further seeds at 40% noise.
 """
 
-from typing import Any
+import dataclasses
+from typing import Annotated, Any
 
 import numpy as np
-from fastnet_runs import HUMAN, start, with_noise
+from fastnet_runs import HUMAN, FastnetFlags, start, with_noise
 from matplotlib.figure import Figure
+from script import Experiment, ScriptFlags, percent
 
-from robust_clip._src.settings import COUNT
+from robust_clip._src.fields import Count, Flag
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment, percent
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from robust_clip.reports import pages, summary
 
 INTACT = "Intact labels only"
@@ -32,10 +33,14 @@ METHODS: dict[str, dict[str, Any]] = {
 RATES = ("0", "0.2", "0.4", "0.6")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(FastnetFlags):
+    seeds: Annotated[Count, Flag("Seeds at 40% noise.")] = 3
+
+
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__)
-    experiment.flags.define("seeds", COUNT, "Seeds at 40% noise.", 3)
-    cells = plan(start(experiment, arguments), experiment.flags["seeds"])
+    experiment = Experiment(__file__, __doc__, Flags, arguments)
+    cells = plan(start(experiment), experiment.flags.seeds)
     if experiment.quick:
         cells = [cell for cell in cells if cell[0] == "CE" and not cell[2].seed]
     runs = experiment.sweep("cifar_table", [config for *_, config in cells])
@@ -54,7 +59,7 @@ def main(arguments: list[str]) -> None:
         experiment.save_figure("cifar_table", draw(rows))
 
 
-def plan(base: Config, seeds: int) -> list[tuple[str, str, Config]]:
+def plan(base: Settings, seeds: int) -> list[tuple[str, str, Settings]]:
     """Each run with its row and column, those that say most first."""
     cells = [
         (method, noise, with_noise(base.replace(**settings), noise))
@@ -69,7 +74,9 @@ def plan(base: Config, seeds: int) -> list[tuple[str, str, Config]]:
     ]
 
 
-def paper_figures(experiment: Experiment, dataset: str) -> dict[tuple[str, str], float]:
+def paper_figures(
+    experiment: Experiment[ScriptFlags], dataset: str
+) -> dict[tuple[str, str], float]:
     """The published accuracies, by method and rate of noise."""
     rows = (row for row in experiment.published("menon_table2") if row["dataset"] == dataset)
     return {(row["method"], row["noise_rate"]): float(row["paper"]) for row in rows}
@@ -87,7 +94,8 @@ def table_row(
 
 def memorised(runs: list[summary.Entry]) -> float | None:
     """The percentage of the wrong training labels that the model gave in its last epoch."""
-    shares = [r.history[-1]["train_accuracy_corrupted"] for r in runs if r.status == "finished"]
+    last = (r.history[-1]["train_accuracy_corrupted"] for r in runs if r.status == "finished")
+    shares = [share for share in last if share is not None]
     return round(100 * float(np.mean(shares)), 1) if shares and None not in shares else None
 
 

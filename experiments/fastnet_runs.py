@@ -1,24 +1,34 @@
 """The set-up that the tables of fastnet on 10,000 CIFAR-10 images share."""
 
-from robust_clip._src.settings import TEXT
-from robust_clip.cli.experiment import Experiment
-from robust_clip.experiment.config import Config
+import dataclasses
+from typing import Annotated
+
+from script import Experiment, SweepFlags
+
+from robust_clip._src.fields import Flag, Text
+from robust_clip.experiment.settings import Settings
 
 HUMAN = "human"
 _QUICK = {"first_rows": "40:10", "max_steps": "2", "batch_size": "8", "width": "3"}
 
 
-def start(experiment: Experiment, arguments: list[str]) -> Config:
-    """Parses the command line, and gives the run with cross-entropy and clean labels."""
-    flags = experiment.flags
-    flags.define("dataset", TEXT, "An npz of the same images, with the human labels as y_worst.")
-    experiment.parse(arguments)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FastnetFlags(SweepFlags):
+    dataset: Annotated[
+        Text | None, Flag("An npz of the same images, with the human labels as y_worst.")
+    ] = None
+
+
+def start(experiment: Experiment[FastnetFlags]) -> Settings:
+    """The run with cross-entropy and clean labels."""
     changes = _QUICK if experiment.quick else {}
-    (base,) = experiment.configs("fastnet.flags", dataset=flags["dataset"] or "cifar10", **changes)
+    (base,) = experiment.configs(
+        "fastnet.flags", dataset=experiment.flags.dataset or "cifar10", **changes
+    )
     return base
 
 
-def with_noise(config: Config, noise: str) -> Config:
+def with_noise(config: Settings, noise: str) -> Settings:
     """`noise` is a rate of symmetric noise, or HUMAN for CIFAR-10N's worst labels."""
     if noise != HUMAN:
         return config.replace(noise_rate=noise)

@@ -3,15 +3,17 @@
 The same network without a judge is in cifar_table.py. Random features are the control.
 """
 
+import dataclasses
 import io
+from typing import Annotated
 
 import numpy as np
-from fastnet_runs import HUMAN, start, with_noise
+from fastnet_runs import HUMAN, FastnetFlags, start, with_noise
+from script import Experiment, percent
 
-from robust_clip._src.settings import TEXT
+from robust_clip._src.fields import Flag, Text
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment, percent
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from robust_clip.reports import summary
 from robust_clip.runs import storage
 
@@ -19,12 +21,18 @@ ENCODER = {"judge": "facebook/dinov2-small", "image_size": 98}
 OF_THE_JUDGE = ("judge_accuracy", "judge_target_accuracy", "judge_noise_rate")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(FastnetFlags):
+    features: Annotated[
+        Text | None, Flag("A .npy of the images' features, in place of the encoder.")
+    ] = None
+
+
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__)
+    experiment = Experiment(__file__, __doc__, Flags, arguments)
     flags = experiment.flags
-    flags.define("features", TEXT, "A .npy of the images' features, in place of the encoder.")
-    base = start(experiment, arguments)
-    judged = base.replace(**({"judge": flags["features"]} if flags["features"] else ENCODER))
+    base = start(experiment)
+    judged = base.replace(**({"judge": flags.features} if flags.features else ENCODER))
     control = base.replace(judge=random_features(experiment.workdir, base))
     judges = {"DINOv2-small": judged, "Random features": control}
     cells = [("DINOv2-small", noise) for noise in ("0.6", HUMAN, "0")]
@@ -37,9 +45,10 @@ def main(arguments: list[str]) -> None:
     experiment.save_table("judge_table", rows)
 
 
-def random_features(workdir: storage.Folder, base: Config) -> str:
+def random_features(workdir: storage.Folder, base: Settings) -> str:
     path, buffer = workdir / "random_features.npy", io.BytesIO()
     if not path.exists():
+        assert base.first_rows
         np.save(buffer, np.random.RandomState(0).randn(base.first_rows[0], 384).astype(np.float32))
         storage.write(path, buffer.getvalue())
     return str(path)

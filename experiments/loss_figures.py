@@ -20,10 +20,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from matplotlib.figure import Figure
+from script import Experiment, ScriptFlags
 
 import robust_clip as rc
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment
 from robust_clip.reports import pages
 
 
@@ -92,8 +92,7 @@ def figures() -> dict[str, tuple[str, dict[str, Any], list[View]]]:
 
 
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__, trains=False)
-    experiment.parse(arguments)
+    experiment = Experiment(__file__, __doc__, ScriptFlags, arguments)
     rows = []
     for name, (title, curves, views) in figures().items():
         with pages.style():

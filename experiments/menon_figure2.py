@@ -12,13 +12,13 @@ import jax
 import numpy as np
 from matplotlib.figure import Figure
 from scipy import optimize
+from script import Experiment, ScriptFlags
 
 import robust_clip as rc
 from robust_clip._src.numerics import double_precision
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment
 from robust_clip.reports import pages
-from robust_clip.runs import storage
+from robust_clip.runs import formats
 
 Loss = Callable[[jax.Array], jax.Array]
 CE = rc.losses.cross_entropy()
@@ -31,8 +31,7 @@ CLAIMS = {"Logistic": "suffers", "Huberised": "suffers", "PHuber": "often near p
 
 
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__, trains=False)
-    experiment.parse(arguments)
+    experiment = Experiment(__file__, __doc__, ScriptFlags, arguments)
     with double_precision(), pages.style():
         figure_2a(experiment)
         figure_2b(experiment)
@@ -65,7 +64,7 @@ def accuracies(loss: Loss, rate: float, trials: int) -> list[float]:
     return results
 
 
-def figure_2a(experiment: Experiment) -> None:
+def figure_2a(experiment: Experiment[ScriptFlags]) -> None:
     figure, rows = Figure(figsize=(9, 5.6)), []
     for line, rate in zip(figure.subplots(2, 2, sharey=True), (0.45, 0.2), strict=True):
         for axes, (setting, taus) in zip(line, SETTINGS.items(), strict=True):
@@ -73,10 +72,10 @@ def figure_2a(experiment: Experiment) -> None:
                 experiment.workdir / f"figure2a/{setting}_{rate}.json",
                 2 if experiment.quick else 500,
             )
-            results: Any = storage.read_json(path)
+            results: Any = formats.read_json(path)
             if results is None:
                 results = {k: accuracies(f, rate, trials) for k, f in three_losses(*taus).items()}
-                storage.write_json(path, results)
+                formats.write_json(path, results)
             for name, tau in zip(CLAIMS, (None, *taus), strict=True):
                 values = 100 * np.array(results[name])
                 rows.append(
@@ -94,7 +93,7 @@ def figure_2a(experiment: Experiment) -> None:
     experiment.save_figure("figure2a", figure)
 
 
-def figure_2b(experiment: Experiment) -> None:
+def figure_2b(experiment: Experiment[ScriptFlags]) -> None:
     """Appendix E.2. Only y x matters, so both classes are folded into one."""
     random = np.random.RandomState(0)
     inliers = np.tile(random.normal(1, 1, 5000), 2)

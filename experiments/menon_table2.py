@@ -5,16 +5,17 @@ validation split at the highest noise rate. The cells use the tau that the paper
 --tau=validated.
 """
 
+import dataclasses
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from script import Experiment, SweepFlags, matching, percent
 
 from robust_clip._src.errors import InputError
-from robust_clip._src.settings import TEXT, one_of
+from robust_clip._src.fields import Flag, Text, one_of
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment, matching, percent
 from robust_clip.reports import pages
 from robust_clip.reports.summary import Entry
 
@@ -30,21 +31,25 @@ METHOD_FILES = ("phuber_ce.flags", "phuber_gce.flags", "unclipped.flags", "globa
 QUICK = {"max_steps": "2", "batch_size": "4", "train_size": "40", "test_size": "10", "seed": "0"}
 
 
-def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__)
-    flags = experiment.flags
-    flags.define(
-        "recipe",
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(SweepFlags):
+    recipe: Annotated[
+        str,
         one_of("mnist", "cifar10", "cifar100", "standin"),
-        "What to run. standin is too short to show anything; cifar_table.py replaces it.",
-        "mnist",
+        Flag("What to run. standin is too short to show anything; cifar_table.py replaces it."),
+    ] = "mnist"
+    dataset: Annotated[Text | None, Flag("A file to use in place of the recipe's data set.")] = None
+    tau: Annotated[str, one_of("published", "validated"), Flag("The tau of PHuber rows.")] = (
+        "published"
     )
-    flags.define("dataset", TEXT, "A file to use in place of the recipe's data set.")
-    flags.define("tau", one_of("published", "validated"), "The tau of PHuber rows.", "published")
-    experiment.parse(arguments)
-    recipe, name = flags["recipe"], f"table2_{flags['recipe']}"
+
+
+def main(arguments: list[str]) -> None:
+    experiment = Experiment(__file__, __doc__, Flags, arguments)
+    flags = experiment.flags
+    recipe, name = flags.recipe, f"table2_{flags.recipe}"
     changes = QUICK | {"noise_rate": "0.6"} if experiment.quick else {}
-    changes |= {"dataset": flags["dataset"]} if flags["dataset"] else {}
+    changes |= {"dataset": flags.dataset} if flags.dataset else {}
     cells = [c for f in METHOD_FILES for c in experiment.configs(f"{recipe}.flags", f, **changes)]
 
     if recipe != "standin":
@@ -54,7 +59,7 @@ def main(arguments: list[str]) -> None:
         )
         choices = choose_tau(experiment.sweep(name, trials))
         experiment.save_table(f"{name}_tau", choices)
-        if flags["tau"] == "validated":
+        if flags.tau == "validated":
             chosen = {row["loss"]: row["tau"] for row in choices if row["chosen"]}
             if len(chosen) < 2:
                 raise InputError("--tau=validated needs the four validation runs to have finished.")

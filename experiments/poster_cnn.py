@@ -4,40 +4,49 @@ By default it runs one trial of every loss, objective and (pi, pi') at full size
 these results only as plots, so there are no published numbers to set beside ours.
 """
 
+import dataclasses
 import itertools
-from typing import Any
+from typing import Annotated, Any
 
 from matplotlib.figure import Figure
+from script import Experiment, SweepFlags, matching, percent
 
-from robust_clip._src.settings import COUNT, TEXT
+from robust_clip._src.fields import Count, Flag, Text
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment, matching, percent
 from robust_clip.reports import pages, summary
-from robust_clip.training.objectives import OBJECTIVES
+from robust_clip.targets import TARGETS
 
 LOSSES = ("barrier_hinge", "unhinged", "sigmoid", "ce", "hinge", "squared", "savage")
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(SweepFlags):
+    priors: Annotated[Text, Flag("Pairs of pi:pi'.")] = "1:0,0.8:0.3,0.7:0.4,0.65:0.45"
+    objective: Annotated[Text, Flag("Objectives to cross.")] = "ber,auc"
+    seed: Annotated[Text, Flag("Seeds to cross.")] = "0"
+    train_size: Annotated[
+        Count | None, Flag("Shortens the runs: examples in the two sets together.")
+    ] = None
+    airplane_horse: Annotated[
+        Text | None, Flag("An npz of just those two classes, in place of CIFAR-10.")
+    ] = None
+
+
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__)
+    experiment = Experiment(__file__, __doc__, Flags, arguments)
     flags = experiment.flags
-    flags.define("priors", TEXT, "Pairs of pi:pi'.", "1:0,0.8:0.3,0.7:0.4,0.65:0.45")
-    flags.define("objective", TEXT, "Objectives to cross.", "ber,auc")
-    flags.define("seed", TEXT, "Seeds to cross.", "0")
-    flags.define("train_size", COUNT, "Shortens the runs: examples in the two sets together.")
-    flags.define("airplane_horse", TEXT, "An npz of just those two classes, in place of CIFAR-10.")
-    experiment.parse(arguments)
     cifar = {"dataset": "cifar10", "positive": "airplane", "negative": "horse"}
     tasks = {
         "even against odd": {"dataset": "mnist", "positive": "even", "train_size": "30000"},
         "airplane against horse": {"train_size": "9080"}
-        | ({"dataset": flags["airplane_horse"]} if flags["airplane_horse"] else cifar),
+        | ({"dataset": flags.airplane_horse} if flags.airplane_horse else cifar),
     }
     common = {"model": "cnn", "loss": ",".join(LOSSES), "eval_every": "5"}
-    common |= flags.texts(["train_size"]) | {name: flags[name] for name in ("objective", "seed")}
+    common |= {"objective": flags.objective, "seed": flags.seed}
+    common |= {"train_size": str(flags.train_size)} if flags.train_size else {}
     if experiment.quick:
         common |= {"loss": "sigmoid", "epochs": "1", "train_size": "16", "test_size": "8"}
-    priors = [pair.partition(":")[::2] for pair in flags["priors"].split(",")]
+    priors = [pair.partition(":")[::2] for pair in flags.priors.split(",")]
     configs = [
         config
         for task, (pi, pi_prime) in itertools.product(tasks.values(), priors)
@@ -45,12 +54,12 @@ def main(arguments: list[str]) -> None:
     ]
     runs, rows, panels = experiment.sweep("poster_cnn", configs), [], {}
     for (name, task), (pi, pi_prime), objective in itertools.product(
-        tasks.items(), priors, flags["objective"].split(",")
+        tasks.items(), priors, flags.objective.split(",")
     ):
         problem = {"pi": float(pi), "pi_prime": float(pi_prime), "objective": objective}
         mine, metric = (
             matching(runs, dataset=task["dataset"], **problem),
-            f"test_{OBJECTIVES[objective].metric}",
+            f"test_{TARGETS[objective].metric}",
         )
         panels[f"{name}, ({pi}, {pi_prime})", metric] = mine
         for loss in common["loss"].split(","):

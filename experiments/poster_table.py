@@ -11,15 +11,15 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 from scipy import stats
+from script import Experiment, SweepFlags, matching, percent
 
 from robust_clip._src.errors import InputError
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment, matching, percent
 from robust_clip.data.datasets.download import Remote, cache_folder, download, local_folder
 from robust_clip.reports import pages
 from robust_clip.reports.summary import Group
 from robust_clip.runs import storage
-from robust_clip.training.objectives import OBJECTIVES
+from robust_clip.targets import TARGETS
 
 
 class Source(NamedTuple):
@@ -58,9 +58,8 @@ QUICK = {"seed": "0,1", "epochs": "2", "train_size": "40", "test_size": "10"}
 
 
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__)
-    experiment.parse(arguments)
-    folder = local_folder(experiment.flags["data_dir"] or cache_folder() / "tables")
+    experiment = Experiment(__file__, __doc__, SweepFlags, arguments)
+    folder = local_folder(experiment.flags.data_dir or cache_folder() / "tables")
     names = ["spambase"] if experiment.quick else list(SOURCES)
     changes = QUICK | {"loss": "barrier_hinge,ce"} if experiment.quick else {}
     files = {name: str(table_file(name, folder)) for name in names}
@@ -74,7 +73,7 @@ def main(arguments: list[str]) -> None:
     runs, rows = experiment.sweep("poster_table", configs), []
     for name, file in files.items():
         for objective in ("ber", "auc"):
-            metric, trials, line = f"test_{OBJECTIVES[objective].metric}", [], []
+            metric, trials, line = f"test_{TARGETS[objective].metric}", [], []
             for theirs in experiment.published("poster_table"):
                 cell = matching(runs, dataset=file, objective=objective, loss=theirs["loss"])
                 if cell and (theirs["dataset"], theirs["objective"]) == (name, objective):

@@ -4,10 +4,10 @@ All get the same strong views, and about the same compute. ELR+ trains two netwo
 the epochs. The same network without strong views is in cifar_table.py.
 """
 
-from fastnet_runs import HUMAN, start, with_noise
+from fastnet_runs import HUMAN, FastnetFlags, start, with_noise
+from script import Experiment, percent
 
 from robust_clip.cli import runtime
-from robust_clip.cli.experiment import Experiment, percent
 
 METHODS: dict[str, dict[str, object]] = {
     "consistent": {"method": "consistent", "epochs": 80, "calibrate": True},
@@ -17,8 +17,8 @@ METHODS: dict[str, dict[str, object]] = {
 
 
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__)
-    base, noises = start(experiment, arguments), ("0.4", HUMAN, "0.6")
+    experiment = Experiment(__file__, __doc__, FastnetFlags, arguments)
+    base, noises = start(experiment), ("0.4", HUMAN, "0.6")
     # Those that say most come first.
     cells = [("consistent", noise) for noise in noises]
     cells += [(method, noise) for noise in noises for method in ("GCE", "ELR+")]

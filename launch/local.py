@@ -4,6 +4,7 @@ Each process logs to WORKDIR/shard-N.log. Run the same command again to resume.
 """
 
 import contextlib
+import dataclasses
 import os
 import pathlib
 import shlex
@@ -12,26 +13,35 @@ import signal
 import subprocess
 import sys
 import time
+from typing import Annotated
+
+from launcher import Launcher, LaunchFlags
 
 from robust_clip._src.errors import InputError
-from robust_clip._src.settings import COUNT, TEXT
+from robust_clip._src.fields import Count, Flag, Text
 from robust_clip.cli import runtime
-from robust_clip.cli.launcher import Launcher
 from robust_clip.reports import summary, tuning
 from robust_clip.runs import storage
 from robust_clip.training import signals
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(LaunchFlags):
+    gpus: Annotated[
+        Text | None, Flag("GPU ids, as in 0,1,3; repeat one to share it. Default: all.")
+    ] = None
+    cpu_jobs: Annotated[
+        Count | None, Flag("Use no GPU, and this many processes with cores of their own.")
+    ] = None
+
+
 def main(arguments: list[str]) -> int:
-    launcher = Launcher("local", __doc__, ["sweep"])
+    launcher = Launcher("local", __doc__, Flags, arguments, ["sweep"])
     flags = launcher.flags
-    flags.define("gpus", TEXT, "GPU ids, as in 0,1,3; repeat one to share it. Default: all.")
-    flags.define("cpu_jobs", COUNT, "Use no GPU, and this many processes with cores of their own.")
-    launcher.parse(arguments)
-    launcher.own_code()
-    prefixes = cpu_prefixes(flags["cpu_jobs"]) if flags["cpu_jobs"] else gpu_prefixes(flags["gpus"])
+    launcher.user_code()
+    prefixes = cpu_prefixes(flags.cpu_jobs) if flags.cpu_jobs else gpu_prefixes(flags.gpus)
     prefixes = prefixes[: launcher.runs]
-    workdir = storage.as_folder(flags["workdir"])
+    workdir = storage.as_folder(flags.workdir)
     folder = pathlib.Path.cwd() if storage.is_remote(workdir) else workdir
     jobs = {
         folder / f"shard-{i}.log": [
@@ -40,7 +50,7 @@ def main(arguments: list[str]) -> int:
         ]
         for i, prefix in enumerate(prefixes)
     }
-    if flags["dry_run"]:
+    if flags.dry_run:
         print(shlex.join(["mkdir", "-p", str(folder)]))
         for log, command in jobs.items():
             print(f"{shlex.join(command)} >> {shlex.quote(str(log))} 2>&1 &")

@@ -4,16 +4,19 @@ The command goes on after the connection closes. After a preemption, create the 
 repeat this: the run resumes from its gs:// workdir.
 """
 
+import dataclasses
 import pathlib
 import re
 import shlex
 import sys
+from typing import Annotated
+
+from launcher import Launcher, LaunchFlags
 
 import robust_clip
 from robust_clip._src.errors import InputError
-from robust_clip._src.settings import BOOLEAN, TEXT
+from robust_clip._src.fields import Flag, Text
 from robust_clip.cli import runtime
-from robust_clip.cli.launcher import Launcher
 
 CHECKOUT = pathlib.Path(__file__).resolve().parents[1]
 WHEEL = f"robust_clip-{robust_clip.__version__}-py3-none-any.whl"
@@ -27,37 +30,36 @@ INSTALL = (
 )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Flags(LaunchFlags):
+    tpu: Annotated[Text, Flag("The name of the TPU.")]
+    zone: Annotated[Text, Flag("Its zone.")]
+    project: Annotated[Text | None, Flag("Its project; by default, gcloud's.")] = None
+    install: Annotated[bool, Flag("With --noinstall, use what an earlier launch installed.")] = True
+
+
 def main(arguments: list[str]) -> None:
-    launcher = Launcher("tpu", __doc__)
+    launcher = Launcher("tpu", __doc__, Flags, arguments)
     flags = launcher.flags
-    flags.define("tpu", TEXT, "The name of the TPU.")
-    flags.define("zone", TEXT, "Its zone.")
-    flags.define("project", TEXT, "Its project; by default, gcloud's.")
-    flags.define(
-        "install", BOOLEAN, "With --noinstall, use what an earlier launch installed.", True
-    )
-    launcher.parse(arguments, "tpu", "zone")
-    if not flags["workdir"].startswith("gs://"):
+    if not flags.workdir.startswith("gs://"):
         raise InputError("--workdir must be a gs:// URL: a TPU's own disk is lost with it.")
-    if not re.fullmatch(r"[a-z][a-z0-9-]*", flags["tpu"]):
-        raise InputError(
-            f"--tpu={flags['tpu']}: a name has lower-case letters, digits and hyphens."
-        )
-    place = [f"--{name}={flags[name]}" for name in ("zone", "project") if flags[name]]
+    if not re.fullmatch(r"[a-z][a-z0-9-]*", flags.tpu):
+        raise InputError(f"--tpu={flags.tpu}: a name has lower-case letters, digits and hyphens.")
+    place = [f"--zone={flags.zone}"] + ([f"--project={flags.project}"] if flags.project else [])
 
     def gcloud(verb: str, *rest: str, worker: str = "all") -> list[str]:
         return ["gcloud", "compute", "tpus", "tpu-vm", verb, *rest, *place, f"--worker={worker}"]
 
     def ssh(command: str, worker: str = "all") -> list[str]:
-        return gcloud("ssh", flags["tpu"], f"--command={command}", worker=worker)
+        return gcloud("ssh", flags.tpu, f"--command={command}", worker=worker)
 
-    if code := launcher.own_code():
-        launcher.execute(gcloud("scp", "--recurse", *map(str, code), f"{flags['tpu']}:"))
-    if flags["install"]:
+    if code := launcher.user_code():
+        launcher.execute(gcloud("scp", "--recurse", *map(str, code), f"{flags.tpu}:"))
+    if flags.install:
         dist = CHECKOUT / "dist"
         build = ["-m", "pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={dist}", str(CHECKOUT)]
         launcher.execute([sys.executable, *build])
-        launcher.execute(gcloud("scp", str(dist / WHEEL), f"{flags['tpu']}:"))
+        launcher.execute(gcloud("scp", str(dist / WHEEL), f"{flags.tpu}:"))
         launcher.execute(ssh(" && ".join(INSTALL)))
     command = shlex.join([PYTHON, *launcher.arguments, "--distributed"])
     launcher.execute(ssh(f"nohup {command} >> {LOG} 2>&1 < /dev/null &"))

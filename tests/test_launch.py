@@ -22,6 +22,7 @@ sys.exit({code})
 @pytest.fixture
 def launch(root, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(root / "launch")
 
     def run(script, *arguments):
         runpy.run_path(str(root / "launch" / f"{script}.py"))["main"](list(arguments))

@@ -91,7 +91,9 @@ def _checked(logits: ArrayLike | None, shape: tuple[int, ...], num_classes: int)
             "get them, return (margins, logits) and give value_and_factored_grad has_aux=True."
         )
     logits = jnp.asarray(logits)
-    if logits.shape[-1:] != (num_classes,) or shape not in (logits.shape, logits.shape[:-1]):
+    # Several yes-or-no labels for each example have two classes each, and logits [..., labels, 2].
+    fits = logits.shape[-1:] == (num_classes,) or logits.shape[-2:] == (num_classes / 2, 2)
+    if not fits or shape not in (logits.shape, logits.shape[:-1]):
         raise ValueError(
             f"logits must have shape {(*shape, num_classes)} to match the margins, got "
             f"{logits.shape}."

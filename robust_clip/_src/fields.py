@@ -146,8 +146,8 @@ def check(settings: Mapping[str, Setting], given: Mapping[str, object]) -> dict[
     return {name: settings[name].read(value) for name, value in given.items() if value is not None}
 
 
-def fill(declaration: Callable[..., T], values: Values, /, **others: object) -> T:
-    """Calls a dataclass or function with the checked values that it declares, and with `others`."""
+def fill(declaration: Callable[..., T], values: Values, /, *first: object, **others: object) -> T:
+    """Calls a dataclass or function with the checked values that it declares, and any more."""
     arguments, settings = dict(others), settings_of(declaration)
     by_field = {setting.field: setting for setting in settings.values()}
     for parameter in inspect.signature(declaration).parameters.values():
@@ -158,7 +158,7 @@ def fill(declaration: Callable[..., T], values: Values, /, **others: object) -> 
                 arguments[parameter.name] = values[setting.name]
             elif setting.required:
                 raise InputError(f"--{setting.name} is required. {setting.flag.help}")
-    return declaration(**arguments)
+    return declaration(*first, **arguments)
 
 
 def values_of(filled: object) -> dict[str, Any]:
@@ -266,5 +266,5 @@ class Choice:
         """Of every setting that applies only with this choice."""
         return {name: setting.default for name, setting in self.settings.items()} | {**self.enables}
 
-    def make(self, values: Values, /, **others: object) -> Any:
-        return fill(self.build, values, **others)
+    def make(self, values: Values, /, *first: object, **others: object) -> Any:
+        return fill(self.build, values, *first, **others)

@@ -6,7 +6,9 @@ from typing import TypeVar
 
 from robust_clip._src import fields
 from robust_clip._src.fields import Setting
-from robust_clip.experiment import flag_files
+from robust_clip.experiment import flag_files, options
+from robust_clip.experiment.options import Options
+from robust_clip.experiment.settings import SETTINGS
 
 T = TypeVar("T")
 _ASKS_FOR_HELP = {"-h", "-help", "--help", "--helpfull", "--helpshort"}
@@ -17,6 +19,14 @@ def read(declaration: Callable[..., T], arguments: Sequence[str], usage: str, su
     settings = fields.settings_of(declaration)
     texts = parse(settings, arguments, usage, summary)
     return fields.fill(declaration, fields.check(settings, texts))
+
+
+def read_run(
+    declaration: type[Options], arguments: Sequence[str], usage: str, summary: str
+) -> tuple[Options, dict[str, object]]:
+    """For `train` and `sweep`: their options, and the text of each setting of a run."""
+    settings = {**SETTINGS, **fields.settings_of(declaration)}
+    return options.split(declaration, parse(settings, arguments, usage, summary))
 
 
 def parse(

@@ -17,10 +17,11 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from robust_clip._src.errors import InputError, RunError, Stopped
-from robust_clip.cli.flags import Flags
+from robust_clip._src.fields import settings_of
 from robust_clip.data.datasets.download import private_cache
-from robust_clip.experiment import options
-from robust_clip.experiment.config import Config
+from robust_clip.experiment import crossing
+from robust_clip.experiment.options import TrainOptions
+from robust_clip.experiment.settings import Settings
 from robust_clip.models import MODELS
 from robust_clip.runs import storage
 from robust_clip.training import cluster, devices
@@ -28,41 +29,37 @@ from robust_clip.training import cluster, devices
 _MOST_CPU_DEVICES = 4
 
 
-def define_flags(flags: Flags, sharded: bool = False) -> None:
-    """The flags that say where and how a run is carried out. They never change its result."""
-    for name, option in (options.OF_SWEEP if sharded else options.OF_TRAIN).items():
-        flags.define(name, option.kind, option.help, option.default)
-
-
-def start(flags: Flags, configs: Sequence[Config]) -> None:
-    """Acts on `define_flags`. It must come before JAX first touches a device."""
-    given = options.Options(**{name: flags[name] for name in options.OF_TRAIN})
-    if not given.join():
-        use_cpu_cores(configs)
+def start(options: TrainOptions, runs: Sequence[Settings]) -> None:
+    """Acts on the options of `train` or `sweep`. It must come before JAX first touches a device."""
+    if options.workdir is None:
+        raise InputError(f"--workdir is required. {settings_of(TrainOptions)['workdir'].help}")
+    if not options.join():
+        use_cpu_cores(runs)
     use_compilation_cache()
-    if given.is_silent:
+    crossing.check_method_arguments(runs)
+    if options.is_silent:
         logging.getLogger("robust_clip").setLevel(logging.WARNING)
 
 
-def use_cpu_cores(configs: Sequence[Config]) -> None:
+def use_cpu_cores(runs: Sequence[Settings]) -> None:
     """Gives a small CNN one CPU device per core: its products are too small for XLA to split."""
-    chosen = jax.config.values["jax_num_cpu_devices"] != -1
-    chosen |= "device_count" in os.environ.get("XLA_FLAGS", "")
-    small = all(
-        (c.model in MODELS and MODELS[c.model].narrow)
-        or (c.model is None and c.dataset.endswith("mnist"))
-        for c in configs
-    )
-    if small and not chosen:
-        recipes = [MODELS[config.model or "lenet"].recipe for config in configs]
-        sizes = [
-            c.batch_size or r.get("batch_size", 32) for c, r in zip(configs, recipes, strict=True)
-        ]
-        count = max(1, min(devices.cpu_cores(), min(sizes) // 16, _MOST_CPU_DEVICES))
-        if any(config.model == "fastnet" for config in configs):  # BatchNorm needs equal shares.
-            count = max(n for n in range(1, count + 1) if math.gcd(*sizes) % n == 0)
-        with contextlib.suppress(RuntimeError):  # If JAX is already in use, its devices stand.
-            jax.config.update("jax_num_cpu_devices", count)
+    is_chosen = jax.config.values["jax_num_cpu_devices"] != -1
+    is_chosen |= "device_count" in os.environ.get("XLA_FLAGS", "")
+    # The data has not been read yet, but MNIST and its kin get lenet.
+    models = [
+        run.given.get("model", "lenet" if run.dataset.endswith("mnist") else None) for run in runs
+    ]
+    if is_chosen or not all(model in MODELS and MODELS[model].narrow for model in models):
+        return
+    sizes = [
+        run.given.get("batch_size", MODELS[model].recipe.get("batch_size", 32))
+        for run, model in zip(runs, models, strict=True)
+    ]
+    count = max(1, min(devices.cpu_cores(), min(sizes) // 16, _MOST_CPU_DEVICES))
+    if "fastnet" in models:  # BatchNorm needs equal shares.
+        count = max(n for n in range(1, count + 1) if math.gcd(*sizes) % n == 0)
+    with contextlib.suppress(RuntimeError):  # If JAX is already in use, its devices stand.
+        jax.config.update("jax_num_cpu_devices", count)
 
 
 def use_compilation_cache() -> None:
@@ -80,7 +77,7 @@ def use_compilation_cache() -> None:
         compilation_cache.reset_cache()  # The exchange above compiled, and so found it off.
     show = warnings.showwarning
 
-    def mend(message: Any, *rest: Any, **options: Any) -> None:
+    def mend(message: Warning | str, *rest: Any, **options: Any) -> None:
         """JAX compiles again when an entry is damaged, but stores nothing while it exists."""
         damaged = re.match(
             r"Error reading persistent compilation cache entry for '(\w+)'", str(message)
@@ -130,7 +127,7 @@ def run(command: Callable[[list[str]], int | None]) -> NoReturn:
     sys.exit(code)
 
 
-def _ignore_late_callbacks(unraisable: Any) -> None:
+def _ignore_late_callbacks(unraisable: "sys.UnraisableHookArgs") -> None:
     """After one read or write of a checkpoint fails, the others report to a loop that has gone."""
     if str(unraisable.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(unraisable)

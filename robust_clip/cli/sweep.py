@@ -5,30 +5,41 @@ Combinations that cannot run are skipped and named. Finished runs are not repeat
 and later sweeps may add to the same workdir.
 """
 
+import shlex
 import sys
 
-from robust_clip.cli import runtime
-from robust_clip.cli.flags import Flags
-from robust_clip.experiment import sweep
-from robust_clip.reports import tuning
+from robust_clip.cli import command_line, runtime
+from robust_clip.experiment import crossing, sweep
+from robust_clip.experiment.options import SweepOptions
+from robust_clip.reports import summary, tuning
+from robust_clip.runs import storage
 from robust_clip.training import cluster
+
+_USAGE = "robust-clip sweep --dataset=NAME --workdir=FOLDER [flags]"
 
 
 def main(arguments: list[str]) -> int:
-    flags = Flags("robust-clip sweep --dataset=NAME --workdir=FOLDER [flags]", __doc__)
-    flags.define_settings()
-    runtime.define_flags(flags, sharded=True)
-    flags.define("tune", sweep.TUNE.kind, sweep.TUNE.help)
-    flags.parse(arguments)
-    configs, (index, count) = sweep.cross(flags.texts()), flags["shard"]
-    flags.require("workdir")
-    runtime.start(flags, configs)
-    options = {name: flags[name] for name in ("checkpoint_seconds", "export_labels", "tune")}
-    runs = sweep.sweep(configs, flags["workdir"], (index, count), **options).entries
+    options, given = command_line.read_run(SweepOptions, arguments, _USAGE, __doc__)
+    runs, (index, count) = crossing.cross(given), options.shard
+    runtime.start(options, runs)
+    outcome = sweep.sweep(
+        runs,
+        options.workdir,
+        options.shard,
+        options.checkpoint_seconds,
+        options.export_labels,
+        tune=options.tune,
+    )
     if not cluster.is_writer():
         return 0
-    print(tuning.select(runs))
-    missing = [run.name for run in runs[index::count] if run.status != "finished"]
+    assert options.workdir  # `start` has required it.
+    print(tuning.select(summary.read(storage.as_folder(options.workdir))))
+    if outcome.report:
+        print(f"The report is in {outcome.report}")
+    elif count > 1:
+        command = shlex.join(["robust-clip", "report", f"--workdir={options.workdir}"])
+        print(f"Once every shard has finished: {command}")
+    missing = [run.name for run in outcome.entries[index::count] if run.status != "finished"]
     if missing:
         print(f"{len(missing)} of the runs did not finish: {'; '.join(missing)}", file=sys.stderr)
     return 1 if missing else 0

@@ -41,9 +41,9 @@ class Sweep(Sequence[Run]):
 
     def __init__(self, outcome: sweeping.Outcome, workdir: str | None) -> None:
         self._outcome, self._workdir, self.skipped = outcome, workdir, outcome.skipped
-        self.failed = {e.name: e.outcome[2] for e in outcome.entries if e.status == "failed"}
+        self.failed = {e.name: e.outcome.reason for e in outcome.entries if e.status == "failed"}
         self._runs = [
-            entry.run or load(entry.directory.path, given.user_model)  # type: ignore[union-attr]
+            outcome.held.get(entry.name) or load(entry.directory.path, given.user_model)  # type: ignore[union-attr]
             for entry, given in zip(outcome.entries, outcome.configs, strict=True)
             if entry.status == "finished"
         ]

@@ -4,8 +4,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -14,6 +13,7 @@ from robust_clip._src.errors import Incompatible, InputError, listing, suggestio
 from robust_clip._src.fields import Values
 from robust_clip._src.loss_choices import CROSS_ENTROPY, Loss, MarginLoss
 from robust_clip.data.dataset import Dataset
+from robust_clip.data.features.featuriser import Featurised, Featuriser
 from robust_clip.experiment import fine_tuning, user_choices
 from robust_clip.experiment.defaults import architecture, choice, method_choice, problem
 from robust_clip.experiment.settings import Settings
@@ -21,27 +21,27 @@ from robust_clip.experiment.user_code import Supplied
 from robust_clip.methods._protocol import AnyMethod, calls_model, gives_margins
 from robust_clip.models.model import Committee, Model, Weights
 from robust_clip.models.pretrained.transformer import HEAD
-from robust_clip.training import classifier, memory, schedules, trial
+from robust_clip.targets import Combination, Target
+from robust_clip.training import classifier, dry_run, schedules
 from robust_clip.training.job import Data, Job
 from robust_clip.training.mixup import Mixup
-from robust_clip.training.objectives import OBJECTIVES
 from robust_clip.training.optimizers import Optimizer, top_level_name
 
-MAX_AUC_BATCH = 8192
 # For a method that reads the averaged weights in a run without --ema. It spans the last hundred
 # steps, which is Mean Teacher's choice early in training and suits runs of any length.
 AVERAGE_DECAY = 0.99
 
 
-def model(values: Values, data: Mapping[str, Any], networks: int) -> Model:
-    """The network for data of this description, which is all that predicting needs."""
-    built = architecture(values["model"]).make(values, problem=problem(values["objective"], data))
+def model(values: Values, featuriser: Featuriser, target: Target, networks: int) -> Model:
+    """The network for these inputs and outputs, which is all that predicting needs."""
+    built = architecture(values["model"]).make(values, problem(featuriser, target))
     return Committee.of(_in_dtype(built, values["dtype"]), networks)
 
 
 def job(
     settings: Settings,
-    dataset: Dataset,
+    dataset: Featurised,
+    target: Target,
     data: Data,
     start_from: Callable[[Weights], Weights] | None = None,
 ) -> Job:
@@ -49,7 +49,7 @@ def job(
     values, network = settings.values, architecture(settings.model)
     loss = choice("loss", settings.loss).make(values)
     if isinstance(settings.loss, Supplied):
-        user_choices.check_loss(settings.loss, loss, data.num_classes)
+        user_choices.check_loss(settings.loss, loss, target.num_classes)
     method = _method(settings, dataset, loss)
     optimizer = Optimizer(
         rule=choice("optimizer", settings.optimizer).make(values),
@@ -74,7 +74,7 @@ def job(
         warmup_share=settings.warmup_share or 0.0,
     )
     built = Job(
-        model(values, dataset.describe(), getattr(method, "networks", 1)),
+        model(values, dataset.featuriser, target, getattr(method, "networks", 1)),
         method,
         optimizer,
         dataclasses.replace(
@@ -85,7 +85,7 @@ def job(
             intact_only=bool(settings.intact_only),
         ),
         schedule,
-        OBJECTIVES[settings.objective],
+        target,
         settings.seed,
         start_from,
         bool(settings.example_history),
@@ -98,36 +98,37 @@ def job(
             settings.method, built
         )  # It checks the memory before it makes a state.
     else:
-        memory.check(built)
+        dry_run.check_memory(built)
     _check_method(settings, built, loss)
+    target.check(_combination(settings, built))
     if gives_margins(method):
         _check_clip(settings, built, method.loss)
-    _check_objective(settings, built)
     _check_judge(settings, built)
     _check_parameters(settings, built)
-    if not settings.ema and calls_model(method) and trial.of_objective(built, method).used_average:
+    if (
+        not settings.ema
+        and calls_model(method)
+        and dry_run.trace_objective(built, method).used_average
+    ):
         decay = getattr(method, "average_decay", AVERAGE_DECAY)
         return dataclasses.replace(built, average_decay=decay)
     return built
 
 
-def check_data(settings: Settings, dataset: Dataset) -> None:
+def check_data(settings: Settings, dataset: Featurised, target: Target) -> None:
     shape, classes = dataset.train.example_shape, dataset.classes
-    pairs, smallest = (
-        OBJECTIVES[settings.objective].pairs,
-        architecture(settings.model).smallest_image,
-    )
-    if len(classes) > 2 and (pairs or settings.pi is not None):
-        what, other = ("--objective=auc", "--objective=ber") if pairs else ("--pi", "--noise_rate")
+    smallest = architecture(settings.model).smallest_image
+    target.check_classes(classes)
+    if len(classes) > 2 and settings.pi is not None:
         raise Incompatible(
-            f"{what} needs two classes, and this data has {len(classes)} ({listing(classes)}). "
-            f"Group them with --positive, as in --positive={classes[0]}, or use {other}."
+            f"--pi needs two classes, and this data has {len(classes)} ({listing(classes)}). "
+            f"Group them with --positive, as in --positive={classes[0]}, or use --noise_rate."
         )
     if dataset.train.store.dtype.names and not isinstance(settings.model, Supplied):
         raise Incompatible("x is a dict of arrays, which only a --model of your own can take.")
     if settings.noise == "instance" and not shape:
         raise Incompatible("--noise=instance needs each example to be one vector or image.")
-    if "pretrained" in dataset.encoding:
+    if dataset.featuriser.pretrained:
         if flag := next((name for name in ("encoder", "scale") if settings.values[name]), None):
             raise Incompatible(f"--model={settings.model} prepares its own inputs: omit --{flag}.")
         return
@@ -180,8 +181,8 @@ def _check_method(settings: Settings, job: Job, loss: Loss) -> None:
         raise Incompatible(
             f"{name} takes --clip=none or --clip=global, not --clip={settings.clip}."
         )
-    if not gives_margins(job.method) and job.objective.pairs:
-        raise Incompatible(f"{name} takes --objective=accuracy or --objective=ber, not auc.")
+    if settings.intact_only and settings.mixup:
+        raise Incompatible("--mixup would blend the wrong labels back into --intact_only.")
     if settings.tau == "auto" and not job.optimizer.clip.automatic:
         raise Incompatible(f"--tau=auto is for --clip=cl. Give --clip={settings.clip} a number.")
 
@@ -206,25 +207,21 @@ def _check_parameters(settings: Settings, job: Job) -> None:
 def _check_clip(settings: Settings, job: Job, loss: object) -> None:
     clip = job.optimizer.clip
     if not isinstance(loss, MarginLoss):
-        if clip.needs in ("margin", "link") or job.objective.pairs:
-            what = "--objective=auc" if job.objective.pairs else f"--clip={settings.clip}"
+        if clip.needs in ("margin", "link"):
             raise Incompatible(
-                f"{what} needs a loss of the margin, such as ce or gce, and --loss={settings.loss} "
-                "is a loss of the logits. It takes --clip=none, global or per_example, and "
-                "--objective=ber."
+                f"--clip={settings.clip} needs a loss of the margin, such as ce or gce, and "
+                f"--loss={settings.loss} is a loss of the logits. It takes --clip=none, global or "
+                "per_example."
             )
     elif clip.needs == "link" and not loss.has_link:
         raise Incompatible(
             f"--clip=cl caps a slope in the probability, and --loss={settings.loss} has no link to "
             "give one. Use --clip=l, or a loss with a link: ce, gce, linear, sigmoid or savage."
         )
-    if clip.needs == "examples" and (job.model.batch_norm or job.objective.pairs):
-        cause = (
-            "--objective=auc pairs" if job.objective.pairs else f"{settings.model}'s BatchNorm ties"
-        )
+    if clip.needs == "examples" and job.model.batch_norm:
         raise Incompatible(
-            f"--clip=per_example needs a gradient for each example alone, but {cause} examples "
-            "together. Use --clip=l, --clip=cl or --clip=global."
+            f"--clip=per_example needs a gradient for each example alone, but {settings.model}'s "
+            "BatchNorm ties examples together. Use --clip=l, --clip=cl or --clip=global."
         )
 
 
@@ -233,30 +230,24 @@ def _check_judge(settings: Settings, job: Job) -> None:
         return
     if not gives_margins(job.method):
         raise Incompatible(
-            f"--judge replaces the labels by soft targets, and --method={settings.method} works on "
+            f"--judge replaces the labels by soft labels, and --method={settings.method} works on "
             "the labels themselves. Use one of the two."
         )
-    if job.objective.balanced:
-        raise Incompatible("--judge blends classes, so it takes only --objective=accuracy.")
     if settings.intact_only:
         raise Incompatible("--intact_only keeps only right labels, so there is nothing to --judge.")
 
 
-def _check_objective(settings: Settings, job: Job) -> None:
-    batch_size = job.plan.batch_size
-    if settings.intact_only and settings.mixup:
-        raise Incompatible("--mixup would blend the wrong labels back into --intact_only.")
-    if job.objective.balanced and settings.mixup:
-        raise Incompatible("--mixup blends classes, so it takes only --objective=accuracy.")
-    if not job.objective.pairs:
-        return
-    for name in ("label_smoothing", "example_history"):
-        if settings.values[name]:
-            raise Incompatible(
-                f"--objective=auc has a margin for each pair, so it takes no --{name}."
-            )
-    if not 2 <= batch_size <= MAX_AUC_BATCH:
-        raise Incompatible(
-            "--objective=auc compares every pair in a batch, so --batch_size must be from 2 to "
-            f"{MAX_AUC_BATCH}."
-        )
+def _combination(settings: Settings, job: Job) -> Combination:
+    """What the run uses, for its target to accept or refuse."""
+    method = job.method
+    of_logits = gives_margins(method) and not isinstance(method.loss, MarginLoss)
+    blending = [f"--{name}" for name in ("judge", "mixup") if settings.values[name]]
+    return Combination(
+        batch_size=job.plan.batch_size,
+        method_without_margins=None if gives_margins(method) else f"--method={settings.method}",
+        loss_of_logits=f"--loss={settings.loss}" if of_logits else None,
+        blending=blending[0] if blending else None,
+        per_example_clip=job.optimizer.clip.needs == "examples",
+        label_smoothing=bool(settings.values["label_smoothing"]),
+        example_history=bool(settings.example_history),
+    )

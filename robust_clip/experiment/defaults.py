@@ -1,12 +1,10 @@
 """Fills in the settings that a user left out, from the recipes of the choices that were made."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from robust_clip._src.fields import Choice, Values, as_text
 from robust_clip._src.loss_choices import ALIASES
-from robust_clip.data import records
-from robust_clip.data.dataset import Dataset
+from robust_clip.data.features.featuriser import Featurised, Featuriser
 from robust_clip.experiment import user_choices
 from robust_clip.experiment.settings import CHOICES, Settings, pretrained_name
 from robust_clip.experiment.user_code import Supplied
@@ -14,8 +12,8 @@ from robust_clip.methods._choices import METHODS, MethodChoice
 from robust_clip.models import MODELS
 from robust_clip.models.model import FLOAT32, Architecture, Problem
 from robust_clip.models.pretrained.fine_tuned import PRETRAINED
+from robust_clip.targets import Target
 from robust_clip.training import devices
-from robust_clip.training.objectives import OBJECTIVES
 
 # At these values a setting does nothing, so the run is the one without it.
 _OFF = {
@@ -57,26 +55,24 @@ def choice(flag: str, value: str) -> Choice:
     return CHOICES[flag][value]
 
 
-def problem(objective: str, data: Mapping[str, Any]) -> Problem:
-    """What a model must know of data that has this description."""
-    input_type, origin = (data["encoding"].get(name) for name in ("input_type", "pretrained"))
+def problem(featuriser: Featuriser, target: Target) -> Problem:
+    """What a model must know of its inputs and outputs."""
     return Problem(
-        tuple(data["example_shape"]),
-        len(data["classes"]),
-        OBJECTIVES[objective].balanced,
+        featuriser.shape,
+        target,
         devices.axis_name(),
-        data["encoding"].get("channel_added", False),
-        records.type_from_text(input_type) if input_type else FLOAT32,
-        origin and (origin["name"], origin["revision"]),
+        featuriser.layout.channel_added,
+        FLOAT32 if featuriser.input_type is None else featuriser.input_type,
+        featuriser.pretrained.snapshot if featuriser.pretrained else None,
     )
 
 
-def resolve(asked: Settings, dataset: Dataset) -> Settings:
+def resolve(asked: Settings, dataset: Featurised, target: Target) -> Settings:
     """Every setting that applies gets a value, and every other becomes None.
 
     Two requests therefore describe the same run exactly when they resolve to equal values.
     """
-    values = _with_recipes(asked, dataset)
+    values = _with_recipes(asked, dataset, target)
     if dataset.train.store.dtype.names:  # A dict of arrays.
         values["scale"] = "none"
     if user_choices.has_own_rate(values["optimizer"]):
@@ -111,13 +107,13 @@ def ignored(asked: Settings, resolved: Settings) -> list[str]:
     ]
 
 
-def _with_recipes(asked: Settings, dataset: Dataset) -> dict[str, Any]:
+def _with_recipes(asked: Settings, dataset: Featurised, target: Target) -> dict[str, Any]:
     """The given settings, over the recipes of the optimiser, the loss and the model in turn."""
-    given = {"model": _default_model(asked, dataset), **asked.given}
+    given = {"model": _default_model(asked, dataset, target), **asked.given}
     given["loss"] = ALIASES.get(asked.loss, asked.loss)
     model = architecture(given["model"])
     recipe = {name: value for name, value in asked.values.items() if value is not None}
-    recipe |= {**model.recipe, **model.recipe_for(problem(asked.objective, dataset.describe()))}
+    recipe |= {**model.recipe, **model.recipe_for(problem(dataset.featuriser, target))}
     optimizer = given.get("optimizer", recipe["optimizer"])
     recipe |= {**choice("loss", given["loss"]).recipe, **choice("optimizer", optimizer).recipe}
     values = recipe | given
@@ -140,13 +136,13 @@ def _idle(asked: Settings, values: Values) -> dict[str, str]:
     return idle
 
 
-def _default_model(asked: Settings, dataset: Dataset) -> str:
+def _default_model(asked: Settings, dataset: Featurised, target: Target) -> str:
     shape = dataset.train.example_shape
-    if "crop" in dataset.encoding:  # Streamed photographs. Up to 64 pixels suit CIFAR's stem.
+    if dataset.featuriser.streams:  # Streamed photographs. Up to 64 pixels suit CIFAR's stem.
         return "resnet50_imagenet" if shape[0] > 64 else "resnet18"
     if len(shape) < 3 or min(shape[:2]) < (MODELS["cnn"].smallest_image or 0):
         return "mlp"
-    if OBJECTIVES[asked.objective].balanced:
+    if target.balanced:
         return "cnn"
     cifar = asked.dataset.removeprefix("tfds:") in ("cifar10", "cifar100")
     return "resnet50" if cifar else "lenet"

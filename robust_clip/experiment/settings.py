@@ -32,15 +32,15 @@ from robust_clip._src.fields import (
     one_of,
 )
 from robust_clip._src.loss_choices import ALIASES, LOSSES
-from robust_clip.data.hints import Hints
+from robust_clip.data.reading import Reading
 from robust_clip.experiment.flag_files import METHOD_ARGUMENT
 from robust_clip.experiment.user_code import Supplied, is_reference, name_of
 from robust_clip.methods._choices import METHODS
 from robust_clip.methods.elr_plus import StrongAugment
 from robust_clip.models import MODELS
 from robust_clip.models.pretrained.fine_tuned import PREFIX
+from robust_clip.targets import TARGETS
 from robust_clip.training.clips import CLIPS, Tau
-from robust_clip.training.objectives import OBJECTIVES
 from robust_clip.training.optimizers import OPTIMIZERS
 from robust_clip.training.schedules import SCHEDULES
 
@@ -131,7 +131,7 @@ class Settings:
         Text | None,
         Flag("A second column or array, of true labels: never trained on, only scored against."),
     ] = None
-    reading: Hints = dataclasses.field(default_factory=Hints)
+    reading: Reading = dataclasses.field(default_factory=Reading)
 
     # Which examples are used.
     positive: Annotated[
@@ -177,7 +177,7 @@ class Settings:
         _path_or_data("judge"),
         Flag(
             "A frozen encoder's name, or a .npy of features with a row for each training example. "
-            "It turns the labels into soft targets, and ranks them in suspects.csv. Default none."
+            "It turns the labels into soft labels, and ranks them in suspects.csv. Default none."
         ),
     ] = None
 
@@ -216,7 +216,7 @@ class Settings:
     ] = "float32"
 
     # What it learns by.
-    objective: Annotated[str, one_of(*OBJECTIVES), Flag("What to optimise.")] = "accuracy"
+    objective: Annotated[str, one_of(*TARGETS), Flag("What to optimise.")] = "accuracy"
     method: Annotated[str, _choice_or_code("method"), Flag("The way of training.")] = "supervised"
     mixup: Annotated[
         NonNegative | None, Flag("Blend pairs of examples, in Beta(mixup, mixup) shares.")
@@ -309,6 +309,20 @@ class Settings:
     def given_to_json(self) -> dict[str, Any]:
         stored = self.to_json()
         return {name: stored[name] for name in self.given}
+
+    def over(self, stored: Values) -> "Settings":
+        """The same request, with these stored flags in place of the defaults."""
+        return Settings.of(**{**stored, **self.given})
+
+    def keys(self) -> Any:  # SHIM
+        return self.given.keys()
+
+    def __getitem__(self, name: str) -> Any:  # SHIM
+        return self.values[name]
+
+    @property
+    def own_model(self) -> Any:  # SHIM
+        return self.user_model
 
     @property
     def noise_is_matrix(self) -> bool:

@@ -5,27 +5,38 @@ import io
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
 from robust_clip._src.errors import InputError
+from robust_clip._src.fields import Flag, one_of
 from robust_clip._src.notes import log_notes
+from robust_clip.data.dataset import Ids, Layout
 from robust_clip.data.features import pipeline
+from robust_clip.data.features.featuriser import Featuriser
 from robust_clip.data.features.scaling import Scaling
-from robust_clip.data.hints import NO_HINTS, Hints
+from robust_clip.data.reading import DEFAULT_READING, Reading
 from robust_clip.experiment import assembly
 from robust_clip.experiment.settings import Settings
+from robust_clip.experiment.user_code import Supplied
 from robust_clip.models import MODELS
+from robust_clip.models.model import Model, Weights
 from robust_clip.reports import exports
-from robust_clip.runs import checkpoints, storage
+from robust_clip.runs import checkpoints, migrations, storage
 from robust_clip.runs.access import ANYONE, Access
-from robust_clip.runs.run_directory import Record, RunDirectory
+from robust_clip.runs.formats import FitDescription, Result, TrainDescription
+from robust_clip.runs.run_directory import RunDirectory
+from robust_clip.targets import TARGETS
 from robust_clip.training import classifier
-from robust_clip.training.progress import Arrays, unflatten
+from robust_clip.training.classifier import Classifier
+from robust_clip.training.loop import Metrics
+from robust_clip.training.named_arrays import Arrays, unflatten
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from robust_clip.fit.ensemble import Ensemble
 
 # Which weights a run can be asked for, and the flags that made it keep them.
 WEIGHTS = {
@@ -34,6 +45,7 @@ WEIGHTS = {
     "selected": "--validation_fraction",
     "selected_ema": "--ema and --validation_fraction",
 }
+WhichWeights = Annotated[str, one_of(*WEIGHTS), Flag("Which weights of a train run to use.")]
 
 
 class Run:
@@ -54,26 +66,27 @@ class Run:
 
     def __init__(
         self,
-        description: Record,
-        result: Record,
-        history: list[Record],
-        model: Any = None,
+        description: TrainDescription | FitDescription,
+        result: Result,
+        history: list[Metrics],
+        model: Supplied | None = None,
         directory: RunDirectory | None = None,
         arrays: Arrays | None = None,
         tables: Mapping[str, str] | None = None,
     ) -> None:
         self.result, self.history, self.config = result, history, description["config"]
-        self.workdir = directory and directory.path
+        self.workdir = directory.path if directory else None
         self._description, self._data, self._model = description, description["data"], model
         self._arrays, self._tables = arrays, tables or {}
-        self._predictors: dict[str, Any] = {}
+        self._target = TARGETS[str(self.config["objective"])](len(self._data["classes"]))
+        self._classifiers: dict[str, Classifier] = {}
 
     @property
     def classes(self) -> np.ndarray:
         """The labels, in the order of `predict_proba`'s columns, as numbers if they were so."""
         names = self._data["classes"]
-        if not self._data["encoding"].get("text_labels"):
-            readings: dict[str, Callable[[str], Any]] = {
+        if not Layout.from_json(self._data["encoding"]).text_labels:
+            readings: dict[str, Callable[[str], object]] = {
                 r"0|-?[1-9]\d{,17}": int,
                 r"-?(0|[1-9]\d*)(\.\d*[1-9])?": float,
                 "True|False": "True".__eq__,
@@ -84,11 +97,9 @@ class Run:
         return np.array(names)
 
     @property
-    def variables(self) -> dict[str, Any]:
+    def variables(self) -> Weights:
         """The last step's `params` and `batch_stats`, for use with the Flax module itself."""
-        if self._description["command"] == "fit":
-            raise InputError("A fit blends many networks, so it has no one set of variables.")
-        return self._predictor("last").weights
+        return self._classifier("last", self._featuriser()).weights
 
     @functools.cached_property
     def examples(self) -> "pd.DataFrame | None":
@@ -98,13 +109,14 @@ class Run:
     @functools.cached_property
     def suspects(self) -> "pd.DataFrame | None":
         """The labels, likeliest error first, from `fit` or a method that judges them; or None."""
-        return self._table("suspects.csv")
+        table = self._table("suspects.csv")
+        return None if table is None else migrations.suspects(table)
 
-    def predict_logits(self, x: Any, weights: str = "last") -> np.ndarray:
+    def predict_logits(self, x: object, weights: str = "last") -> np.ndarray:
         """The model's raw outputs, for an array, a DataFrame, or anything that --dataset names."""
         return self._logits(x, None, weights)[0]
 
-    def predict_proba(self, x: Any, weights: str = "last") -> np.ndarray:
+    def predict_proba(self, x: object, weights: str = "last") -> np.ndarray:
         """Each class's probability: the softmax of `predict_logits` times the run's `logit_scale`.
 
         A run whose `calibrated_to` is None has no such scale. After clipping or a symmetric loss,
@@ -112,9 +124,9 @@ class Run:
         """
         return self._scores(x, None, weights)[0]
 
-    def predict(self, x: Any, weights: str = "last") -> np.ndarray:
+    def predict(self, x: object, weights: str = "last") -> np.ndarray:
         """The likeliest label of each example. `weights` is as for `robust-clip predict`."""
-        return self.classes[self.predict_proba(x, weights).argmax(1)]
+        return self.classes[self._target.predict(self.predict_proba(x, weights))]
 
     def __repr__(self) -> str:
         shown = {k: self.config.get(k) for k in ("dataset", "model", "method", "loss", "clip")}
@@ -125,75 +137,98 @@ class Run:
     def _access(self) -> Access:
         return RunDirectory(self.workdir).access if self.workdir else ANYONE
 
-    def _scores(
-        self, x: Any, data_dir: str | None, weights: str, hints: Hints = NO_HINTS
-    ) -> tuple[np.ndarray, pipeline.Ids]:
-        from scipy import special  # noqa: PLC0415 - the first training step need not wait for it.
+    @property
+    def _trained(self) -> TrainDescription:
+        if self._description["command"] == "fit":
+            raise InputError("A fit blends many networks, so it has no one set of variables.")
+        return self._description
 
-        logits, ids = self._logits(x, data_dir, weights, hints)
-        return special.softmax(self._logit_scale(weights) * logits, axis=1), ids
+    def _featuriser(self) -> Featuriser:
+        """A new one each time, so that a pretrained model's folder is checked for changes."""
+        return pipeline.restore(self._data["encoding"], self._data["example_shape"])
+
+    def _scores(
+        self, x: object, data_dir: str | None, weights: str, reading: Reading = DEFAULT_READING
+    ) -> tuple[np.ndarray, Ids | None]:
+        logits, ids = self._logits(x, data_dir, weights, reading)
+        return self._target.probabilities(self._logit_scale(weights) * logits), ids
 
     def _logit_scale(self, weights: str) -> float:
-        return self.result.get("logit_scale" if weights == "last" else f"{weights}_logit_scale", 1)
+        return self.result.get(f"{_prefix(weights)}logit_scale", 1)
 
     def _logits(
-        self, x: Any, data_dir: str | None, weights: str, hints: Hints = NO_HINTS
-    ) -> tuple[np.ndarray, pipeline.Ids]:
-        x = os.fspath(x) if isinstance(x, os.PathLike) else x
-        predictor, shape = self._predictor(weights), tuple(self._data["example_shape"])
-        split, notes, ids = pipeline.load_features(
-            x, data_dir, self._data["encoding"], shape, hints
-        )
+        self, x: object, data_dir: str | None, weights: str, reading: Reading = DEFAULT_READING
+    ) -> tuple[np.ndarray, Ids | None]:
+        featuriser = self._featuriser()
+        predictor: Classifier | Ensemble
+        if self._description["command"] == "fit":
+            self._check_kept(weights)
+            predictor = self._ensemble
+        else:
+            predictor = self._classifier(weights, featuriser)
+        source = os.fspath(x) if isinstance(x, os.PathLike) else x
+        split, notes, ids = pipeline.read_features(source, data_dir, featuriser, reading)
         log_notes(notes)
         return predictor.logits(split), ids
 
-    def _predictor(self, weights: str) -> Any:
+    def _check_kept(self, weights: str) -> None:
         if weights not in WEIGHTS:
             raise InputError(f"weights must be one of {', '.join(WEIGHTS)}, not {weights!r}.")
-        prefix = "" if weights == "last" else f"{weights}_"
-        if prefix and f"{prefix}test_accuracy" not in self.result:
+        if weights != "last" and f"{weights}_test_accuracy" not in self.result:
             raise InputError(
                 f"--weights={weights} needs a model from `train` with {WEIGHTS[weights]}, and "
                 f"{self.workdir or 'this run'} has none."
             )
-        if weights not in self._predictors:
-            if self.workdir and self._description["command"] == "fit":
-                from robust_clip.fit.ensemble import Ensemble  # noqa: PLC0415 - slow to import.
 
-                self._predictors[weights] = Ensemble.load(self.workdir)
+    @functools.cached_property
+    def _ensemble(self) -> "Ensemble":
+        from robust_clip.fit.ensemble import Ensemble  # noqa: PLC0415 - slow to import.
+
+        assert self.workdir  # A fit always has one.
+        return Ensemble.load(self.workdir)
+
+    def _predictor(self, weights: str) -> Classifier:  # SHIM
+        return self._classifier(weights, self._featuriser())
+
+    def _classifier(self, weights: str, featuriser: Featuriser) -> Classifier:
+        self._check_kept(weights)
+        if weights not in self._classifiers:
+            model = self._network(featuriser)
+            shapes = classifier.shapes(model, featuriser.shape)
+            if weights == "last":
+                found = unflatten(shapes, self._final_arrays())
             else:
-                self._predictors[weights] = self._classifier(prefix)
-        return self._predictors[weights]
+                found = unflatten({weights: shapes}, self._final_arrays())[weights]
+            self._classifiers[weights] = Classifier(
+                model,
+                found,
+                Scaling.from_json(self._trained["data"]["scaling"]),
+                target=self._target,
+                threshold=self.result.get(f"{_prefix(weights)}threshold") or 0.0,
+            )
+        return self._classifiers[weights]
 
-    def _classifier(self, prefix: str) -> classifier.Classifier:
-        stored = self.config["model"]
-        is_ours = stored in MODELS or "pretrained" in self._data["encoding"]
-        if self._model is None and not is_ours:
+    def _network(self, featuriser: Featuriser) -> Model:
+        networks, stored = self._trained["networks"], self.config["model"]
+        if self._model is None and stored not in MODELS and not featuriser.pretrained:
             raise InputError(
                 f"{self.workdir} was trained with your own model, {stored}, and opening a workdir "
                 f"never imports code. Name it again: --model={stored}, or in Python "
                 "rc.load(workdir, model=...)."
             )
-        lists = {k: tuple(v) for k, v in self.config.items() if isinstance(v, list)}
-        settings = self.config | lists | {"model": self._model or stored}
-        model = assembly.model(settings, self._data, self._description.get("networks", 1))
-        if self._arrays is None and self.workdir:
-            saved = checkpoints.restore(self.workdir / "checkpoints")
-            if saved is None or saved[1]["step"] != self.result["steps"]:
+        lists = {
+            name: tuple(value) for name, value in self.config.items() if isinstance(value, list)
+        }
+        values = {**self.config, **lists, "model": self._model or stored}
+        return assembly.model(values, featuriser, self._target, networks)
+
+    def _final_arrays(self) -> Arrays:
+        if self._arrays is None:
+            saved = checkpoints.restore(self.workdir / "checkpoints") if self.workdir else None
+            if saved is None or saved.progress["step"] != self.result["steps"]:
                 raise InputError(f"The final checkpoint of {self.workdir} is missing or damaged.")
-            self._arrays = saved[0]
-        name, shapes = (
-            prefix.rstrip("_"),
-            classifier.shapes(model, tuple(self._data["example_shape"])),
-        )
-        found = unflatten({name: shapes} if name else shapes, self._arrays or {})
-        scaling, threshold = (
-            Scaling.from_json(self._data["scaling"]),
-            self.result.get(f"{prefix}threshold"),
-        )
-        return classifier.Classifier(
-            model, found[name] if name else found, scaling, threshold or 0.0
-        )
+            self._arrays = saved.arrays
+        return self._arrays
 
     def _table(self, name: str) -> "pd.DataFrame | None":
         import pandas as pd  # noqa: PLC0415 - slow to import.
@@ -211,7 +246,12 @@ class Run:
         )
 
 
-def load(workdir: str | os.PathLike[str], model: Any = None) -> Run:
+def _prefix(weights: str) -> str:
+    """What begins the names of these weights' metrics in result.json."""
+    return "" if weights == "last" else f"{weights}_"
+
+
+def load(workdir: str | os.PathLike[str], model: object = None) -> Run:
     """Opens the workdir of a finished `train` or `fit`.
 
     Args:
@@ -223,7 +263,7 @@ def load(workdir: str | os.PathLike[str], model: Any = None) -> Run:
     """
     directory = RunDirectory(storage.as_folder(workdir))
     stored = directory.description()
-    if stored is None or stored.get("command") not in ("train", "fit"):
+    if stored is None or stored["command"] == "sweep":
         raise InputError(
             f"{directory.path} holds no model. Give the --workdir of a fit or train command, or "
             "one run's folder within a sweep."
@@ -240,12 +280,12 @@ def predictions_csv(
     source: str,
     data_dir: str | None = None,
     weights: str = "last",
-    hints: Hints = NO_HINTS,
+    reading: Reading = DEFAULT_READING,
 ) -> str:
     """CSV text with a row for each example, in order: `prediction`, then `p_CLASS` per class."""
-    (scores, ids), classes = run._scores(source, data_dir, weights, hints), run._data["classes"]
+    (scores, ids), classes = run._scores(source, data_dir, weights, reading), run._data["classes"]
     rows = [["prediction", *(f"p_{name}" for name in classes)]] + [
-        [classes[row.argmax()], *(float(f"{p:.9g}") for p in row)] for row in scores
+        [classes[run._target.predict(row)], *(float(f"{p:.9g}") for p in row)] for row in scores
     ]
     if ids:  # A folder has no order that a user could line these rows up with.
         rows = [[*row, name] for row, name in zip(rows, [ids[0], *ids[1]], strict=True)]

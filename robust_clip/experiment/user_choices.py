@@ -30,7 +30,7 @@ from robust_clip.models.model import (
     blank_inputs,
 )
 from robust_clip.models.user_model import UserModel
-from robust_clip.training import memory, optimizers, trial
+from robust_clip.training import dry_run, optimizers
 from robust_clip.training.job import Job
 
 T = TypeVar("T")
@@ -99,9 +99,9 @@ def _model(supplied: Supplied, problem: Problem) -> UserModel:
     module = supplied.value
     if not isinstance(module, nn.Module):
         with supplied.blame(
-            f"calling it with the number of outputs, {problem.num_classes}, failed"
+            f"calling it with the number of outputs, {problem.target.num_classes}, failed"
         ):
-            module = module(problem.num_classes)
+            module = module(problem.target.num_classes)
     if not isinstance(module, nn.Module):
         raise supplied.mistake(
             f"it must give a flax.linen.Module, and gave a {type(module).__name__}."
@@ -130,11 +130,11 @@ def _checked(supplied: Supplied, model: UserModel, problem: Problem) -> UserMode
         for random in (None, Randomness(key, jax.random.split(key, _ROWS))):
             outputs = jax.eval_shape(alone.outputs, variables, x, random)[0]
             shape = getattr(outputs, "shape", f"a {type(outputs).__name__}")
-            one_score = [(_ROWS,), (_ROWS, 1)] if problem.num_classes == 2 else []
-            if shape not in ((_ROWS, problem.num_classes), *one_score):
+            one_score = [(_ROWS,), (_ROWS, 1)] if problem.target.num_classes == 2 else []
+            if shape not in ((_ROWS, problem.target.num_classes), *one_score):
                 raise supplied.mistake(
                     f"for x of shape {given} it must give logits of shape "
-                    f"{(_ROWS, problem.num_classes)}, and gave {shape}."
+                    f"{(_ROWS, problem.target.num_classes)}, and gave {shape}."
                 )
     return dataclasses.replace(model, batch_norm="batch_stats" in variables, examples_per_call=2048)
 
@@ -207,14 +207,14 @@ def check_method(supplied: Supplied, job: Job) -> None:
     failure = "init(setup) must give a pytree of arrays, but failed"
     with supplied.blame(failure):
         jax.tree.leaves(job.method_shapes)
-    memory.check(job)
+    dry_run.check_memory(job)
     with supplied.blame(failure):
         state = jax.tree.map(jnp.asarray, method.init(job.setup))
     name = "objective" if calls_model(method) else "apply"
     first = "net" if calls_model(method) else "logits"
     with supplied.blame(f"calling {name}({first}, batch, state) failed"):
         if calls_model(method):
-            result = trial.of_objective(job, method).result
+            result = dry_run.trace_objective(job, method).result
         else:
             result = _try_apply(job, state)
     if not (isinstance(result, tuple) and len(result) == 2):
@@ -243,7 +243,7 @@ def check_method(supplied: Supplied, job: Job) -> None:
 def _logits_shape(job: Job) -> tuple[int, ...]:
     networks = getattr(job.method, "networks", 1)
     copies = (networks,) if networks > 1 else ()
-    return job.plan.batch_size, *copies, job.data.num_classes
+    return job.plan.batch_size, *copies, job.target.num_classes
 
 
 def _try_apply(job: Job, state: State) -> Tree:

@@ -5,7 +5,6 @@ import hashlib
 import io
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import flax.serialization
 import jax
@@ -18,8 +17,9 @@ from robust_clip.experiment.trained import Run
 from robust_clip.experiment.user_code import Supplied
 from robust_clip.models.model import COLLECTIONS, Weights
 from robust_clip.runs import checkpoints, storage
-from robust_clip.runs.run_directory import Record, RunDirectory
-from robust_clip.training.progress import Arrays, flatten, unflatten
+from robust_clip.runs.formats import TrainData
+from robust_clip.runs.run_directory import RunDirectory
+from robust_clip.training.named_arrays import Arrays, flatten, unflatten
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,29 +27,29 @@ class WarmStart:
     """Saved arrays by name; and if a run saved them, its description of the data."""
 
     arrays: Arrays
-    data: Record | None = None
+    data: TrainData | None = None
 
     @staticmethod
-    def of(variables: Mapping[str, Any]) -> "WarmStart":
+    def of(variables: Weights) -> "WarmStart":
         return WarmStart(_named(variables))
 
     @staticmethod
     def read(source: str) -> "WarmStart":
         held = source.value if isinstance(source, Supplied) else None
         if isinstance(held, Run):
-            return WarmStart(flatten(held.variables), held._data)
+            return WarmStart(flatten(held.variables), held._trained["data"])
         if isinstance(held, Mapping):
-            return WarmStart.of(held)
+            return WarmStart.of(dict(held))
         if held is not None:
             raise InputError("init_from must be a path, a Run, or a mapping of Flax variables.")
         path = storage.as_folder(source)
         stored = RunDirectory(path).description() if path.is_dir() else None
         if (
             stored
-            and stored.get("command") == "train"
+            and stored["command"] == "train"
             and (saved := checkpoints.restore(path / "checkpoints"))
         ):
-            arrays = {k: v for k, v in saved[0].items() if k.startswith(COLLECTIONS)}
+            arrays = {k: v for k, v in saved.arrays.items() if k.startswith(COLLECTIONS)}
             return WarmStart(arrays, stored["data"])
         if not path.is_file():
             raise InputError(
@@ -115,7 +115,7 @@ def _read_safetensors(path: storage.Folder) -> Arrays:
     return safetensors.numpy.load_file(str(path))
 
 
-def _named(tree: Mapping[str, Any]) -> Arrays:
+def _named(tree: Weights) -> Arrays:
     """Takes variables or bare parameters, nested or with dots or slashes in their names."""
     arrays = {k.replace("/", "."): np.asarray(v) for k, v in flatten(jax.device_get(tree)).items()}
     if any(name.startswith("params.") for name in arrays):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+import numpy as np
 
 from robust_clip._src.fields import (
     Flag,
@@ -46,7 +46,7 @@ class Forward:
     0.3567
     """
 
-    transition: ArrayLike | Sequence[Sequence[float]] | None = None
+    transition: np.ndarray | jax.Array | Sequence[Sequence[float]] | None = None
     warmup: Annotated[
         Part, Flag("The share of the run before it is estimated.", "forward_warmup")
     ] = 0.3

@@ -27,12 +27,12 @@ class ConvNet(nn.Module):
 
 
 def _lenet(problem: Problem, dropout: Dropout = 0.0) -> Model:
-    module = ConvNet(problem.outputs, (6, 16), (120, 84), 2, False, dropout, problem.native)
+    module = ConvNet(problem.target.outputs, (6, 16), (120, 84), 2, False, dropout, problem.native)
     return Model(module, examples_per_call=4096)
 
 
 def _cnn(problem: Problem, dropout: Dropout = 0.5) -> Model:
-    module = ConvNet(problem.outputs, (18, 48), (800, 400), 0, True, dropout, problem.native)
+    module = ConvNet(problem.target.outputs, (18, 48), (800, 400), 0, True, dropout, problem.native)
     return Model(module, examples_per_call=2048)
 
 

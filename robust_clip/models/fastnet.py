@@ -82,7 +82,7 @@ _Mirror = Annotated[
 
 
 def _build(problem: Problem, width: Width = 48, mirror: _Mirror = False) -> Model:
-    module = FastNet(problem.outputs, width, mirror, problem.axis_name, problem.native)
+    module = FastNet(problem.target.outputs, width, mirror, problem.axis_name, problem.native)
     return Model(module, batch_norm=True, examples_per_call=2000, sample_size=500)
 
 

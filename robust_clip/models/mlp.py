@@ -36,7 +36,7 @@ def group_lasso(grads: Tree, params: Tree, strength: ArrayLike) -> Tree:
 
 
 def _linear(problem: Problem) -> Model:
-    return Model(MLP(problem.outputs))
+    return Model(MLP(problem.target.outputs))
 
 
 def _perceptron(
@@ -44,13 +44,13 @@ def _perceptron(
     hidden: Annotated[Counts, Flag("Layer widths, as in 256:256.")] = (256, 256),
     dropout: Dropout = 0.0,
 ) -> Model:
-    return Model(MLP(problem.outputs, hidden, dropout))
+    return Model(MLP(problem.target.outputs, hidden, dropout))
 
 
 def _recipe(problem: Problem) -> Values:
     """For balanced error and AUC, the set-up of the tables of Charoenphakdee et al."""
     tables = {"hidden": (500,), "optimizer": "amsgrad", "epochs": 100, "batch_size": 1000}
-    return tables if problem.balanced else {}
+    return tables if problem.target.balanced else {}
 
 
 LINEAR = Architecture(_linear, recipe_for=_recipe)

@@ -18,6 +18,8 @@ from robust_clip._src.fields import (
     Values,
 )
 from robust_clip.models.augmentation import Shift, strong
+from robust_clip.models.pretrained.hub import Snapshot
+from robust_clip.targets import Classes, Target
 
 # Nested containers of arrays. Python's types cannot say which containers, so these are names only.
 Tree: TypeAlias = Any
@@ -197,31 +199,29 @@ class Committee(Model):
         return dataclasses.replace(self, member=self.member.given(constants))
 
 
-class Problem(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Problem:
     """What a network and its recipe may depend on.
 
     Attributes:
       example_shape: [features], or [height, width, channels].
-      num_classes: How many classes there are.
-      balanced: Whether the objective is balanced error or AUC.
+      target: What a label is, and so how many outputs there are.
       axis_name: The device axis that splits each batch, if any.
       channel_added: Whether the data had no channel axis of its own.
       input_type: That of the inputs, as they will reach the network.
-      pretrained: For --model=hf:NAME, the name and the revision that the data was prepared for.
+      pretrained: For --model=hf:NAME, the model that the data was prepared for.
     """
 
     example_shape: tuple[int, ...]
-    num_classes: int
-    balanced: bool = False
+    target: Target
     axis_name: str | None = None
     channel_added: bool = False
     input_type: np.dtype = FLOAT32
-    pretrained: tuple[str, str] | None = None
+    pretrained: Snapshot | None = None
 
-    @property
-    def outputs(self) -> int:
-        """Two classes share one score, as in both papers."""
-        return 1 if self.num_classes == 2 else self.num_classes
+    def __post_init__(self) -> None:  # SHIM
+        if isinstance(self.target, int):
+            object.__setattr__(self, "target", Classes(self.target))
 
     @property
     def colour(self) -> bool:
@@ -235,7 +235,7 @@ class Problem(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Architecture(Choice):
-    """One value of --model. `build` takes a `problem`, and gives a Model.
+    """One value of --model. `build` takes a Problem, and gives a Model.
 
     Attributes:
       recipe_for: The defaults that depend on the problem. `learning_rates` is by optimiser: a

@@ -73,7 +73,9 @@ class ResNet(nn.Module):
 
 
 def _build(blocks: tuple[int, ...], bottleneck: bool, problem: Problem, width: Width = 64) -> Model:
-    module = ResNet(problem.outputs, blocks, bottleneck, width, problem.axis_name, problem.native)
+    module = ResNet(
+        problem.target.outputs, blocks, bottleneck, width, problem.axis_name, problem.native
+    )
     return Model(module, batch_norm=True, examples_per_call=32 if bottleneck else 128)
 
 
@@ -87,7 +89,7 @@ def _recipe(problem: Problem) -> Values:
     cifar10 = {"epochs": 400, "batch_size": 64, "decay_shares": (0.4, 0.75, 0.9)}
     cifar100 = {"epochs": 200, "decay_factor": 0.2, "decay_shares": (0.3, 0.6, 0.8)}
     # Digits and letters must not be mirrored, and they come in grey.
-    return (cifar100 if problem.num_classes > 10 else cifar10) | {"augment": problem.colour}
+    return (cifar100 if problem.target.num_classes > 10 else cifar10) | {"augment": problem.colour}
 
 
 _SGD = {

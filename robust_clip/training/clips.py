@@ -73,8 +73,6 @@ def _automatic(rule: TauRule) -> Clip:
 
 DEFAULT_RULE = "budget"
 RULES = {DEFAULT_RULE: _automatic(TauRule()), "plain": _automatic(TauRule.plain())}
-# Finished runs keep these names.
-EARLIER_RULES = ("by_class", "pooled", "version2")
 
 Tau = Annotated[
     float | Literal["auto"],

@@ -13,7 +13,7 @@ import robust_clip as rc
 from robust_clip._src.errors import InputError
 from robust_clip.data import sequences
 from robust_clip.experiment import fine_tuning, task
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from robust_clip.training import clips, feed
 from robust_clip.training.progress import flatten
 from tests import tiny_models as tiny
@@ -37,7 +37,7 @@ def pictures(rows=40):
 
 def job(dataset=None, **flags):
     dataset = news() if dataset is None else dataset
-    return task.prepare(Config(dataset=dataset, **{"model": BERT} | flags)).job
+    return task.prepare(Settings.of(dataset=dataset, **{"model": BERT} | flags)).job
 
 
 @pytest.fixture(scope="module")
@@ -170,6 +170,6 @@ def test_a_users_module_called_hf_wins_if_it_has_the_name(tmp_path, monkeypatch)
     (tmp_path / "hf.py").write_text("mine = 1")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "hf", raising=False)
-    assert Config(model="hf:mine").own_model.value == 1
-    assert Config(model="hf:other").own_model is None
+    assert Settings.of(model="hf:mine").user_model.value == 1
+    assert Settings.of(model="hf:other").user_model is None
     del sys.modules["hf"]

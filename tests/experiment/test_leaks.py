@@ -9,7 +9,7 @@ from robust_clip.data import sources
 from robust_clip.data.features import pipeline
 from robust_clip.data.hints import Hints
 from robust_clip.experiment import task
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 
 RANDOM = np.random.default_rng(0)
 TRUTH = np.repeat(np.arange(25), 20)
@@ -38,7 +38,7 @@ def for_fit(frame, stored=None, **hints):
     ids=["copy", "order", "exact id", "id of the true class", "copy of the noisy label"],
 )
 def test_train_leaves_it_out_and_tests_on_every_class(frame, flags, said):
-    ready = task.prepare(Config(dataset=frame, **flags))
+    ready = task.prepare(Settings.of(dataset=frame, **flags))
     assert used(ready.dataset) == ["x", "z"] and f"Warning: Column {said}" in " ".join(
         map(str, ready.notes)
     )
@@ -47,13 +47,13 @@ def test_train_leaves_it_out_and_tests_on_every_class(frame, flags, said):
 
 def test_train_names_a_column_that_it_keeps_though_it_gives_nearly_every_label():
     edited = FRAME.assign(code=np.where(np.arange(500) == 0, 1, TRUTH))
-    ready = task.prepare(Config(dataset=edited))
+    ready = task.prepare(Settings.of(dataset=edited))
     assert used(ready.dataset) == ["x", "z", "code"]
     assert "Warning: Column 'code' alone gives nearly every label" in " ".join(
         map(str, ready.notes)
     )
     assert "Warning" not in " ".join(
-        map(str, task.prepare(Config(dataset=edited, ignore="code")).notes)
+        map(str, task.prepare(Settings.of(dataset=edited, ignore="code")).notes)
     )
 
 
@@ -71,9 +71,9 @@ def test_fewer_groups_than_classes_are_groups_if_they_do_not_follow_the_classes(
 
 def test_a_stored_run_keeps_its_columns_and_a_stored_fit_its_folds():
     frame = FRAME.assign(record=7 + 2 * np.arange(500))
-    shuffled = task.prepare(Config(dataset=frame.sample(frac=1, random_state=0)))
+    shuffled = task.prepare(Settings.of(dataset=frame.sample(frac=1, random_state=0)))
     begun = {name: shuffled.describe()[name] for name in ("encoding", "example_shape")}
-    resumed = task.prepare(Config(dataset=frame), begun=begun)
+    resumed = task.prepare(Settings.of(dataset=frame), begun=begun)
     assert used(resumed.dataset) == ["x", "z", "record"] and "left out" not in str(resumed.notes)
 
     format_3 = for_fit(NEARLY).describe()

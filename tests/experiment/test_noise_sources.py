@@ -13,7 +13,7 @@ from robust_clip._src.errors import InputError
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.noise_files import read_labels, read_matrix
 from robust_clip.experiment import task
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from robust_clip.runs.access import ANYONE
 
 CLASSES = ("bird", "cat", "dog")
@@ -75,7 +75,7 @@ def test_a_bad_matrix_is_explained(tmp_path, text, message):
 
 def test_each_kind_of_noise_reaches_the_trainer(blobs, tmp_path):
     def prepare(**settings):
-        return task.prepare(Config(dataset=blobs(), **settings))
+        return task.prepare(Settings.of(dataset=blobs(), **settings))
 
     clean = prepare().train
     assert_array_equal(prepare(noise="pair", noise_rate=1).train.labels, (clean.labels + 1) % 3)
@@ -93,7 +93,7 @@ def test_mnist_and_cifar_get_their_usual_pairs(name, flipped):
     split = Split.whole(np.eye(10), np.arange(10))
     dataset = Dataset(split, split, tuple("0123456789"))
     loaded = task.Loaded(dataset, "", None, dataset, ANYONE, lambda _: None)
-    ready = task.prepare(Config(dataset=name, noise="pair", noise_rate=1), lambda *_: loaded)
+    ready = task.prepare(Settings.of(dataset=name, noise="pair", noise_rate=1), lambda *_: loaded)
     assert np.flatnonzero(ready.corrupted).tolist() == list(map(int, flipped))
 
 
@@ -105,12 +105,12 @@ def test_clean_labels_are_scored_against_and_never_trained_on(tmp_path, suffix):
     pd.DataFrame({"x": x[:, 0], "label": given, "truth": truth}).to_csv(tmp_path / "data.csv")
     np.savez(tmp_path / "data.npz", x=x, y=given, truth=truth)
     config = {"dataset": str(tmp_path / f"data.{suffix}"), "clean_label": "truth"}
-    ready, names = task.prepare(Config(**config, validation_fraction=0.2)), np.array(CLASSES)
+    ready, names = task.prepare(Settings.of(**config, validation_fraction=0.2)), np.array(CLASSES)
     assert ready.train.example_shape == (1,)
     for split, labels in ((ready.train, given), (ready.validation, given), (ready.test, truth)):
         assert_array_equal(names[split.labels], labels[split.rows])
     assert_array_equal(ready.corrupted, (given != truth)[ready.train.rows])
-    binary = task.prepare(Config(**config, positive="cat"))
+    binary = task.prepare(Settings.of(**config, positive="cat"))
     assert_array_equal(binary.train.labels, given[binary.train.rows] == "cat")
 
 

@@ -16,7 +16,7 @@ from robust_clip._src.fields import (
 )
 from robust_clip.models import augmentation
 from robust_clip.models.model import Architecture, Inputs, Model, Problem, Randomness, Tree, Weights
-from robust_clip.models.pretrained import hub, resnet
+from robust_clip.models.pretrained import resnet
 from robust_clip.models.pretrained.checkpoint import Checkpoint, Params
 from robust_clip.models.pretrained.embeddings import PADDING
 from robust_clip.models.pretrained.hub import Snapshot
@@ -101,7 +101,7 @@ def _params(checkpoint: Checkpoint, network: Transformer) -> Params:
 
 def _snapshot(problem: Problem) -> Snapshot:
     assert problem.pretrained
-    return hub.find_again(*problem.pretrained)
+    return problem.pretrained
 
 
 def _build(
@@ -118,10 +118,10 @@ def _build(
                 f"--train_layers is for transformers, and {snapshot.name} is a ResNet. Use "
                 "--freeze to keep some of its layers as they are."
             )
-        classes = problem.num_classes
+        classes = problem.target.num_classes
         return resnet.PretrainedResNet.of(snapshot, classes, problem.axis_name, problem.native)
     checkpoint = Checkpoint(snapshot)
-    network = checkpoint.network(problem.num_classes)
+    network = checkpoint.network(problem.target.num_classes)
     if train_layers is not None and train_layers > network.depth:
         raise Incompatible(
             f"--train_layers={train_layers}: {checkpoint.snapshot.name} has {network.depth} layers."
@@ -167,7 +167,7 @@ def learning_rate(
 def _recipe(problem: Problem) -> Values:
     if resnet.describes(snapshot := _snapshot(problem)):
         return {"learning_rates": resnet.LEARNING_RATES}
-    network = Checkpoint(snapshot).network(problem.num_classes)
+    network = Checkpoint(snapshot).network(problem.target.num_classes)
 
     def rate(settings: Values) -> float:
         return learning_rate(network, settings.get("train_layers"))

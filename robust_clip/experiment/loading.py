@@ -1,0 +1,142 @@
+"""Reads a run's data and makes features of it. The runs of a sweep that ask alike share this."""
+
+import dataclasses
+import json
+from typing import NamedTuple
+
+from robust_clip._src.fields import settings_of
+from robust_clip.data import sources, splits
+from robust_clip.data.dataset import Dataset
+from robust_clip.data.features import pipeline
+from robust_clip.data.features.featuriser import Featurised, Featuriser
+from robust_clip.data.reading import Reading
+from robust_clip.experiment import related_rows
+from robust_clip.experiment.related_rows import Related
+from robust_clip.experiment.settings import Settings, pretrained_name
+from robust_clip.experiment.user_code import Supplied
+from robust_clip.experiment.warm_start import WarmStart
+from robust_clip.runs.access import Access
+from robust_clip.runs.formats import TrainData, TrainDescription
+
+# The settings that decide what features a file becomes. --group may too, which `read` looks into.
+READING = ("label", "clean_label", *(name for name in settings_of(Reading) if name != "group"))
+
+
+class Begun(NamedTuple):
+    """How a stored run read its data, which the same command must keep to.
+
+    Attributes:
+      data: Its description of that data.
+      same_judge: Whether its --judge is also the one that is asked for now.
+    """
+
+    data: TrainData
+    same_judge: bool
+
+
+def as_begun(asked: Settings, stored: TrainDescription) -> Begun | None:
+    """None unless the stored run was told to read as this one is."""
+    then, now, data = stored["config"], asked.to_json(), stored["data"]
+    if any(then.get(name) != now[name] for name in READING):
+        return None
+    was_pretrained = pipeline.restore(data["encoding"], data["example_shape"]).pretrained
+    model = pretrained_name(str(then["model"])) if was_pretrained else None
+    if model != pretrained_name(asked.model):
+        return None
+    return Begun(data, then.get("judge") == asked.judge)
+
+
+class Request(NamedTuple):
+    """All that `read` depends on, in a form that a cache can hash.
+
+    Attributes:
+      as_given: Whether arrays keep their shape, as --scale=none has it for a user's model.
+      pretrained: The NAME of --model=hf:NAME.
+      begun: The stored featuriser and its shape, as JSON.
+    """
+
+    dataset: str
+    data_dir: str | None
+    label: str | None
+    clean_label: str | None
+    init_from: str | None
+    reading: Reading
+    as_given: bool
+    pretrained: str | None
+    begun: str | None
+
+    @staticmethod
+    def of(asked: Settings, begun: Begun | None) -> "Request":
+        return Request(
+            asked.dataset,
+            asked.data_dir,
+            asked.label,
+            asked.clean_label,
+            asked.init_from,
+            asked.reading,
+            asked.scale == "none" and asked.user_model is not None,
+            pretrained_name(asked.model),
+            json.dumps([begun.data["encoding"], begun.data["example_shape"]]) if begun else None,
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """The data of a request.
+
+    Attributes:
+      raw: As it was read.
+      dataset: As features.
+      contents: A hash of those.
+      warm_start: Any saved weights.
+      access: Who may read the files that it came from.
+    """
+
+    raw: Dataset
+    dataset: Featurised
+    contents: str
+    warm_start: WarmStart | None
+    access: Access
+    _related: dict[int | None, Related | None] = dataclasses.field(default_factory=dict)
+
+    def related(self, first_rows: tuple[int, ...] | None) -> Related | None:
+        """The related rows among the training rows that --first_rows leaves."""
+        count = first_rows[0] if first_rows else None
+        if count not in self._related:
+            used = splits.first_rows(self.dataset, count) if count else self.dataset
+            self._related[count] = related_rows.find(self.raw, used)
+        return self._related[count]
+
+
+def read(request: Request) -> Loaded:
+    source = request.dataset
+    raw = sources.read(
+        source.value if isinstance(source, Supplied) else source,
+        request.data_dir,
+        request.label,
+        request.clean_label,
+        request.reading,
+        as_given=request.as_given,
+    )
+    warm_start = WarmStart.read(request.init_from) if request.init_from else None
+    groups, notes = related_rows.group_columns(raw, request.reading)
+    raw = dataclasses.replace(raw, notes=(*raw.notes, *notes))
+    reading = dataclasses.replace(request.reading, group=groups)
+    if not request.pretrained and (earlier := _table_of(warm_start, raw)):
+        dataset = pipeline.featurise_like(earlier, raw, reading)
+    else:
+        begun = pipeline.restore(*json.loads(request.begun)) if request.begun else None
+        if begun and tuple(begun.groups or ()) != groups:
+            begun = None  # A column that is a group is no feature.
+        dataset = pipeline.featurise(raw, reading, begun, pretrained=request.pretrained)
+    files = [] if isinstance(source, Supplied) else sources.files_of(source, request.data_dir)
+    files += dataset.featuriser.named_files(raw.examples)
+    return Loaded(raw, dataset, dataset.fingerprint(), warm_start, Access.of(files))
+
+
+def _table_of(warm_start: WarmStart | None, raw: Dataset) -> Featuriser | None:
+    """A table's columns must mean to the saved weights what they meant when those were trained."""
+    if warm_start is None or warm_start.data is None or raw.layout.kind != "table":
+        return None
+    earlier = pipeline.restore(warm_start.data["encoding"], warm_start.data["example_shape"])
+    return earlier if earlier.layout.kind == "table" and not earlier.pretrained else None
