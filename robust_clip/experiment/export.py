@@ -9,7 +9,6 @@ import numpy as np
 import safetensors.numpy
 
 from robust_clip._src.errors import InputError
-from robust_clip.data.features import pipeline
 from robust_clip.data.features.model_inputs import CropFeaturiser, ModelInputs, TokenFeaturiser
 from robust_clip.experiment import fine_tuning
 from robust_clip.experiment.trained import Run
@@ -29,7 +28,7 @@ _OUTDATED = ("_name_or_path", "num_labels", "_num_labels", "torch_dtype", "finet
 
 def export(run: Run, output: str, weights: str = "last") -> list[str]:
     """Returns notes on what the caller of the exported model must do for itself."""
-    inputs = pipeline.restore(run._data["encoding"], run._data["example_shape"])
+    inputs = run._featuriser()
     folder = storage.as_folder(output)
     if not isinstance(inputs, ModelInputs):
         raise InputError(
@@ -42,7 +41,7 @@ def export(run: Run, output: str, weights: str = "last") -> list[str]:
         )
     if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
         raise InputError(f"--output={output} exists, and export replaces nothing. Name another.")
-    classifier = run._predictor(weights)
+    classifier = run._classifier(weights, inputs)
     if isinstance(classifier.model, Committee):
         raise InputError(
             f"--method={run.config['method']} predicts with the mean of two networks, and "

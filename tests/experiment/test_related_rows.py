@@ -11,7 +11,7 @@ import robust_clip as rc
 from robust_clip._src.errors import InputError
 from robust_clip.data import splits
 from robust_clip.experiment import task
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from tests import tiny_models
 
 RANDOM = np.random.default_rng(0)
@@ -26,7 +26,7 @@ def table(x, **more):
 
 
 def prepare(dataset, **flags):
-    return task.prepare(Config(dataset=dataset, validation_fraction=0.2, **flags))
+    return task.prepare(Settings.of(dataset=dataset, validation_fraction=0.2, **flags))
 
 
 def straddling(ready):

@@ -11,7 +11,7 @@ from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.datasets import canonical, cifar_n
 from robust_clip.data.datasets.download import Remote
 from robust_clip.experiment import task
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 
 X = np.random.RandomState(0).randint(256, size=(60, 8, 8, 3), dtype=np.uint8)
 TRUTH = np.arange(40) % 10
@@ -52,7 +52,7 @@ def test_the_named_set_and_a_file_of_its_first_rows_give_the_same_run(publish, t
         ({"noise_rate": 0.5}, {"noise_rate": 0.5}),
     ):
         ours, theirs = (
-            task.prepare(Config(**flags, first_rows="20:10", model="linear"))
+            task.prepare(Settings.of(**flags, first_rows="20:10", model="linear"))
             for flags in (named | first, file | second)
         )
         assert ours.knows_truth and 0.2 < ours.corrupted.mean() < 0.8
@@ -86,7 +86,7 @@ def test_cifar_100n_on_a_copy_laid_out_as_published(tmp_path):
             content = {"clean_label": clean, "noisy_label": noisy}
             archive.writestr("archive/data.pkl", pickle.dumps(content, 2))
         flags = {"dataset": "cifar100", "data_dir": tmp_path, "model": "linear"}
-        return task.prepare(Config(**flags, label=label))
+        return task.prepare(Settings.of(**flags, label=label))
 
     ready = prepare(truth)
     assert ready.train.labels.tolist() == noisy.tolist() and ready.corrupted.sum() == 201

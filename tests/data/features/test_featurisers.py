@@ -91,10 +91,11 @@ def counts(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "texts"),
     [
+        ({"model": f"hf:{BERT}"}, 40),
         ({"model": "linear", "encoder": BERT}, 40),
         ({"model": "linear", "judge": BERT}, 32),  # It sees only the training rows.
     ],
-    ids=["encoder", "judge"],
+    ids=["fine-tuned", "encoder", "judge"],
 )
 def test_train_hashes_a_model_once_and_tokenises_each_text_once(counts, flags, texts):
     rc.train(dataset=FRAME, epochs=1, quiet=True, **flags)
