@@ -14,7 +14,7 @@ from robust_clip.data.dataset import Split
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.records import as_inputs
 from robust_clip.models.model import Inputs, Model, Tree, Weights, blank_inputs
-from robust_clip.targets import Classes, Target
+from robust_clip.targets import Target
 from robust_clip.training import devices
 from robust_clip.training.optimizers import static
 
@@ -59,8 +59,8 @@ class Classifier:
     model: Model
     weights: Weights
     scaling: Scaling
+    target: Target
     threshold: float = 0.0
-    target: Target = Classes(2)  # noqa: RUF009 - SHIM: no default, and before threshold
 
     def outputs(self, split: Split) -> np.ndarray:
         network = Network.of(self.model, self.scaling)

@@ -1,15 +1,13 @@
 """Runs a model on every example of a job's splits, and has the target score it."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from robust_clip._src.errors import DivergenceError
 from robust_clip.data.dataset import Split
 from robust_clip.models.model import Inputs, Weights
-from robust_clip.targets import Classes
 from robust_clip.training import classifier, devices
 from robust_clip.training.job import Job
 
@@ -70,13 +68,3 @@ class Evaluator:
                 "The model's outputs are not finite. Try a lower --learning_rate."
             )
         return found
-
-
-def scores(logits: np.ndarray, labels: np.ndarray, prefix: str) -> dict[str, float]:  # SHIM
-    found = Classes(logits.shape[1]).metrics(logits, labels)
-    return {f"{prefix}_{name}": value for name, value in found.items()}
-
-
-def by_class(predicted: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> Any:  # SHIM
-    found = Classes(len(classes)).by_class(predicted, labels, classes)
-    return {"test_recall": found.recall, "warnings": found.warnings}

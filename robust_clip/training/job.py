@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,8 +48,7 @@ class Data:
     """
 
     train: Split
-    num_classes: int = 0  # SHIM
-    scaling: Scaling = None  # type: ignore[assignment]  # SHIM: no default
+    scaling: Scaling
     corrupted: np.ndarray | None = None
     validation: Split | None = None
     test: Split | None = None
@@ -63,12 +61,6 @@ class Data:
     damage: Damage | None = None
     calibrate: bool = False
     held_out: tuple[int, ...] = ()
-    targets: object = ...  # SHIM
-
-    def __post_init__(self) -> None:  # SHIM
-        if self.targets is not ...:
-            object.__setattr__(self, "soft_labels", self.targets)
-        object.__setattr__(self, "targets", None if self.soft_labels is None else ...)
 
     @functools.cached_property
     def calibration(self) -> Split | None:
@@ -101,15 +93,6 @@ class Job:
     example_history: bool = False
     average_decay: float | None = None
     evaluate_average: bool = False
-
-    def __post_init__(self) -> None:  # SHIM
-        if isinstance(self.target, type):
-            object.__setattr__(self, "target", self.target(self.data.num_classes))
-        object.__setattr__(self.data, "num_classes", self.target.num_classes)
-
-    @property
-    def objective(self) -> Any:  # SHIM
-        return self.target
 
     @functools.cached_property
     def plan(self) -> Plan:

@@ -148,9 +148,7 @@ def train(
     # The method's state may be too large to copy.
     state = devices.fetch(state._replace(method=()))._replace(method=devices.view(state.method))
     threshold = progress.history[-1].get("threshold") or 0.0
-    classifier = Classifier(
-        job.model, state.weights, job.data.scaling, target=job.target, threshold=threshold
-    )
+    classifier = Classifier(job.model, state.weights, job.data.scaling, job.target, threshold)
     return Trained(classifier, state, selected, progress, predicted)
 
 

@@ -157,7 +157,7 @@ def test_the_per_example_clip_bounds_the_gradient_of_all_an_examples_tags():
     assert_allclose(kernel_of(trained), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("rule", ["plain"])
+@pytest.mark.parametrize("rule", ["plain", "budget"])
 def test_the_automatic_clip_judges_each_value_of_each_tag_as_a_class(rule):
     trained = loop.train(job_of(Tags(3), X, TAGS, clips.RULES[rule]))
     p = special.expit((2 * TAGS - 1) * (X @ KERNEL))

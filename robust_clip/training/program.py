@@ -1,2 +1,0 @@
-# SHIM
-from robust_clip.training.step import TrainState  # noqa: F401
