@@ -6,27 +6,15 @@ allowing for some of them to be random, as `fit` does. It changes no prediction.
 
 import numpy as np
 
-from robust_clip.data import splits
-
-_MOST_SHARE, _MOST_ROWS = 0.05, 500
 # A few labels fix the scale badly, so leaving the logits alone counts as this many.
 _PRIOR_ROWS = 30
 _BINS = 15
 
 
-def rows_to_hold_out(
-    strata: np.ndarray, random: np.random.RandomState, groups: np.ndarray | None
-) -> np.ndarray:
-    """At most 5% and 500 of the rows, in whole groups, with each of `Target.strata` its share."""
-    wanted = min(int(_MOST_SHARE * len(strata)), _MOST_ROWS)
-    group = np.arange(len(strata)) if groups is None else np.unique(groups, return_inverse=True)[1]
-    order = splits.stratified_order(splits.class_of_each_group(strata, group), random)
-    sizes = np.bincount(group)[order]
-    # A large group would take the whole share, and tell no more than one row.
-    order, sizes = order[2 * sizes <= wanted], sizes[2 * sizes <= wanted]
-    held = np.isin(group, order[sizes.cumsum() <= wanted])
-    lost = np.setdiff1d(strata, strata[~held])
-    return np.flatnonzero(held & ~np.isin(group, group[np.isin(strata, lost)]))
+def rows_to_hold_out(*arguments: object) -> np.ndarray:  # SHIM
+    import importlib  # noqa: PLC0415
+
+    return importlib.import_module("robust_clip.training.job").rows_to_hold_out(*arguments)
 
 
 def logit_scale(logits: np.ndarray, labels: np.ndarray, balanced: bool) -> float:

@@ -12,6 +12,7 @@ import numpy as np
 
 from robust_clip._src.blocks import LARGE_BYTES
 from robust_clip._src.errors import Incompatible
+from robust_clip.data import splits
 from robust_clip.data.dataset import Rows, Split
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.pictures.damage import Damage
@@ -26,6 +27,9 @@ from robust_clip.training.optimizers import Optimizer
 from robust_clip.training.perturbation import Perturbation
 from robust_clip.training.schedules import Plan, Schedule
 from robust_clip.training.step import Program
+
+# Calibration fits one number, so a few rows are enough, and the rest are better learnt from.
+_MOST_HELD_SHARE, _MOST_HELD_ROWS = 0.05, 500
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +72,21 @@ class Data:
         if self.held_out:
             return self.train.take(np.array(self.held_out))
         return self.validation if self.calibrate else None
+
+
+def rows_to_hold_out(
+    strata: np.ndarray, random: np.random.RandomState, groups: np.ndarray | None
+) -> np.ndarray:
+    """For `Data.held_out`: a few rows, in whole groups, with a fair share of each stratum."""
+    wanted = min(int(_MOST_HELD_SHARE * len(strata)), _MOST_HELD_ROWS)
+    group = np.arange(len(strata)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    order = splits.stratified_order(splits.class_of_each_group(strata, group), random)
+    sizes = np.bincount(group)[order]
+    # A large group would take the whole share, and tell no more than one row.
+    order, sizes = order[2 * sizes <= wanted], sizes[2 * sizes <= wanted]
+    held = np.isin(group, order[sizes.cumsum() <= wanted])
+    lost = np.setdiff1d(strata, strata[~held])
+    return np.flatnonzero(held & ~np.isin(group, group[np.isin(strata, lost)]))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,21 +1,26 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from scipy import special
 from sklearn.metrics import log_loss
 
 import robust_clip as rc
 from robust_clip.experiment import task
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from robust_clip.targets import calibration
+from robust_clip.training import loop
+from robust_clip.training.job import rows_to_hold_out
 
 RANDOM = np.random.RandomState(0)
 X = RANDOM.randn(3400, 3).astype(np.float32)
 Y = (2 * X + RANDOM.gumbel(size=X.shape)).argmax(1)
 DATA = X[:400], Y[:400], X[400:], Y[400:]
-FLAGS = {"model": "linear", "learning_rate": 0.3, "epochs": 5, "quiet": True}
+RECIPE = {"model": "linear", "learning_rate": 0.3, "epochs": 5}
+FLAGS = RECIPE | {"quiet": True}
 
 
 @pytest.mark.parametrize("random_share", [0, 0.3])
@@ -40,7 +45,7 @@ def test_held_rows_are_few_and_in_whole_groups_and_cost_no_class(seed, size, gro
     random = np.random.RandomState(seed)
     labels = random.geometric(0.4, size) - 1
     groups = random.geometric(5 / size, size) if grouped else None
-    held = calibration.rows_to_hold_out(labels, random, groups)
+    held = rows_to_hold_out(labels, random, groups)
     assert len(held) <= min(0.05 * size, 500) and set(np.delete(labels, held)) == set(labels)
     if grouped:
         assert not set(groups[held]) & set(np.delete(groups, held))
@@ -60,19 +65,22 @@ def test_held_rows_are_few_and_in_whole_groups_and_cost_no_class(seed, size, gro
     ],
 )
 def test_rows_are_held_out_only_where_they_are_needed(flags, held):
-    assert len(task.prepare(Config(dataset=DATA, **flags)).held_out) == held
+    assert len(task.prepare(Settings.of(dataset=DATA, **flags)).held_out) == held
 
 
 @pytest.mark.parametrize("mixup", [None, pytest.param(1, marks=pytest.mark.slow)])
-def test_held_labels_set_the_scale_and_teach_nothing(mixup, monkeypatch):
-    monkeypatch.setattr(calibration, "rows_to_hold_out", lambda *_: np.arange(20))
-    other = np.where(np.arange(400) < 20, (Y[:400] + 1) % 3, Y[:400])
-    first, second = (
-        rc.train((DATA[0], y, *DATA[2:]), clip="cl", tau=2, mixup=mixup, **FLAGS)
-        for y in (DATA[1], other)
-    )
-    assert_array_equal(first.predict_logits(X), second.predict_logits(X))
-    assert first.result["logit_scale"] != second.result["logit_scale"]
+def test_held_labels_set_the_scale_and_teach_nothing(mixup):
+    job = task.prepare(Settings.of(dataset=DATA, clip="cl", tau=2, mixup=mixup, **RECIPE)).job
+
+    def trained(labels):
+        train = job.data.train.relabel(labels)
+        data = dataclasses.replace(job.data, train=train, held_out=tuple(range(20)))
+        return loop.train(dataclasses.replace(job, data=data))
+
+    first = trained(Y[:400])
+    second = trained(np.where(np.arange(400) < 20, (Y[:400] + 1) % 3, Y[:400]))
+    np.testing.assert_equal(first.state.params, second.state.params)
+    assert first.progress.history[-1]["logit_scale"] != second.progress.history[-1]["logit_scale"]
 
 
 def test_the_scale_is_that_of_the_given_labels_alone():

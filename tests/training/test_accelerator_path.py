@@ -13,7 +13,7 @@ import robust_clip as rc
 from robust_clip._src.errors import Stopped
 from robust_clip.data.dataset import Split
 from robust_clip.experiment import task
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from robust_clip.fit.candidates import Candidate
 from robust_clip.fit.cross_validation import CrossValidation
 from robust_clip.runs import recorder
@@ -93,7 +93,7 @@ class Watcher(loop.Observer):
 
 
 def test_calls_come_in_bursts_which_a_signal_cuts_short(blobs, accelerate):
-    job = task.prepare(Config(dataset=blobs(), model="linear", batch_size=3, epochs=2)).job
+    job = task.prepare(Settings.of(dataset=blobs(), model="linear", batch_size=3, epochs=2)).job
     one_step_a_call = dataclasses.replace(job.model, examples_per_call=0)
     job = dataclasses.replace(job, model=one_step_a_call)
     history = loop.train(job).progress.history
@@ -111,7 +111,7 @@ def test_resnet_50_takes_many_steps_a_call_and_if_it_can_in_one_length(
 ):
     accelerate()
     x, y = np.zeros((8, 32, 32, 3), np.uint8), np.arange(8) % 2
-    job = task.prepare(Config(dataset=(x, y, x, y), model="resnet50")).job
+    job = task.prepare(Settings.of(dataset=(x, y, x, y), model="resnet50")).job
     data = dataclasses.replace(job.data, train=job.data.train.take(np.zeros(rows, int)))
     # An epoch has 782 = 17 x 46 steps, or 787, which is prime.
     assert dataclasses.replace(job, data=data).plan.steps_per_call == steps_per_call

@@ -28,7 +28,7 @@ def test_the_check_tells_a_counted_loop_from_any_other():
 
 def lower_everything():
     from robust_clip.experiment import task
-    from robust_clip.experiment.config import Config
+    from robust_clip.experiment.settings import Settings
     from robust_clip.methods._choices import METHODS
     from robust_clip.models import MODELS
     from robust_clip.training import calls, classifier, devices, feed, loop
@@ -47,7 +47,9 @@ def lower_everything():
     cases += [{"model": "linear", "objective": "auc"}, {"model": "lenet", "dtype": "bfloat16"}]
     cases += [{"model": "linear", "mixup": 1, "augment": True, "ema": 0.9, "example_history": True}]
     for case in cases:
-        job = task.prepare(Config(dataset=(x, y, x, y), batch_size=8, noise_rate=0.2, **case)).job
+        job = task.prepare(
+            Settings.of(dataset=(x, y, x, y), batch_size=8, noise_rate=0.2, **case)
+        ).job
         resident, sample = feed.Resident.of([job.data]), feed.sample(job)
         state = loop.state_shapes(job)
 

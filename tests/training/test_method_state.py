@@ -13,7 +13,7 @@ from robust_clip._src import blocks
 from robust_clip._src.errors import InputError, Stopped
 from robust_clip._src.randomness import stream
 from robust_clip.experiment import task
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from robust_clip.runs import recorder
 from robust_clip.training import devices, dry_run, loop
 from robust_clip.training.named_arrays import flatten
@@ -34,7 +34,7 @@ def test_a_state_that_goes_in_blocks_gives_the_same_run_and_resumes(
         patch.setattr(recorder.Recorder, "save", lambda *a: (save(*a), signal.raise_signal(15)))
         rc.train(**flags, workdir=tmp_path, checkpoint_seconds=0)
     rc.train(**flags, workdir=tmp_path)
-    unbroken = loop.train(task.prepare(Config(**flags)).job).state
+    unbroken = loop.train(task.prepare(Settings.of(**flags)).job).state
     np.testing.assert_equal(final_arrays(tmp_path), flatten(unbroken))
 
     last = tmp_path / "checkpoints/3/large/0.npy"
@@ -58,7 +58,9 @@ def test_a_large_state_reaches_the_devices_whole(blobs, is_fresh):
         def apply(self, logits, batch, state):
             return rc.phuber_cross_entropy(logits, batch.labels, 2.0), state + 1
 
-    job = task.prepare(Config(dataset=blobs(), model="linear", method=Counting(), epochs=1)).job
+    job = task.prepare(
+        Settings.of(dataset=blobs(), model="linear", method=Counting(), epochs=1)
+    ).job
     np.testing.assert_array_equal(loop.train(job).state.method, table + 1)
     np.testing.assert_array_equal(Counting.held, table)  # What a method holds outlives the run.
 

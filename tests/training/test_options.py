@@ -11,7 +11,7 @@ from scipy import special
 
 import robust_clip as rc
 from robust_clip.experiment import task
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from robust_clip.training import devices, feed
 
 FLAGS = {"model": "linear", "learning_rate": 0.1, "epochs": 3, "noise_rate": 0.3}
@@ -41,7 +41,7 @@ def expected_phuber(z, y):
 @pytest.mark.slow
 def test_the_steps_are_those_of_plain_optax(blobs, flags, tx, loss):
     flags = FLAGS | flags | {"dataset": blobs(), "calibrate": False}
-    job = task.prepare(Config(**flags)).job
+    job = task.prepare(Settings.of(**flags)).job
     params = job.model.init(jax.random.key(0), np.zeros((1, 6)))["params"]["output"]
     state = tx.init(params)
     for batch, _ in feed.stacks(job, 0):
@@ -75,19 +75,19 @@ def test_each_examples_history_is_its_margin_and_whether_it_was_clipped(blobs, c
     assert_allclose(table.mean_margin, special.logit(own), atol=1e-4)
     inputs = np.sqrt(np.square((x - x.mean(0)) / x.std(0)).sum(1) + 1)
     sizes = {"cl": 1 / own, "per_example": np.linalg.norm(p - y, axis=1) * inputs}
-    held_out = task.prepare(Config(clip=clip, tau=tau, **flags)).job.setup.held_out
+    held_out = task.prepare(Settings.of(clip=clip, tau=tau, **flags)).job.setup.held_out
     learnt = ~np.isin(np.arange(len(x)), held_out)
     assert learnt.sum() == (114 if tau else 120)
     assert_array_equal(table.clipped_fraction, learnt & (sizes[clip] > tau) if tau else 0)
 
 
 def test_a_long_tail_falls_geometrically_and_leaves_the_test_set(blobs):
-    ready = task.prepare(Config(dataset=blobs(size=300), imbalance=25))
+    ready = task.prepare(Settings.of(dataset=blobs(size=300), imbalance=25))
     assert np.bincount(ready.train.labels).tolist() == [100, 20, 4] and len(ready.test) == 45
 
 
 def test_the_ceiling_masks_exactly_the_wrong_labels(blobs):
-    ready = task.prepare(Config(dataset=blobs(), noise_rate=0.5, intact_only=True, epochs=1))
+    ready = task.prepare(Settings.of(dataset=blobs(), noise_rate=0.5, intact_only=True, epochs=1))
     ((batch, _),) = feed.stacks(ready.job, 0)
     assert sorted(batch.rows[batch.mask]) == np.flatnonzero(~ready.corrupted).tolist()
 

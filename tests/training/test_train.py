@@ -10,8 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import robust_clip as rc
 from robust_clip._src.errors import DivergenceError, InputError
 from robust_clip.data.dataset import Dataset, Split
+from robust_clip.data.features import pipeline
 from robust_clip.experiment import defaults, task, train
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
+from robust_clip.targets import Classes
 from robust_clip.training import devices, feed, loop, step
 
 CE = rc.losses.cross_entropy()
@@ -92,7 +94,7 @@ def test_the_trainer_takes_the_steps_of_plain_optax(
 ):
     recipe = {"optimizer": "sgd", "learning_rate": 0.3, "momentum": 0.5, "weight_decay": 0.01}
     recipe |= {"calibrate": False}
-    config = Config(
+    config = Settings.of(
         dataset=blobs(classes), model="linear", noise_rate=0.3, epochs=3, **recipe, **settings
     )
     ready = task.prepare(config)
@@ -131,7 +133,7 @@ def test_every_epoch_has_each_example_once_with_one_label_whatever_the_batch_siz
     seen = []
     for batch_size in (7, 50):
         ready = task.prepare(
-            Config(dataset=blobs(), noise_rate=0.5, batch_size=batch_size, epochs=2)
+            Settings.of(dataset=blobs(), noise_rate=0.5, batch_size=batch_size, epochs=2)
         )
         for batches, _ in feed.stacks(ready.job, 0):
             pairs = zip(batches.x[batches.mask][:, 0], batches.labels[batches.mask], strict=True)
@@ -142,7 +144,7 @@ def test_every_epoch_has_each_example_once_with_one_label_whatever_the_batch_siz
 
 def test_validation_labels_are_noisy_and_selection_never_sees_the_test_set(blobs):
     whole, part = (
-        task.prepare(Config(dataset=blobs(), noise_rate=0.5, validation_fraction=f))
+        task.prepare(Settings.of(dataset=blobs(), noise_rate=0.5, validation_fraction=f))
         for f in (0, 0.25)
     )
     assert (len(part.train), len(part.validation)) == (90, 30)
@@ -163,7 +165,7 @@ def test_validation_labels_are_noisy_and_selection_never_sees_the_test_set(blobs
 )
 def test_schedules(blobs, settings, expected):
     ready = task.prepare(
-        Config(dataset=blobs(), batch_size=12, epochs=3, learning_rate=1, **settings)
+        Settings.of(dataset=blobs(), batch_size=12, epochs=3, learning_rate=1, **settings)
     )
     assert_allclose(
         ready.job.schedule.learning_rates(np.array([0, 10, 20]), ready.job.plan),
@@ -187,7 +189,8 @@ def test_schedules(blobs, settings, expected):
 )
 def test_defaults_are_the_published_recipes(name, shape, classes, expected):
     dataset = Dataset(Split.whole(np.zeros((2, *shape)), np.arange(2)), None, ("c",) * classes)
-    c = defaults.resolve(Config(dataset=name, clip="cl"), dataset)
+    dataset, target = pipeline.featurise(dataset), Classes(classes)
+    c = defaults.resolve(Settings.of(dataset=name, clip="cl"), dataset, target)
     found = (
         c.model,
         c.optimizer,
@@ -195,10 +198,10 @@ def test_defaults_are_the_published_recipes(name, shape, classes, expected):
         c.weight_decay,
         c.batch_size,
         c.epochs,
-        c.decay_epochs,
+        c.values["decay_epochs"],
     )
     assert found == expected and c.tau == "auto"
-    assert defaults.resolve(Config(**c), dataset) == c
+    assert defaults.resolve(Settings.of(**c.values), dataset, target).values == c.values
 
 
 @pytest.mark.slow
