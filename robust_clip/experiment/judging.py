@@ -15,7 +15,7 @@ from robust_clip._src.notes import Note, log_notes
 from robust_clip.data.dataset import Dataset, Rows, Split
 from robust_clip.data.datasets import arrays
 from robust_clip.data.reading import Reading
-from robust_clip.experiment.own import Own
+from robust_clip.experiment.user_code import Supplied
 from robust_clip.runs.formats import Result
 
 if TYPE_CHECKING:
@@ -150,7 +150,7 @@ def find(
     """Checks the value of --judge, and computes nothing.
 
     Args:
-      judge: An encoder's name, the path of a .npy file, or an array in an `Own`.
+      judge: An encoder's name, the path of a .npy file, or an array that is `Supplied`.
       raw: The data as it was read.
       used: Its training split, after --first_rows and --positive.
       train: The part of that which the run learns from.
@@ -158,7 +158,7 @@ def find(
       stored: The identity with which this run began, if it has.
       notes: Is told of the choices made.
     """
-    if isinstance(judge, Own) or judge.lower().endswith(".npy"):
+    if isinstance(judge, Supplied) or judge.lower().endswith(".npy"):
         return _of_array(judge, used, train)
     from robust_clip.data.features import embedding, media  # noqa: PLC0415 - slow.
     from robust_clip.data.features.encoders import Encoder  # noqa: PLC0415
@@ -220,9 +220,9 @@ class _Chosen:
 
 def _of_array(judge: str, used: Split, train: Split) -> Source:
     name, path = f"--judge={judge}", pathlib.Path(judge).expanduser()
-    if not isinstance(judge, Own) and not path.is_file():
+    if not isinstance(judge, Supplied) and not path.is_file():
         raise InputError(f"{name}: there is no such file.")
-    array = np.asarray(judge.value) if isinstance(judge, Own) else arrays.read_npy(path, True)
+    array = np.asarray(judge.value) if isinstance(judge, Supplied) else arrays.read_npy(path, True)
     if array.ndim != 2 or array.dtype.kind not in "biuf" or not 0 < array.shape[1] <= MAX_WIDTH:
         raise InputError(
             f"{name} holds {array.dtype} values of shape {array.shape}. It must be numbers of "

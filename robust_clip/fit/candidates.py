@@ -34,7 +34,7 @@ from robust_clip.data.features.scaling import Scaling
 from robust_clip.methods import Supervised
 from robust_clip.models import MODELS, mlp
 from robust_clip.models.model import Model, Problem
-from robust_clip.targets import TARGETS
+from robust_clip.targets import TARGETS, Target
 from robust_clip.training import calls, clips, loop, optimizers, schedules
 from robust_clip.training.job import Data, Job
 from robust_clip.training.named_arrays import Arrays, flatten
@@ -169,9 +169,9 @@ def is_wide(split: Split) -> bool:
     return len(split.example_shape) == 1 and split.example_shape[0] > 256
 
 
-def network(architecture: NetworkShape, num_classes: int) -> Model:
+def network(architecture: NetworkShape, target: Target) -> Model:
     settings = {"hidden": tuple(architecture["hidden"] or ()), "dropout": 0.0}
-    return MODELS[architecture["model"]].make(settings, Problem((), num_classes))
+    return MODELS[architecture["model"]].make(settings, Problem((), target))
 
 
 def train(jobs: Sequence[Job], name: str) -> list[Arrays]:
@@ -225,10 +225,8 @@ def job(
         candidate.input_noise,
     )
     data = Data(repeated, scaling=scaling, perturbation=perturbation)
-    model, target = (
-        network(budget.architecture, num_classes),
-        TARGETS[budget.objective](num_classes),
-    )
+    target = TARGETS[budget.objective](num_classes)
+    model = network(budget.architecture, target)
     return Job(model, Supervised(), optimizer, data, schedule, target, budget.seed)
 
 

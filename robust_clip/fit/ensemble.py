@@ -116,7 +116,7 @@ def member_outputs(
     """One member's outputs. The size of a network's first layer tells if it takes the quartiles."""
     if learners.is_learnt(member):
         return learners.outputs(member, learners.Matrices.of(split, scaling, sparse))
-    model = candidates.network(architecture, target.num_classes)
+    model = candidates.network(architecture, target)
     splits: Iterable[Split] = [split]
     shape = split.example_shape
     if quartiles and len(member.get("hidden0.kernel", ())) > shape[0]:

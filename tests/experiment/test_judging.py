@@ -10,7 +10,7 @@ import robust_clip as rc
 from robust_clip._src.errors import InputError
 from robust_clip.audit import judge
 from robust_clip.experiment import judging, task
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from robust_clip.training import feed
 from tests import tiny_models as tiny
 
@@ -51,7 +51,7 @@ def test_random_features_leave_the_run_as_it_was_and_are_warned_of(data):
 def test_each_row_and_its_partner_get_their_own_targets(data):
     flags = {"first_rows": 250, "train_size": 200, "validation_fraction": 0.1, "mixup": 1}
     ready = task.prepare(
-        Config(dataset=data[0], judge=np.load(data[1])[:250], noise_rate=0.4, **flags)
+        Settings.of(dataset=data[0], judge=np.load(data[1])[:250], noise_rate=0.4, **flags)
     )
     batches, _ = next(feed.stacks(ready.job, 0))
     truth = ready.truth(ready.train)[batches.rows[0, 0]]
@@ -84,7 +84,7 @@ def test_an_encoder_judges_texts_for_any_model_and_its_revision_is_stored():
     truth = np.resize(["bank", "goal"], 200)
     frame = pd.DataFrame({"text": [f"the {word} is a {word}" for word in truth], "label": truth})
     folder = str(tiny.FOLDER / "roberta")
-    ready = task.prepare(Config(dataset=frame, judge=folder, noise_rate=0.15))
+    ready = task.prepare(Settings.of(dataset=frame, judge=folder, noise_rate=0.15))
     assert ready.judged.measures(ready.truth(ready.train))["judge_target_accuracy"] == 1
     assert ready.describe()["judge"]["revision"] == tiny.checkpoint("roberta").snapshot.revision
 
@@ -113,4 +113,4 @@ def test_an_encoder_judges_a_list_of_pictures(tmp_path):
 )
 def test_what_cannot_be_judged_gets_one_message(data, flags, message):
     with pytest.raises(InputError, match=message):
-        task.prepare(Config(dataset=data[0], **{"judge": data[1]} | flags))
+        task.prepare(Settings.of(dataset=data[0], **{"judge": data[1]} | flags))
