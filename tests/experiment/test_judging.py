@@ -55,8 +55,10 @@ def test_each_row_and_its_partner_get_their_own_targets(data):
     )
     batches, _ = next(feed.stacks(ready.job, 0))
     truth = ready.truth(ready.train)[batches.rows[0, 0]]
-    assert np.mean(batches.targets[0, 0].argmax(1) == truth) > 0.95
-    assert_allclose(batches.partner.targets[0, 0], np.roll(batches.targets[0, 0], -1, 0), atol=1e-6)
+    assert np.mean(batches.soft_labels[0, 0].argmax(1) == truth) > 0.95
+    assert_allclose(
+        batches.partner.soft_labels[0, 0], np.roll(batches.soft_labels[0, 0], -1, 0), atol=1e-6
+    )
 
 
 def test_targets_are_computed_once_and_are_the_same_if_there_is_no_room_to_keep_them(data):
