@@ -10,7 +10,7 @@ from typing import NamedTuple
 from robust_clip._src.errors import InputError
 from robust_clip._src.fields import as_text
 from robust_clip._src.notes import log_notes
-from robust_clip.experiment.task import READING
+from robust_clip.experiment.loading import READING
 from robust_clip.reports import summary, tuning
 from robust_clip.runs import locks
 from robust_clip.runs.formats import Flags, PlannedRun, Result, TrainDescription, Value
@@ -21,7 +21,7 @@ _WAIT_SECONDS = 600
 _LONGEST_NAME = 200
 
 
-class Begun(NamedTuple):
+class Precedents(NamedTuple):
     """What new runs must know of those that a workdir already has.
 
     Attributes:
@@ -33,10 +33,10 @@ class Begun(NamedTuple):
     implied: list[tuple[Flags, list[str]]]
 
 
-def begun(directory: RunDirectory | None) -> Begun:
+def precedents(directory: RunDirectory | None) -> Precedents:
     stored = directory.existing("sweep") if directory else None
     if directory is None or stored is None:
-        return Begun([], [])
+        return Precedents([], [])
     log_notes(stored["remarks"])
     readings: dict[str, TrainDescription] = {}
     implied: dict[str, tuple[Flags, list[str]]] = {}
@@ -49,7 +49,7 @@ def begun(directory: RunDirectory | None) -> Begun:
         if run["implied"]:
             _, identities = implied.setdefault(str(run["implied"]), (run["implied"], []))
             identities.append(_identity_today(run))
-    return Begun(list(readings.values()), list(implied.values()))
+    return Precedents(list(readings.values()), list(implied.values()))
 
 
 def plan(

@@ -6,7 +6,6 @@ import json
 import logging
 import os
 from collections.abc import Iterator
-from typing import cast
 
 import jax
 
@@ -15,11 +14,12 @@ from robust_clip._src.fields import as_text
 from robust_clip._src.notes import Caution, cautions, log_notes
 from robust_clip.data.pictures import damage
 from robust_clip.experiment import example_tables, fine_tuning
-from robust_clip.experiment.config import Config
-from robust_clip.experiment.task import Task, as_begun, prepare
+from robust_clip.experiment.loading import as_begun
+from robust_clip.experiment.settings import Settings
+from robust_clip.experiment.task import Task, prepare
 from robust_clip.experiment.trained import Run
 from robust_clip.runs import formats, ownership, storage
-from robust_clip.runs.formats import Result, TrainData, TrainDescription
+from robust_clip.runs.formats import Result, TrainDescription
 from robust_clip.runs.locks import LEASE_SECONDS
 from robust_clip.runs.recorder import CHECKPOINT_SECONDS, Recorder, Spacing
 from robust_clip.runs.run_directory import RunDirectory, identity
@@ -31,13 +31,15 @@ from robust_clip.training.named_arrays import Arrays, flatten
 _log = logging.getLogger(__name__)
 
 
-def run(given: Config, workdir: str | None, checkpoint_seconds: float, export_labels: bool) -> Run:
+def run(
+    asked: Settings, workdir: str | None, checkpoint_seconds: float, export_labels: bool
+) -> Run:
     """The whole of the `train` command."""
     directory = writers_directory(workdir)
     stored = cluster.share(directory.existing("train") if directory else None)
-    if stored:  # It finishes under the encoding and the split that it began with.
-        given = Config(**stored["implied"] | dict(given))
-    task = prepare(given, begun=as_begun(given, stored) if stored else None)
+    if stored:  # It finishes under the featuriser and the split that it began with.
+        asked = asked.over(stored["implied"])
+    task = prepare(asked, begun=as_begun(asked, stored) if stored else None)
     log_notes([*task.notes, _overview(task)])
     finished = train(task, workdir, checkpoint_seconds)
     if export_labels and finished.workdir:
@@ -73,7 +75,7 @@ def train(
             _log.info("%s is already finished.", workdir)
             history = cluster.share(directory.history() if directory else [])
             description = _as_stored(description, directory)
-            return Run(description, result, history, task.settings.own_model, directory)
+            return Run(description, result, history, task.settings.user_model, directory)
         if directory:
             ownership.check(directory.path, example_tables.names(job))
         with _failure_recorded(directory):
@@ -98,7 +100,7 @@ def _description(task: Task, job: Job) -> TrainDescription:
     return TrainDescription(
         command="train",
         config=task.settings.to_json(),
-        data=cast(TrainData, task.describe()),
+        data=task.describe(),
         networks=getattr(job.method, "networks", 1),
         code=task.settings.code,
         implied={},
@@ -153,7 +155,7 @@ def _sound_result(directory: RunDirectory, job: Job) -> Result | None:
 
 
 def _overview(task: Task) -> str:
-    settings, classes = task.settings, task.dataset.classes
+    settings, classes = task.settings.values, task.dataset.classes
     shown = "model objective method loss clip tau optimizer learning_rate epochs"
     values = " ".join(
         f"{k}={as_text(settings[k])}" for k in shown.split() if settings[k] is not None
@@ -202,7 +204,7 @@ def _finish(
     # The states of the optimiser and the method outweigh the model, and a sweep holds many runs.
     arrays = flatten(trained.state._replace(optimizer=(), method=())) | trained.selected
     history = trained.progress.history
-    return Run(description, result, history, task.settings.own_model, directory, arrays, tables)
+    return Run(description, result, history, task.settings.user_model, directory, arrays, tables)
 
 
 def _result(task: Task, job: Job, trained: loop.Trained) -> Result:

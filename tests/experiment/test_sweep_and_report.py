@@ -1,6 +1,7 @@
 import base64
 import csv
 import json
+import pathlib
 import re
 import shutil
 import statistics
@@ -10,7 +11,7 @@ import pandas as pd
 import pytest
 
 from robust_clip._src.errors import InputError
-from robust_clip.experiment import sweep
+from robust_clip.experiment import crossing
 from robust_clip.reports import exports
 
 FLAGS = {"hidden": 3, "epochs": 2, "clip": "cl"}
@@ -73,6 +74,26 @@ def test_two_methods_that_are_each_tuned_among_names_are_two_rows(command, blobs
     assert rows.method_chosen.str.startswith("mine:s").tolist() == [False, True]
 
 
+def test_a_methods_own_arguments_are_swept_tuned_and_remembered(command, blobs, mine):
+    flags = TUNED | {"dataset": blobs(), "method": "mine:Gce,supervised", "tune": "method.q"}
+    command("sweep", "--method.q=0.3,0.7", **flags)
+    results = sorted(pathlib.Path("runs").glob("*/result.json"))
+    assert [path.parent.name for path in results] == [
+        "method=mine_Gce,method.q=0.3,seed=0",
+        "method=mine_Gce,method.q=0.7,seed=0",
+        "method=supervised,seed=0",
+    ]
+    written = [path.stat().st_mtime_ns for path in results]
+    output = command("sweep", "--method.q=0.3,0.7,0.9", **flags)
+    assert [path.stat().st_mtime_ns for path in results] == written
+    assert "0.3, 0.7, 0.9" in output and "report.html" in output
+    assert pd.read_csv("runs/report.csv").name.tolist() == ["mine:Gce (q tuned)", "CE"]
+    one = TUNED | {"dataset": blobs(), "method": "mine:Gce", "workdir": results[0].parent}
+    assert "already finished" in command("train", "--method.q=0.3", **one)
+    with pytest.raises(InputError, match=r"--method.q=0.3 \(now unset\)"):
+        command("train", **one)
+
+
 def test_shards_share_the_work_and_changed_data_is_refused(command, blobs, tmp_path):
     data = shutil.copy(blobs(), tmp_path / "a,b.npz")
     flags = FLAGS | {"dataset": data, "workdir": tmp_path / "sweep", "seed": "0,1,2"}
@@ -104,9 +125,10 @@ def test_a_mistake_stops_a_sweep_before_any_training(command, blobs, tmp_path, l
 
 
 def test_commas_cross_and_colons_list():
-    configs = sweep.cross({"hidden": "4:4,8", "label": r"a\,b", "seed": "0,1"})
-    assert [(c.seed, c.hidden) for c in configs] == [(0, (4, 4)), (0, (8,)), (1, (4, 4)), (1, (8,))]
-    assert configs[0].label == "a,b"
+    runs = crossing.cross({"hidden": "4:4,8", "label": r"a\,b", "seed": "0,1"})
+    found = [(run.seed, run.values["hidden"]) for run in runs]
+    assert found == [(0, (4, 4)), (0, (8,)), (1, (4, 4)), (1, (8,))]
+    assert runs[0].label == "a,b"
 
 
 def test_a_failed_run_does_not_stop_a_sweep_and_the_report_shows_it(command, blobs, tmp_path):

@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from robust_clip._src.errors import InputError
-from robust_clip.experiment.config import DEFAULTS
+from robust_clip.experiment.settings import Settings
 from robust_clip.reports import comparison, exports, report, significance, summary, tuning
 
+DEFAULTS = Settings().to_json()
 QUICK = {"model": "linear", "epochs": 1, "seed": "0,1"}
 SCORES = {"ce": [0.60, 0.70, 0.80], "gce": [0.62, 0.719, 0.82], "sce": [0.70, 0.55, 0.80]}
 

@@ -10,9 +10,10 @@ import pytest
 
 import robust_clip as rc
 from robust_clip._src.errors import InputError
-from robust_clip.experiment.config import DEFAULTS
+from robust_clip.experiment.settings import Settings
 from robust_clip.reports import report, summary, tuning
 
+DEFAULTS = Settings().to_json()
 QUICK = {"model": "linear", "epochs": 2, "validation_fraction": 0.2, "noise_rate": 0.3}
 
 

@@ -11,7 +11,7 @@ import pytest
 from robust_clip._src.errors import InputError, RunError, Stopped
 from robust_clip.experiment import task
 from robust_clip.experiment import train as training
-from robust_clip.experiment.config import Config
+from robust_clip.experiment.settings import Settings
 from robust_clip.runs import recorder, storage
 from robust_clip.runs.run_directory import RunDirectory
 from robust_clip.training import loop
@@ -154,7 +154,7 @@ def test_saves_are_spaced_by_what_they_cost(blobs, tmp_path, bytes_a_second, fir
         def save(self, checkpoint):
             saved.append(checkpoint.progress["step"])
 
-    job = task.prepare(Config(dataset=blobs(), **FLAGS)).job
+    job = task.prepare(Settings.of(dataset=blobs(), **FLAGS)).job
     spacing = recorder.Spacing(shortest=0, bytes_a_second=bytes_a_second)
     with recorder.Recorder(Watched(tmp_path), spacing, loop.Progress(), loop.Observer()) as saver:
         loop.train(job, saver)
