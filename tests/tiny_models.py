@@ -8,7 +8,8 @@ import numpy as np
 import safetensors.numpy
 
 from robust_clip.data.features import tokens
-from robust_clip.data.features.crops import Crop, CroppedRows
+from robust_clip.data.features.scaling import Scaling
+from robust_clip.data.pictures.crops import Crop, CroppedRows
 from robust_clip.models.pretrained import hub
 from robust_clip.models.pretrained.checkpoint import Checkpoint
 
@@ -40,7 +41,7 @@ def inputs(found, texts=TEXTS, pictures=PICTURES, side=None):
         return ids.filled_to(ids.lengths.max())[np.arange(len(texts))]
     crop = Crop.of(found, side)
     x = CroppedRows(list(pictures), crop)[np.arange(len(pictures))]
-    return crop.scaling.on_host(x.astype(float))
+    return Scaling(np.array(crop.mean), np.array(crop.deviation)).on_host(x.astype(float))
 
 
 def classifier(found, classes=3):

@@ -193,15 +193,19 @@ def convert(kind: object, given: object) -> Any:
     """A value of this type, or ValueError. In text, colons separate the items of a tuple."""
     if typing.get_origin(kind) is tuple:
         if isinstance(given, str):
-            given = given.split(":")
+            given = given.strip().split(":")
         items = given if isinstance(given, tuple | list) else [given]
-        return tuple(convert(typing.get_args(kind)[0], item) for item in items)
+        return tuple(_convert_one(typing.get_args(kind)[0], item) for item in items)
+    return _convert_one(kind, given.strip() if isinstance(given, str) else given)
+
+
+def _convert_one(kind: object, given: object) -> object:
     given = plain(given)
     if kind is str and isinstance(given, os.PathLike | int | float | tuple | list):
         return as_text(given)  # A class or a column may be called 3.
     if isinstance(given, bool) and kind is not bool:
         raise ValueError(given)
-    return _validator(kind)(given.strip() if isinstance(given, str) else given)
+    return _validator(kind)(given)
 
 
 def plain(value: object) -> object:

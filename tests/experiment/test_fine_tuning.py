@@ -11,11 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import robust_clip as rc
 from robust_clip._src.errors import InputError
-from robust_clip.data import sequences
 from robust_clip.experiment import fine_tuning, task
 from robust_clip.experiment.settings import Settings
-from robust_clip.training import clips, feed
-from robust_clip.training.progress import flatten
+from robust_clip.training import clips, feed, loop
+from robust_clip.training.named_arrays import flatten
 from tests import tiny_models as tiny
 
 BERT, VIT = (f"hf:{tiny.FOLDER / name}" for name in ("bert", "vit"))
@@ -63,10 +62,12 @@ def test_only_what_learns_is_stored_and_the_run_opens_again(top_layer, final_arr
 
 
 @pytest.mark.slow
-def test_frozen_layers_give_the_same_whether_they_run_once_or_in_every_step(top_layer, monkeypatch):
+def test_frozen_layers_give_the_same_whether_they_run_once_or_in_every_step(top_layer):
     run, flags = top_layer
-    monkeypatch.setattr(fine_tuning, "MAX_DECODED_BYTES", 0)
-    losses = [[epoch["train_loss"] for epoch in one.history] for one in (run, rc.train(**flags))]
+    whole = task.prepare(Settings.of(**{k: v for k, v in flags.items() if k != "quiet"})).job
+    assert fine_tuning.with_frozen_done(whole) is not whole
+    histories = run.history, loop.train(whole).progress.history
+    losses = [[epoch["train_loss"] for epoch in history] for history in histories]
     assert_allclose(*losses, rtol=2e-3)
 
 
@@ -91,11 +92,10 @@ def test_the_recipe_warms_up_spares_vectors_from_decay_and_has_a_faster_head():
     assert found == pytest.approx(expected)
 
 
-def test_batches_have_few_lengths_and_every_row_comes_once_whole(monkeypatch):
-    monkeypatch.setattr(sequences, "MOST_LENGTHS", 2)
+def test_batches_have_few_lengths_and_every_row_comes_once_whole():
     ready = job(news(200, (1, 18)), batch_size=8, epochs=1)
     batches, train = [batch for batch, _ in feed.stacks(ready, 0)], ready.data.train
-    assert len({batch.x.shape[-1] for batch in batches}) == 2
+    assert 1 < len({batch.x.shape[-1] for batch in batches}) <= 4 < len(set(train.store.lengths))
     rows = np.concatenate([batch.rows.ravel() for batch in batches])
     assert sorted(rows) == list(range(len(train)))
     lengths = np.concatenate([(batch.x >= 0).sum(-1).ravel() for batch in batches])

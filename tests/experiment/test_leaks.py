@@ -1,5 +1,7 @@
 """A column that was made from the labels is neither a feature nor a group."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,8 +9,9 @@ from numpy.testing import assert_array_equal
 
 from robust_clip.data import sources
 from robust_clip.data.features import pipeline
-from robust_clip.data.hints import Hints
+from robust_clip.data.reading import Reading
 from robust_clip.experiment import task
+from robust_clip.experiment.loading import Begun
 from robust_clip.experiment.settings import Settings
 
 RANDOM = np.random.default_rng(0)
@@ -19,11 +22,11 @@ NEARLY = FRAME.assign(species_id=TRUTH + 100, label=GIVEN)
 
 
 def used(dataset):
-    return [column["name"] for column in dataset.encoding["columns"]]
+    return [column.name for column in dataset.featuriser.columns]
 
 
-def for_fit(frame, stored=None, **hints):
-    return pipeline.encode(sources.read(frame), Hints(**hints), stored, audit=True)
+def for_fit(frame, begun=None, **flags):
+    return pipeline.featurise(sources.read(frame), Reading(**flags), begun, audit=True)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +60,9 @@ def test_train_names_a_column_that_it_keeps_though_it_gives_nearly_every_label()
     )
 
 
-@pytest.mark.parametrize("hints", [{}, {"ignore": "species_id"}, {"id": "species_id"}])
-def test_fit_does_not_hold_out_whole_classes(hints):
-    dataset = for_fit(NEARLY, **hints)
+@pytest.mark.parametrize("flags", [{}, {"ignore": "species_id"}, {"id": "species_id"}])
+def test_fit_does_not_hold_out_whole_classes(flags):
+    dataset = for_fit(NEARLY, **flags)
     assert used(dataset) == ["x", "z"] and not dataset.groups
 
 
@@ -72,10 +75,9 @@ def test_fewer_groups_than_classes_are_groups_if_they_do_not_follow_the_classes(
 def test_a_stored_run_keeps_its_columns_and_a_stored_fit_its_folds():
     frame = FRAME.assign(record=7 + 2 * np.arange(500))
     shuffled = task.prepare(Settings.of(dataset=frame.sample(frac=1, random_state=0)))
-    begun = {name: shuffled.describe()[name] for name in ("encoding", "example_shape")}
+    begun = Begun(shuffled.describe(), same_judge=True)
     resumed = task.prepare(Settings.of(dataset=frame), begun=begun)
     assert used(resumed.dataset) == ["x", "z", "record"] and "left out" not in str(resumed.notes)
 
-    format_3 = for_fit(NEARLY).describe()
-    del format_3["encoding"]["groups"]
+    format_3 = dataclasses.replace(for_fit(NEARLY).featuriser, groups=None)
     assert_array_equal(for_fit(NEARLY, format_3).groups, [TRUTH])

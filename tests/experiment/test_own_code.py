@@ -15,7 +15,13 @@ from robust_clip.runs import recorder
 
 OWN = {"model": "mine:Net", "loss": "mine:brier", "method": "mine:Trust"}
 FLAGS = OWN | {"optimizer": "sgd", "epochs": 3, "batch_size": 32, "example_history": True}
-MISTAKES = """
+MORE = """
+class Gce:
+    def __init__(self, loss, q=0.7): self.q = q
+    def init(self, setup): return ()
+    def apply(self, logits, batch, state):
+        p = jax.nn.softmax(logits)[jnp.arange(len(logits)), batch.labels]
+        return (1 - p**self.q) / self.q, state
 class NoTrain(nn.Module):
     outputs: int
     def __call__(self, x): return x
@@ -35,7 +41,7 @@ class Raises(Trust):
 @pytest.fixture(autouse=True)
 def mine(root, tmp_path, monkeypatch):
     page = (root / "docs/extending.md").read_text()
-    (tmp_path / "mine.py").write_text(re.search(r"# mine.py\n(.*?)```", page, re.S)[1] + MISTAKES)
+    (tmp_path / "mine.py").write_text(re.search(r"# mine.py\n(.*?)```", page, re.S)[1] + MORE)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield tmp_path / "mine.py"
@@ -127,12 +133,32 @@ def test_a_mistake_is_one_message_before_anything_is_written(
 
 @pytest.mark.slow
 def test_a_sweep_of_own_code_traces_the_step_once(command, blobs, tmp_path, monkeypatch):
-    from robust_clip.training import step
+    from robust_clip.training import devices, step
 
-    monkeypatch.setattr("robust_clip.training.devices._held", set())
+    devices.PROGRAMS.drop()
     traces, real = [], step.train_step
     monkeypatch.setattr(step, "train_step", lambda *args: traces.append(1) or real(*args))
     command("sweep", dataset=blobs(), seed="0,1", noise_rate="0,0.2", epochs=1, workdir="s", **OWN)
     assert (
         len(traces) == 1 and json.loads((tmp_path / "s/result.json").read_text())["finished"] == 4
     )
+
+
+def test_a_methods_own_arguments_are_swept_and_tuned_beside_a_rival(command, blobs, tmp_path):
+    (tmp_path / "a.flags").write_text("--method.q=0.25,1\n")
+    flags = {"method": "mine:Gce,supervised", "loss": "gce", "alpha": 0.25, "tune": "method.q"}
+    common = {"dataset": blobs(), "epochs": 2, "validation_fraction": 0.2, "model": "linear"}
+    command("sweep", flagfile="a.flags", workdir="s", **flags, **common)
+    runs = [rc.load(path.parent) for path in (tmp_path / "s").glob("*/result.json")]
+    losses = {run.config.get("method.q"): run.history[-1]["train_loss"] for run in runs}
+    assert len(runs) == 3 and losses[0.25] == pytest.approx(losses[None], rel=1e-4)
+    assert losses[1] < 0.9 * losses[0.25]
+    assert len(json.loads((tmp_path / "s/result.json").read_text())["tuned"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("method", "message"), [("mine:Gce", "The arguments are q"), ("elr", "of your own")]
+)
+def test_an_argument_that_no_method_takes_is_refused(method, message):
+    with pytest.raises(InputError, match=rf"--method\.p: no --method here takes p\..*{message}"):
+        rc.train(method=method, **{"method.p": 1})

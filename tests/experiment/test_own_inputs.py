@@ -131,3 +131,29 @@ def test_frozen_parameters_stay_as_a_safetensors_file_gave_them(
             for name, array in saved.items():
                 same = np.array_equal(arrays[prefix + member + name], array.astype(float))
                 assert same == name.startswith("hidden0"), name
+
+
+def test_an_embedding_alone_is_loaded_and_the_rest_is_named():
+    table = np.random.RandomState(0).randn(40, 8).astype(np.float32)
+    start = {"Embed_0": {"embedding": table}}
+    run = rc.train(tokens(), model=Tokens, scale="none", init_from=start, freeze="Embed_0", **QUICK)
+    assert_array_equal(run.variables["params"]["Embed_0"]["embedding"], table)
+    assert "fits params.Dense_0.bias, params.Dense_0.kernel" in run.result["warnings"][0]
+
+
+class Score(nn.Module):
+    flat: bool
+
+    @nn.compact
+    def __call__(self, x, train):
+        scores = nn.Dense(1)(x)
+        return scores[:, 0] if self.flat else scores
+
+
+@pytest.mark.parametrize("flags", [{"clip": "cl"}, {"method": "coteaching"}], ids=str)
+def test_two_classes_may_have_one_score_with_or_without_its_axis(flags):
+    x = np.random.RandomState(0).randn(100, 3)
+    runs = [rc.train((x, x[:, 0] > 0), model=Score(flat), **flags, **QUICK) for flat in (1, 0)]
+    assert_allclose(runs[0].predict_proba(x), runs[1].predict_proba(x), rtol=1e-5)
+    with pytest.raises(InputError, match=r"logits of shape \(7, 3\), and gave \(7,\)"):
+        rc.train((x, x.argmax(1)), model=Score(True), **QUICK)

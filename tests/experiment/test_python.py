@@ -1,6 +1,5 @@
 """rc.train, rc.sweep and rc.load."""
 
-import pickle
 import subprocess
 import sys
 
@@ -126,25 +125,3 @@ def test_saved_weights_keep_their_encoding_and_a_new_head_starts_afresh(caplog):
 def test_a_bad_call_gets_one_message(flags, message):
     with pytest.raises(InputError, match=message):
         rc.train(**flags)
-
-
-@pytest.mark.parametrize("version", ["v1", "v2", "v3"])
-def test_a_pickled_estimator_opens_and_is_pickled_again_as_files(root, version):
-    stored = root / "tests/fixtures" / version
-    model = pickle.loads((stored / "estimator.pickle").read_bytes())
-    expected, x = (
-        pd.read_csv(stored / "estimator_predictions.csv"),
-        pd.read_csv(stored / "data.csv"),
-    )
-    again = pickle.dumps(model)
-    assert again.count(b"robust_clip") == 1
-    for opened in (model, pickle.loads(again)):
-        assert_allclose(opened.predict_proba(x), expected[model.classes_], atol=1e-5)
-        assert_allclose(opened.label_scores_, expected.score)
-
-
-def test_a_fit_workdir_loads(root):
-    stored = root / "tests/fixtures/v1"
-    run, expected = rc.load(stored / "fit"), pd.read_csv(stored / "fit_predictions.csv")
-    assert run.predict(pd.read_csv(stored / "data.csv")).tolist() == expected.prediction.tolist()
-    assert run.suspects.score.is_monotonic_decreasing

@@ -14,6 +14,7 @@ from robust_clip.models.fastnet import FastNet
 from robust_clip.models.layers import Conv, ConvPool, dropout
 from robust_clip.models.model import Problem
 from robust_clip.models.resnet import ResNet
+from robust_clip.targets import Classes
 from robust_clip.training.muon import orthogonalize
 
 
@@ -109,7 +110,11 @@ def test_a_layer_takes_the_parameters_of_the_stock_one():
     ],
 )
 def test_parameter_counts_are_those_of_the_published_networks(settings, shape, count):
-    model = MODELS[settings["model"]].make(settings | {"dropout": 0}, Problem(shape, 10)).module
+    model = (
+        MODELS[settings["model"]]
+        .make(settings | {"dropout": 0}, Problem(shape, Classes(10)))
+        .module
+    )
     shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, *shape)))
     assert sum(leaf.size for leaf in jax.tree.leaves(shapes["params"])) == count
 
@@ -134,7 +139,8 @@ def test_dropout_keeps_the_mean_and_is_off_in_evaluation():
     assert dropout(x, 0.25, None, 0) is x
 
 
-def test_a_batch_that_goes_in_uneven_chunks_is_convolved_alike(monkeypatch):
-    monkeypatch.setattr(_products, "CHUNK_BYTES", 3 * 8 * 8 * 16 * 9)
-    x = np.random.RandomState(1).randn(7, 8, 8, 16).astype(np.float32)
+def test_a_batch_that_goes_in_uneven_chunks_is_convolved_alike():
+    x = np.random.RandomState(1).randn(7, 88, 88, 16).astype(np.float32)
+    kernel = np.zeros((3, 3, 16, 4), np.float32)
+    assert "scan" in str(jax.make_jaxpr(lambda x: _products.convolve(x, kernel, 1, 1))(x))
     assert_paths_agree(Conv(4, 3, pool=True), x)

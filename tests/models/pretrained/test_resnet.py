@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from robust_clip._src.errors import InputError
-from robust_clip.data.features.crops import Crop
+from robust_clip.data.features.scaling import Scaling
+from robust_clip.data.pictures.crops import Crop
 from robust_clip.models.pretrained import hub
 from robust_clip.models.pretrained.resnet import PretrainedResNet
 from tests import tiny_models as tiny
@@ -21,7 +22,13 @@ def with_its_own_head(name, native=True):
     weights, crop = model.pretrained(), Crop.of_processor(snapshot, "ConvNext", None)
     weights["params"]["head"] = head
     x = np.stack([crop(Image.open(file)) for file in tiny.PICTURES]).astype(float)
-    return model, weights, jax.jit(model.apply)(weights, crop.scaling.on_host(x))[0]
+    return (
+        model,
+        weights,
+        jax.jit(model.apply)(
+            weights, Scaling(np.array(crop.mean), np.array(crop.deviation)).on_host(x)
+        )[0],
+    )
 
 
 @pytest.mark.parametrize("native", [True, False])
