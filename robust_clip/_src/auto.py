@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -46,8 +46,8 @@ def auto_cl_clip(
     num_classes = tau_rule.check_count(num_classes, "num_classes", 2)
 
     def update(
-        updates: Any, state: Any, params: Any = None, **extra: Any
-    ) -> tuple[Any, ClassClipState]:
+        updates: FactoredGrad, state: ClassClipState, params: object = None, **extra: ArrayLike
+    ) -> tuple[optax.Updates, ClassClipState]:
         link, classes = link_of(updates, "auto_cl_clip"), _classes(updates, num_classes)
         logits = None
         if num_classes > 2 and rule.counts_disputes:

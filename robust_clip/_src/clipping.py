@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from robust_clip._src.composite import require_link
 from robust_clip._src.factored import FactoredGrad
 from robust_clip._src.numerics import (
+    AxisName,
     Elementwise,
     as_tau,
     check_tau,
@@ -60,7 +61,7 @@ def global_clip(tau: Tau) -> optax.GradientTransformationExtraArgs:
     0.6 0.8
     """
 
-    def clip(grads: Any, tau: ArrayLike, **_: Any) -> tuple[Any, jax.Array]:
+    def clip(grads: optax.Updates, tau: ArrayLike, **_: object) -> tuple[optax.Updates, jax.Array]:
         if isinstance(grads, FactoredGrad):
             grads = grads._pullback(grads._slopes)
         return _clip_norm(grads, tau)
@@ -68,7 +69,9 @@ def global_clip(tau: Tau) -> optax.GradientTransformationExtraArgs:
     return _transformation(clip, tau)
 
 
-def per_example_clip(tau: Tau, *, axis_name: Any = None) -> optax.GradientTransformationExtraArgs:
+def per_example_clip(
+    tau: Tau, *, axis_name: AxisName = None
+) -> optax.GradientTransformationExtraArgs:
     """Clips each example's gradient to norm tau (eq. 6), and returns their mean.
 
     Its input is the output of `jax.vmap(jax.grad(...))`: every leaf has a leading example axis.
@@ -87,8 +90,12 @@ def per_example_clip(tau: Tau, *, axis_name: Any = None) -> optax.GradientTransf
     """
 
     def clip(
-        grads: Any, tau: ArrayLike, params: Any, weights: ArrayLike | None = None, **_: Any
-    ) -> tuple[Any, jax.Array]:
+        grads: optax.Updates,
+        tau: ArrayLike,
+        params: optax.Params,
+        weights: ArrayLike | None = None,
+        **_: object,
+    ) -> tuple[optax.Updates, jax.Array]:
         size = _count_examples(grads, params)
         weights = jnp.ones(size, jnp.float32) if weights is None else widen(weights)
         if weights.shape != (size,):
@@ -121,7 +128,7 @@ def l_clip(tau: Tau) -> optax.GradientTransformationExtraArgs:
     -0.5
     """
 
-    def clip(grads: Any, tau: ArrayLike, **_: Any) -> tuple[Any, jax.Array]:
+    def clip(grads: FactoredGrad, tau: ArrayLike, **_: object) -> tuple[optax.Updates, jax.Array]:
         _require_factored(grads, "l_clip", "huberize")
         return clip_slopes(grads, as_tau(tau, grads._slopes.dtype))
 
@@ -151,7 +158,7 @@ def cl_clip(tau: Tau) -> optax.GradientTransformationExtraArgs:
     )
 
 
-def link_of(grads: Any, clip: str) -> Elementwise:
+def link_of(grads: FactoredGrad, clip: str) -> Elementwise:
     """The link of a factored gradient's loss, or the reason why `clip` cannot take it."""
     _require_factored(grads, clip, "partially_huberize")
     return require_link(grads._loss, clip, "l_clip").link
@@ -165,7 +172,7 @@ def base_slope_bounds(grads: FactoredGrad, tau: ArrayLike) -> jax.Array:
 
 
 def _transformation(
-    clip: Callable[..., tuple[Any, jax.Array]], tau: Tau
+    clip: Callable[..., tuple[optax.Updates, jax.Array]], tau: Tau
 ) -> optax.GradientTransformationExtraArgs:
     import optax  # noqa: PLC0415 - it brings in absl's flags, which `import robust_clip` must not.
 
@@ -174,10 +181,15 @@ def _transformation(
     if not callable(tau):
         check_tau(tau)
 
-    def init(params: Any) -> ClipState:
+    def init(params: optax.Params) -> ClipState:
         return ClipState(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.float32))
 
-    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, ClipState]:
+    def update(
+        updates: optax.Updates,
+        state: ClipState,
+        params: optax.Params | None = None,
+        **extra: object,
+    ) -> tuple[optax.Updates, ClipState]:
         current = tau(state.step) if callable(tau) else tau
         updates, clipped = clip(updates, current, params=params, weights=extra.get("weights"))
         return updates, ClipState(optax.safe_increment(state.step), clipped.astype(jnp.float32))
@@ -185,7 +197,7 @@ def _transformation(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def clip_slopes(grads: FactoredGrad, bounds: jax.Array) -> tuple[Any, jax.Array]:
+def clip_slopes(grads: FactoredGrad, bounds: jax.Array) -> tuple[optax.Updates, jax.Array]:
     """The gradient with each slope capped at its bound, and the share of examples clipped."""
     slopes = grads._slopes
     capped = jnp.where(jnp.abs(slopes) <= bounds, slopes, jnp.sign(slopes) * bounds)
@@ -197,7 +209,7 @@ def exceeds(grads: FactoredGrad, bounds: ArrayLike) -> jax.Array:
     return jnp.abs(grads._slopes) > jnp.asarray(bounds) * (1 + 1e-5)
 
 
-def _clip_norm(grads: Any, tau: ArrayLike) -> tuple[Any, jax.Array]:
+def _clip_norm(grads: optax.Updates, tau: ArrayLike) -> tuple[optax.Updates, jax.Array]:
     leaves = [jnp.abs(widen(leaf)) for leaf in jax.tree.leaves(grads)]
     if not leaves:
         return grads, jnp.zeros((), bool)
@@ -219,7 +231,7 @@ def _clip_norm(grads: Any, tau: ArrayLike) -> tuple[Any, jax.Array]:
     return jax.tree.map(scale, grads), ~keep
 
 
-def _require_factored(grads: Any, clip: str, equivalent: str) -> None:
+def _require_factored(grads: object, clip: str, equivalent: str) -> None:
     if not isinstance(grads, FactoredGrad):
         raise TypeError(
             f"{clip} got an ordinary gradient, in which each example's slope is already lost. "
@@ -228,7 +240,7 @@ def _require_factored(grads: Any, clip: str, equivalent: str) -> None:
         )
 
 
-def _count_examples(grads: Any, params: Any) -> int:
+def _count_examples(grads: optax.Updates, params: optax.Params) -> int:
     shapes = [] if isinstance(grads, FactoredGrad) else [g.shape for g in jax.tree.leaves(grads)]
     stacked = len({shape[:1] for shape in shapes}) == 1 and all(shapes)
     if stacked and params is not None:

@@ -5,11 +5,10 @@ A batch gradient has lost each example's slope, so no optax transformation could
 """
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
@@ -36,6 +35,10 @@ class _NamesTheRemedy(type):
         return f"<class 'robust_clip.FactoredGrad', which is not an array or a pytree. {_REMEDY}>"
 
 
+if TYPE_CHECKING:
+    from optax import Params, Updates
+
+
 class FactoredGrad(metaclass=_NamesTheRemedy):
     """The factors of Menon et al., eq. 3, on their way to a clip. Its attributes are private.
 
@@ -53,7 +56,7 @@ class FactoredGrad(metaclass=_NamesTheRemedy):
         margins: jax.Array,
         slopes: jax.Array,
         mean: Callable[[jax.Array], jax.Array],
-        pullback: Callable[[jax.Array], Any],
+        pullback: Callable[[jax.Array], "Updates"],
         shares: jax.Array,
         classes: jax.Array | None,
         axis_name: AxisName,
@@ -73,7 +76,7 @@ class FactoredGrad(metaclass=_NamesTheRemedy):
     def __repr__(self) -> str:
         return f"<an instance of {type(self)!r}>"
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(f"A FactoredGrad is not an ordinary gradient yet. {_REMEDY}")
 
     def __getattr__(self, name: str) -> NoReturn:
@@ -119,8 +122,8 @@ def value_and_factored_grad(
     -0.133
     """
 
-    def evaluate(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, FactoredGrad]:
-        def forward(p: Any) -> tuple[jax.Array, Any]:
+    def evaluate(params: "Params", *args: object, **kwargs: object) -> tuple[Any, FactoredGrad]:
+        def forward(p: "Params") -> tuple[jax.Array, object]:
             output = margin_fn(p, *args, **kwargs)
             if has_aux != isinstance(output, tuple):
                 raise TypeError(
@@ -141,7 +144,7 @@ def value_and_factored_grad(
 def factor(
     loss: Elementwise,
     margins: jax.Array,
-    model_pullback: Callable[[jax.Array], tuple[optax.Updates]],
+    model_pullback: Callable[[jax.Array], tuple["Updates"]],
     *,
     weights: ArrayLike | None,
     labels: ArrayLike | None,
@@ -156,7 +159,7 @@ def factor(
     def mean(x: jax.Array) -> jax.Array:
         return total(jnp.where(counted, shares * x, 0).sum(), axis_name)
 
-    def pullback(clipped_slopes: jax.Array) -> Any:
+    def pullback(clipped_slopes: jax.Array) -> "Updates":
         # Through the psum and then a pmean: this is right whether or not the transformation
         # in force already sums the gradients of replicated parameters, as shard_map does.
         per_margin = jax.grad(mean)(margins)
@@ -191,7 +194,7 @@ def _classes(labels: ArrayLike, margins: jax.Array) -> jax.Array:
     return jnp.where(classes == labels, classes, -2)  # A fraction is of no class.
 
 
-def _pmean(grads: optax.Updates, axis_name: AxisName) -> optax.Updates:
+def _pmean(grads: "Updates", axis_name: AxisName) -> "Updates":
     if jax.default_backend() != "cpu":
         return jax.lax.pmean(grads, axis_name)
     # CPU devices meet once per array, which costs a small model a tenth of its step.

@@ -1,11 +1,11 @@
 """Finds where a user's own convex loss has slope -tau and +tau. Built-in losses know theirs."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from robust_clip._src.numerics import Elementwise, lowest_log_probability, slope
 
@@ -16,7 +16,7 @@ def margin_grid() -> np.ndarray:
     return np.concatenate([-positive[::-1], [0.0], positive])
 
 
-def log_probability_grid(dtype: Any) -> np.ndarray:
+def log_probability_grid(dtype: DTypeLike) -> np.ndarray:
     """Increasing values of log p. It stops where both sides of a slope test would be 0."""
     return np.append(-np.geomspace(-lowest_log_probability(dtype), 1e-5, 512), 0.0)
 

@@ -1,16 +1,18 @@
 """Floating-point rules that the losses and clips share."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 Elementwise = Callable[[jax.Array], jax.Array]
 # The device axis, or axes, that split a batch.
 AxisName = Hashable | None
+Summed = TypeVar("Summed")
 # One that may be traced. chex has such a type, but importing chex defines flags.
 Number = float | jax.Array
 
@@ -48,12 +50,12 @@ def expm1(x: jax.Array) -> jax.Array:
 expm1.defjvps(lambda tangent, _, x: tangent * jnp.exp(x))
 
 
-def lowest_log_probability(dtype: Any) -> float:
+def lowest_log_probability(dtype: DTypeLike) -> float:
     """The log of a probability whose reciprocal still fits `dtype` with room to spare."""
     return -700.0 if jnp.finfo(dtype).bits == 64 else -80.0
 
 
-def total(x: Any, axis_name: Any) -> Any:
+def total(x: Summed, axis_name: AxisName) -> Summed:
     """Sums over devices, if there is a device axis."""
     return x if axis_name is None else jax.lax.psum(x, axis_name)
 
@@ -71,7 +73,7 @@ def divide_or_zero(numerator: ArrayLike, denominator: jax.Array) -> jax.Array:
     return jnp.divide(numerator, jnp.where(denominator == 0, 1, denominator))
 
 
-def check_tau(tau: Any) -> None:
+def check_tau(tau: ArrayLike) -> None:
     """Refuses a threshold that is known to be wrong. A traced one cannot be seen."""
     if isinstance(tau, jax.core.Tracer):
         return
@@ -83,13 +85,13 @@ def check_tau(tau: Any) -> None:
         raise ValueError(f"tau must be positive, got {tau}. Use float('inf') for no clipping.")
 
 
-def as_tau(tau: ArrayLike, dtype: Any) -> jax.Array:
+def as_tau(tau: ArrayLike, dtype: DTypeLike) -> jax.Array:
     """The threshold as an array; a negative traced one becomes NaN, so that it is noticed."""
     tau = jnp.asarray(tau, dtype)
     return jnp.where(tau >= 0, tau, jnp.nan)
 
 
-def double_precision() -> Any:
+def double_precision() -> AbstractContextManager[None]:
     """A context in which JAX has 64-bit floats. Before JAX 0.8 it had another name."""
     owner: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
     return owner.enable_x64(True)

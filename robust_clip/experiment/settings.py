@@ -314,16 +314,6 @@ class Settings:
         """The same request, with these stored flags in place of the defaults."""
         return Settings.of(**{**stored, **self.given})
 
-    def keys(self) -> Any:  # SHIM
-        return self.given.keys()
-
-    def __getitem__(self, name: str) -> Any:  # SHIM
-        return self.values[name]
-
-    @property
-    def own_model(self) -> Any:  # SHIM
-        return self.user_model
-
     @property
     def noise_is_matrix(self) -> bool:
         return self.noise not in ("symmetric", "pair", "instance")

@@ -18,7 +18,7 @@ from robust_clip.data.features.featuriser import Featurised
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.pictures import damage
 from robust_clip.experiment import assembly, corruption, defaults, fine_tuning, judging
-from robust_clip.experiment.loading import READING, Begun, Loaded, Request, as_begun, read  # noqa
+from robust_clip.experiment.loading import Begun, Loaded, Request, read
 from robust_clip.experiment.related_rows import AUTOMATIC, ROW_BY_ROW, Related
 from robust_clip.experiment.settings import Settings
 from robust_clip.experiment.user_code import Supplied
@@ -26,9 +26,9 @@ from robust_clip.experiment.warm_start import WarmStart
 from robust_clip.models.model import Weights
 from robust_clip.runs.access import Access
 from robust_clip.runs.formats import Source, TrainData
-from robust_clip.targets import TARGETS, Target, calibration
+from robust_clip.targets import TARGETS, Target
 from robust_clip.training import classifier
-from robust_clip.training.job import Data, Job
+from robust_clip.training.job import Data, Job, rows_to_hold_out
 from robust_clip.training.named_arrays import flatten
 
 _TEST_SHARE = 0.2
@@ -270,7 +270,7 @@ def _for_calibration(
 ) -> tuple[int, ...]:
     related = None if settings.reading.group == ROW_BY_ROW else loaded.related(settings.first_rows)
     strata, random = target.strata(train.labels), stream(settings.seed, "calibration")
-    held = calibration.rows_to_hold_out(strata, random, _groups(related, train))
+    held = rows_to_hold_out(strata, random, _groups(related, train))
     if held.size:
         held = held[np.isin(train.rows[held], damage.readable(train.take(held))[0].rows)]
         notes.append(

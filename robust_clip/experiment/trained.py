@@ -187,9 +187,6 @@ class Run:
         assert self.workdir  # A fit always has one.
         return Ensemble.load(self.workdir)
 
-    def _predictor(self, weights: str) -> Classifier:  # SHIM
-        return self._classifier(weights, self._featuriser())
-
     def _classifier(self, weights: str, featuriser: Featuriser) -> Classifier:
         self._check_kept(weights)
         if weights not in self._classifiers:

@@ -34,9 +34,9 @@ class Supplied(str):
     """
 
     flag: str
-    built: dict[Any, Any]
+    built: dict[str, Any]
 
-    def __new__(cls, flag: str, name: str, value: Any = None) -> "Supplied":
+    def __new__(cls, flag: str, name: str, value: object = None) -> "Supplied":
         supplied = super().__new__(cls, name)
         # What is built from it is shared by one sweep's runs, so that they share a compilation.
         supplied.flag, supplied.built = flag, {}
@@ -106,7 +106,7 @@ class Supplied(str):
             place = theirs[-1] if theirs else ""
             raise self.mistake(f"{doing}: {type(error).__name__}: {reason}{place}") from error
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Supplied, (self.flag, str(self), vars(self).get("value"))
 
 
@@ -128,7 +128,7 @@ def name_of(value: Any, depth: int = 3) -> str:
     if isinstance(value, _PLAIN):
         return re.sub(r" at 0x\w+", "", repr(value))
     kind = value
-    details: Mapping[Any, Any] = {}
+    details: Mapping[Any, object] = {}
     if isinstance(value, functools.partial):
         kind, details = value.func, dict(enumerate(value.args)) | value.keywords
     elif inspect.isfunction(value):

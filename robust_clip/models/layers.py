@@ -8,6 +8,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from robust_clip.models import _products
 
@@ -15,7 +16,7 @@ from robust_clip.models import _products
 uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 
-def dense(features: int, dtype: Any, name: str) -> nn.Dense:
+def dense(features: int, dtype: DTypeLike, name: str) -> nn.Dense:
     return nn.Dense(features, dtype=dtype, kernel_init=uniform, name=name)
 
 
@@ -26,7 +27,7 @@ class Conv(nn.Module):
     size: int
     stride: int = 1
     native: bool = True
-    kernel_init: Any = uniform
+    kernel_init: nn.initializers.Initializer = uniform
     pool: bool = False
 
     @nn.compact

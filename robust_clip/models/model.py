@@ -19,7 +19,7 @@ from robust_clip._src.fields import (
 )
 from robust_clip.models.augmentation import Shift, strong
 from robust_clip.models.pretrained.hub import Snapshot
-from robust_clip.targets import Classes, Target
+from robust_clip.targets import Target
 
 # Nested containers of arrays. Python's types cannot say which containers, so these are names only.
 Tree: TypeAlias = Any
@@ -218,10 +218,6 @@ class Problem:
     channel_added: bool = False
     input_type: np.dtype = FLOAT32
     pretrained: Snapshot | None = None
-
-    def __post_init__(self) -> None:  # SHIM
-        if isinstance(self.target, int):
-            object.__setattr__(self, "target", Classes(self.target))
 
     @property
     def colour(self) -> bool:

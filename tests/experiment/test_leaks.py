@@ -45,7 +45,7 @@ def test_train_leaves_it_out_and_tests_on_every_class(frame, flags, said):
     assert used(ready.dataset) == ["x", "z"] and f"Warning: Column {said}" in " ".join(
         map(str, ready.notes)
     )
-    assert len(set(ready.test.labels)) == 25 and ready.settings.group == "none"
+    assert len(set(ready.test.labels)) == 25 and ready.settings.reading.group == "none"
 
 
 def test_train_names_a_column_that_it_keeps_though_it_gives_nearly_every_label():

@@ -11,8 +11,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 import robust_clip as rc
 from robust_clip._src.errors import InputError
 from robust_clip.data.dataset import Dataset, Split
+from robust_clip.data.features import pipeline
 from robust_clip.data.noise_files import read_labels, read_matrix
 from robust_clip.experiment import task
+from robust_clip.experiment.loading import Loaded
 from robust_clip.experiment.settings import Settings
 from robust_clip.runs.access import ANYONE
 
@@ -92,7 +94,7 @@ def test_each_kind_of_noise_reaches_the_trainer(blobs, tmp_path):
 def test_mnist_and_cifar_get_their_usual_pairs(name, flipped):
     split = Split.whole(np.eye(10), np.arange(10))
     dataset = Dataset(split, split, tuple("0123456789"))
-    loaded = task.Loaded(dataset, "", None, dataset, ANYONE, lambda _: None)
+    loaded = Loaded(dataset, pipeline.featurise(dataset), "", None, ANYONE)
     ready = task.prepare(Settings.of(dataset=name, noise="pair", noise_rate=1), lambda *_: loaded)
     assert np.flatnonzero(ready.corrupted).tolist() == list(map(int, flipped))
 
