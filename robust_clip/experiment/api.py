@@ -42,14 +42,10 @@ class Sweep(Sequence[Run]):
     def __init__(self, outcome: sweeping.Outcome, workdir: str | None) -> None:
         self._outcome, self._workdir, self.skipped = outcome, workdir, outcome.skipped
         self.failed = {e.name: e.outcome.reason for e in outcome.entries if e.status == "failed"}
-        self._runs = [
-            outcome.held.get(entry.name) or load(entry.directory.path, given.user_model)  # type: ignore[union-attr]
-            for entry, given in zip(outcome.entries, outcome.configs, strict=True)
-            if entry.status == "finished"
-        ]
+        runs = outcome.runs()
         kept = {entry.name for entry in tuning.select(outcome.entries).entries}
-        names = [entry.name for entry in outcome.entries if entry.status == "finished"]
-        self.tuned = [run for name, run in zip(names, self._runs, strict=True) if name in kept]
+        self._runs = list(runs.values())
+        self.tuned = [run for name, run in runs.items() if name in kept]
 
     def __len__(self) -> int:
         return len(self._runs)

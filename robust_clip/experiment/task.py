@@ -120,7 +120,7 @@ class Task:
             train_examples=len(self.train),
             notes=list(map(str, self.notes)),
             encoding=self.dataset.featuriser.to_json(),
-            judge=self.judged.source.identity if self.judged else None,
+            judge=dict(self.judged.source.identity) if self.judged else None,
             source=self.source,
             fingerprint=self.fingerprint,
             validation_examples=len(self.validation or ()),

@@ -59,7 +59,7 @@ class Forward:
 
     def init(self, setup: Setup) -> ForwardState:
         classes, known = setup.num_classes, self.transition is not None
-        if known and len(self.transition) != classes:
+        if self.transition is not None and len(self.transition) != classes:
             raise ValueError(f"transition has {len(self.transition)} rows, for {classes} classes.")
         epochs = max(1, round(self.warmup * setup.steps / setup.steps_per_epoch))
         return ForwardState(
