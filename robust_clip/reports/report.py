@@ -219,7 +219,7 @@ def _about_the_runs(entries: Sequence[Entry]) -> _AboutTheRuns:
         for text in entry.result.get("warnings", ()):
             warnings.setdefault(text, []).append(entry.name)
     first = next((e.directory for e in counted if e.status in ("finished", "unfinished")), None)
-    stored = first.existing("train") if first else None
+    stored = first.description() if first else None
     return _AboutTheRuns(
         count=len(counted),
         repeats=len(entries) - len(counted),
@@ -230,7 +230,7 @@ def _about_the_runs(entries: Sequence[Entry]) -> _AboutTheRuns:
             for name, value in entries[0].config.items()
             if value is not None and all(entry.config.get(name) == value for entry in entries)
         ],
-        notes=stored["data"]["notes"] if stored else [],
+        notes=stored["data"]["notes"] if stored and stored["command"] == "train" else [],
     )
 
 

@@ -47,8 +47,6 @@ _HASHED = (
 _DERIVED = ("successors", "remarks", "warnings", "parts")
 _log = logging.getLogger(__name__)
 
-Record = dict[str, Any]  # SHIM
-
 
 @dataclasses.dataclass(frozen=True)
 class RunDirectory:
@@ -186,8 +184,10 @@ class RunDirectory:
 
     def check_code(self, code: Mapping[str, str | None]) -> None:
         """Warns if the user's own code is not what the run here began with."""
-        stored = self.existing("train")
-        for flag, checksum in stored["code"].items() if stored else ():
+        stored = self.description()
+        if stored is None or stored["command"] != "train":
+            return
+        for flag, checksum in stored["code"].items():
             if checksum and code.get(flag) not in (checksum, None):
                 _log.warning(
                     "Warning: the code of --%s has changed since %s began. Its results so far are "

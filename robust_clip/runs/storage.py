@@ -7,7 +7,7 @@ import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
-from typing import Any, cast
+from typing import cast
 
 import filelock
 
@@ -173,9 +173,3 @@ def explain(error: Exception) -> str | None:
     if type(error).__module__.partition(".")[0] in ("gcsfs", "aiohttp", "google"):
         return f"Error: the bucket cannot be used: {error}. Run the same command again to resume."
     return None
-
-
-def __getattr__(name: str) -> Any:  # SHIM
-    from robust_clip.runs import formats, locks  # noqa: PLC0415
-
-    return locks.locked if name == "locked" else getattr(formats, name)
