@@ -57,10 +57,6 @@ class Outcome:
         }
         return self.held | stored
 
-    @property
-    def configs(self) -> list[Settings]:  # SHIM
-        return list(self.settings.values())
-
 
 def sweep(
     runs: Sequence[Settings],
