@@ -219,7 +219,6 @@ class Dataset:
     groups: tuple[np.ndarray, ...] = ()
     weights: np.ndarray | None = None
     perfect: tuple[str, ...] = ()
-    encoding: dict[str, Any] = dataclasses.field(default_factory=dict)  # SHIM
 
     @staticmethod
     def of(
@@ -231,8 +230,7 @@ class Dataset:
         ids: Ids | None = None,
         test: Split | None = None,
     ) -> "Dataset":
-        train = Split.labelled(store, labels)
-        return Dataset(train, test, classes, tuple(notes), layout, ids, encoding=layout.to_json())
+        return Dataset(Split.labelled(store, labels), test, classes, tuple(notes), layout, ids)
 
     @staticmethod
     def without_labels(store: Examples, notes: Sequence[Note]) -> "Dataset":
@@ -255,16 +253,6 @@ class Dataset:
             raise InputError(f"{source} has no label in row {missing[0]}; scoring needs them all.")
         noisy[train.rows] = train.labels
         return dataclasses.replace(self, train=train.relabel(truth[train.rows]), noisy_labels=noisy)
-
-    def describe(self) -> dict[str, Any]:  # SHIM
-        """What config.json records, so that new examples can be read and named in the same way."""
-        return {
-            "classes": list(self.classes),
-            "example_shape": list(self.train.example_shape),
-            "train_examples": len(self.train),
-            "notes": list(map(str, self.notes)),
-            "encoding": self.encoding,
-        }
 
     def fingerprint(self) -> str:
         """A hash of the contents. Of a very large split it covers all labels and 4,096 rows."""

@@ -5,7 +5,7 @@ import dataclasses
 from typing import Annotated
 
 from robust_clip._src import fields
-from robust_clip._src.fields import Count, Flag, Must, Text, Values
+from robust_clip._src.fields import Count, Flag, Must, Text
 
 
 def _codec(name: object) -> str:
@@ -80,8 +80,6 @@ class Reading:
         Flag("The side in pixels at which pictures are streamed; default a pretrained model's."),
     ] = None
     weight: Names = ()
-    pretrained: str | None = None  # SHIM
-    as_given: bool = False  # SHIM
 
     def to_json(self) -> dict[str, object]:
         """Several columns are stored as a command line writes them."""
@@ -89,11 +87,6 @@ class Reading:
             name: (":".join(value) or None) if isinstance(value, tuple) else value
             for name, value in fields.values_of(self).items()
         }
-
-    @staticmethod
-    def of(settings: Values) -> "Reading":  # SHIM
-        names = (field.name for field in dataclasses.fields(Reading))
-        return Reading(**{name: settings[name] for name in names if settings.get(name) is not None})
 
 
 DEFAULT_READING = Reading()

@@ -78,7 +78,6 @@ def read(
     With `as_given`, arrays keep their shape, as --scale=none has it for a user's model. Otherwise
     they are read as vectors or images.
     """
-    as_given = as_given or reading.as_given  # SHIM
     request = Request("", data_dir, label, clean_label, reading, layout=Layout(as_given=as_given))
     return no_label.apply(_load(source, request), reading.no_label)
 

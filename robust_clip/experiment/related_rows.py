@@ -93,10 +93,6 @@ def find(raw: Dataset, dataset: Featurised) -> Related | None:
     """None if every training row of `dataset`, which is `raw` as features, stands alone."""
     from robust_clip.data.features import grouping
 
-    if not isinstance(dataset, Featurised):  # SHIM
-        from robust_clip.data.features.pipeline import restore
-
-        dataset = Featurised(**vars(dataset), featuriser=restore(dataset.encoding, ()))
     rows, names = dataset.train.rows, dataset.featuriser.groups
     declared, reasons = [], []
     if names:

@@ -51,7 +51,9 @@ def straddling(ready):
 def test_related_rows_stay_together_and_that_is_said(dataset, flags, said):
     ready = prepare(dataset, **flags)
     assert not straddling(ready) and said in " ".join(map(str, ready.notes))
-    assert ready.train.example_shape == (8,) and ready.settings.group == flags.get("group", "auto")
+    assert ready.train.example_shape == (8,) and ready.settings.reading.group == flags.get(
+        "group", "auto"
+    )
     assert straddling(prepare(dataset, **flags | {"group": "none"})) > 30
 
 
@@ -77,7 +79,10 @@ def test_a_photograph_that_was_saved_again_stays_with_its_original(tmp_path, fla
 def test_unrelated_rows_are_split_as_ever_even_if_they_match_by_chance(x):
     usual, row_by_row = prepare((x, LABELS)), prepare((x, LABELS), group="none")
     assert usual.test.rows.tolist() == row_by_row.test.rows.tolist()
-    assert (usual.settings, usual.fingerprint) == (row_by_row.settings, row_by_row.fingerprint)
+    assert (usual.settings.to_json(), usual.fingerprint) == (
+        row_by_row.settings.to_json(),
+        row_by_row.fingerprint,
+    )
 
 
 @given(st.integers(0, 1000), st.integers(2, 6), st.floats(0.05, 0.5))

@@ -186,7 +186,6 @@ class Featuriser(abc.ABC):
             "train": dataclasses.replace(raw.train, store=x),
             "test": test,
             "notes": (*raw.notes, *notes),
-            "encoding": featuriser.to_json(),  # SHIM
         }
         return Featurised(**fields, featuriser=featuriser)
 

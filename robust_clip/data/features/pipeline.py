@@ -30,10 +30,8 @@ def load(
     label: str | None = None,
     clean_label: str | None = None,
     reading: Reading = DEFAULT_READING,
-    hints: Reading | None = None,  # SHIM
 ) -> Featurised:
     """Reads a data set, and fits a featuriser to it."""
-    reading = hints or reading  # SHIM
     return featurise(sources.read(source, data_dir, label, clean_label, reading), reading)
 
 
@@ -142,29 +140,3 @@ def read_features(
     if damaged and ids:
         ids = ids[0], [ids[1][row] for row in split.rows]
     return split, [*notes, *damage.warnings(damaged)], ids
-
-
-# SHIM, to the end of the file.
-def load_features(
-    source: Any, data_dir: Any, encoding: Any, shape: Any, reading: Any = DEFAULT_READING
-) -> Any:
-    return read_features(source, data_dir, restore(encoding, shape), reading)
-
-
-def encode(
-    raw: Any,
-    reading: Any = DEFAULT_READING,
-    stored: Any = None,
-    same_rows: bool = True,
-    audit: bool = False,
-) -> Any:
-    begun = restore(stored["encoding"], stored["example_shape"]) if stored else None
-    if begun and not same_rows:
-        found = featurise_like(begun, raw, reading)
-    else:
-        found = featurise(raw, reading, begun, pretrained=reading.pretrained, audit=audit)
-    return Dataset(**{k: v for k, v in vars(found).items() if k != "featuriser"})
-
-
-def named_pictures(examples: Any, encoding: Any) -> Any:
-    return restore(encoding, ()).named_files(examples)

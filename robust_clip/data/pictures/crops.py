@@ -122,12 +122,6 @@ class Crop:
     def to_json(self) -> dict[str, object]:
         return {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
 
-    @property
-    def scaling(self) -> Any:  # SHIM
-        from robust_clip.data.features.scaling import Scaling  # noqa: PLC0415
-
-        return Scaling(np.array(self.mean), np.array(self.deviation))
-
     def __call__(self, image: Image.Image) -> np.ndarray:
         """[side, side, 3] bytes of an upright RGB image."""
         short = min(image.size)

@@ -1,3 +1,0 @@
-"""SHIM."""
-
-from robust_clip.data.pictures.damage import *  # noqa: F403
