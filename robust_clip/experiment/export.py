@@ -18,7 +18,7 @@ from robust_clip.models.pretrained.embeddings import Patches, resize_positions
 from robust_clip.models.pretrained.fine_tuned import FineTuned
 from robust_clip.models.pretrained.hub import Snapshot
 from robust_clip.models.pretrained.transformer import HEAD, Config
-from robust_clip.runs import staging, storage
+from robust_clip.runs import storage
 from robust_clip.training.classifier import Classifier
 
 _OF_THE_TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "*.model")
@@ -60,7 +60,7 @@ def export(run: Run, output: str, weights: str = "last") -> list[str]:
     }
     with storage.writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with staging.inside(folder.parent) as partial:
+        with storage.staged_in(folder.parent) as partial:
             _write_json(partial / "config.json", config)
             stored = safetensors.numpy.save(dict(arrays), {"format": "pt"})
             (partial / "model.safetensors").write_bytes(stored)

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from robust_clip._src.errors import InputError
-from robust_clip.runs import staging, storage
+from robust_clip.runs import storage
 
 TRAIN = {"model": "linear", "epochs": 1}
 
@@ -93,7 +93,7 @@ def test_what_a_killed_write_left_is_removed_but_not_one_under_way(python, tmp_p
     (tmp_path / f".{'0' * 32}.partial").write_text("of an earlier release")
     (tmp_path / ".mine.partial").write_text("mine")
     assert len(list(tmp_path.iterdir())) == 3
-    with staging.inside(tmp_path) as under_way:
+    with storage.staged_in(tmp_path) as under_way:
         storage.write(tmp_path / "out.csv", "b")
         assert under_way.exists()
     assert sorted(path.name for path in tmp_path.iterdir()) == [".mine.partial", "out.csv"]
@@ -113,11 +113,10 @@ def test_old_checkpoints_go_but_not_a_file_put_among_them(command, stored, monke
 def test_a_script_replaces_its_own_results_and_no_others(root, tmp_path):
     from matplotlib.figure import Figure
 
-    experiment = runpy.run_path(str(root / "experiments/loss_figures.py"))["Experiment"]
-    script = experiment(__file__, "", trains=False)
-    script.parse([f"--output={tmp_path}"])
+    shared = runpy.run_path(str(root / "experiments/script.py"))
+    script = shared["Experiment"](__file__, "", shared["ScriptFlags"], [f"--output={tmp_path}"])
     shutil.copy(root / "experiments/results/figure1.png", tmp_path)
     script.save_figure("figure1", Figure())
     Figure().savefig(tmp_path / "figure1.png")
-    with pytest.raises(InputError, match="not written by this script"):
+    with pytest.raises(InputError, match="lacks the mark of this script"):
         script.save_figure("figure1", Figure())
