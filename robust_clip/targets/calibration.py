@@ -11,12 +11,6 @@ _PRIOR_ROWS = 30
 _BINS = 15
 
 
-def rows_to_hold_out(*arguments: object) -> np.ndarray:  # SHIM
-    import importlib  # noqa: PLC0415
-
-    return importlib.import_module("robust_clip.training.job").rows_to_hold_out(*arguments)
-
-
 def logit_scale(logits: np.ndarray, labels: np.ndarray, balanced: bool) -> float:
     """`balanced` outputs take the classes to be equally common, and so does their scale."""
     from robust_clip.audit import blend  # noqa: PLC0415 - SciPy's optimisers are slow to import.

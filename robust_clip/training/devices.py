@@ -82,7 +82,6 @@ class CompiledPrograms:
 
 
 PROGRAMS = CompiledPrograms()
-_held: set[object] = set()  # SHIM
 
 
 def on_each(

@@ -19,10 +19,6 @@ class Partner(NamedTuple):
     share: chex.Array
     soft_labels: chex.Array | None = None
 
-    @property
-    def targets(self) -> chex.Array | None:  # SHIM
-        return self.soft_labels
-
     def blend(self, own: jax.Array, partners: jax.Array) -> jax.Array:
         """The examples' inputs or soft labels, moved towards their partners' by `share`."""
         return own + self.share * (partners - own)

@@ -138,10 +138,6 @@ class DeviceBatch(NamedTuple):
     partner: Partner | None = None
     soft_labels: chex.Array | None = None
 
-    @property
-    def targets(self) -> chex.Array | None:  # SHIM
-        return self.soft_labels
-
 
 class Gradient(NamedTuple):
     """What the forward pass gives.
