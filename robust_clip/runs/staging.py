@@ -1,1 +1,0 @@
-from robust_clip.runs.storage import staged_in as inside  # noqa: F401 # SHIM
