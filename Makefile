@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Each worker holds a copy of JAX and compiles on every core, so more of them gain little.
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses=4
 
-.PHONY: install demo test test-slow test-all lint docs notebook
+.PHONY: install demo test test-slow test-all lint docs keywords notebook
 
 install: $(VENV)/.installed
 
@@ -47,6 +47,10 @@ lint: install
 
 docs: install
 	PATH=$(abspath $(BIN)):$$PATH python docs/build.py
+
+# Tells editors of the settings, after one is added or changed.
+keywords: install
+	$(BIN)/python tests/tools/write_keywords.py
 
 # Running it also draws the page's figures again.
 notebook: install

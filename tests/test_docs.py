@@ -13,8 +13,8 @@ import sys
 
 import pytest
 
-from robust_clip.cli.flags import Flags
 from robust_clip.cli.main import dispatch
+from robust_clip.experiment import flag_files
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
@@ -54,14 +54,14 @@ def test_longer_commands_have_valid_flags(monkeypatch):
     class Parsed(Exception):
         pass
 
-    def parse(self, arguments, real=Flags.parse):
-        real(self, arguments)
+    def parse(settings, arguments, real=flag_files.parse):
+        real(settings, arguments)
         raise Parsed
 
     monkeypatch.chdir(ROOT)
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    monkeypatch.syspath_prepend(ROOT / "experiments")
-    monkeypatch.setattr(Flags, "parse", parse)
+    for scripts in ("benchmarks", "experiments", "launch"):
+        monkeypatch.syspath_prepend(ROOT / scripts)
+    monkeypatch.setattr(flag_files, "parse", parse)
     found = [
         words for page in PAGES for _, code in blocks(page, "console") for words in commands(code)
     ]
@@ -86,6 +86,13 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_named_source_files_exist(page):
+    folders = "robust_clip|benchmarks|experiments|launch|tests"
+    for path in re.findall(rf"`((?:{folders})/[\w/]+\.py)`", page.read_text("utf-8")):
+        assert (ROOT / path).exists()
 
 
 def test_the_notebook_has_its_pages_code_and_its_plots():
