@@ -21,8 +21,9 @@ QUICK = {"model": "linear", "learning_rate": 0.3, "epochs": 5, "quiet": True}
 
 
 def test_the_import_stays_light():
-    heavy = "{'flax', 'pandas', 'tensorflow_datasets', 'absl.flags', 'sklearn', 'pydantic'}"
-    script = f"import sys, robust_clip as rc; rc.methods.Adaptive(); assert not {heavy} & {{*sys.modules}}"
+    heavy = {"flax", "pandas", "tensorflow_datasets", "absl.flags", "sklearn", "pydantic"}
+    script = "import sys, robust_clip as rc; rc.methods.Adaptive()"
+    script += f"; assert not {heavy} & {{*sys.modules}}"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
