@@ -67,6 +67,8 @@ def clean(
     review = Review.from_json(stored["review"])
     encoding = settings.reading.encoding
     news = rounds.news(review, directory, decided, index.id_column, classes, encoding)
+    followed = [_with_numbers_followed(file, index, fitted) for file in news.files]
+    news = dataclasses.replace(news, files=followed)
     review, notes = rounds.advanced(review, news, index, classes, fitted)
 
     spoken = {d.fingerprint for file in news.files for d in file if d.label != WITHDRAWN}
@@ -91,6 +93,22 @@ def clean(
     featuriser = ArrayFeaturiser(layout=labelled.source.layout)
     readers = loading.access(labelled, settings, featuriser) | directory.access
     return notes + _write(labelled, index, changes, settings, target, readers)
+
+
+def _with_numbers_followed(
+    file: list[Decision], index: RowIndex, fitted: list[Decision]
+) -> list[Decision]:
+    """A bare row number means the row that had that number in the fit, wherever it is now."""
+    if not rounds.have_moved(fitted, index):
+        return file
+    decisions.check_positions(file, [row.given_label for row in fitted])
+    followed = []
+    for line in file:
+        if decisions.is_by_position(line):
+            row = fitted[decisions.at_row(line, len(fitted))]
+            line = dataclasses.replace(row, label=line.label, list=line.list, source=line.source)
+        followed.append(line)
+    return followed
 
 
 def _whereabouts(flag: str, named: str, stored: FitDescription, directory: RunDirectory) -> str:

@@ -96,9 +96,10 @@ def advanced(
 
     `fitted` has a line for each row of the workdir's last fit, if it has had one.
     """
-    files = [_with_numbers_followed(file, index, fitted) for file in news.files]
-    lines = list(itertools.chain(*files))
-    placed = decisions.place([review.decisions, *files], index, classes, ADVICE)
+    for file in news.files:
+        decisions.check_positions(file, index.labels)
+    lines = list(itertools.chain(*news.files))
+    placed = decisions.place([review.decisions, *news.files], index, classes, ADVICE)
     decisions.check_vanished(review.decisions, lines, placed, index, fitted)
     notes = news.notes + decisions.notes_on_gone(placed)
     if fitted and not review.rows_moved:
@@ -127,21 +128,6 @@ def have_moved(fitted: Sequence[Decision], index: RowIndex) -> bool:
     """Whether any row of the last fit is known to have another number in this data."""
     then = [row.fingerprint for row in fitted if row.fingerprint]
     return index.fingerprints[: len(then)] != then
-
-
-def _with_numbers_followed(
-    file: list[Decision], index: RowIndex, fitted: Sequence[Decision]
-) -> list[Decision]:
-    """A bare row number means the row that had that number in the last fit, wherever it is now."""
-    moved = have_moved(fitted, index)
-    decisions.check_positions(file, [row.given_label for row in fitted] if moved else index.labels)
-    followed = []
-    for line in file:
-        if moved and decisions.is_by_position(line):
-            row = fitted[decisions.at_row(line, len(fitted))]
-            line = dataclasses.replace(row, label=line.label, list=line.list, source=line.source)
-        followed.append(line)
-    return followed
 
 
 def news(

@@ -89,7 +89,9 @@ def read(folder: storage.Folder, classes: Sequence[str]) -> list[Line]:
     names = {str(exports.inert(name)): name for name in (*classes, "")}
     try:
         header, *rows = csv.reader(io.StringIO(path.read_bytes().decode("utf-8-sig"), newline=""))
-        has_fingerprints = header[-1] == "fingerprint"
+        after_id = _ID_PLACE + 1  # An id may have any name, and a user may add columns at the end.
+        has_fingerprints = "fingerprint" in header[after_id:]
+        fingerprint = header.index("fingerprint", after_id) if has_fingerprints else 0
         item = header.index("item") if "item" in header else _ID_PLACE
         lines = [
             Line(
@@ -98,7 +100,7 @@ def read(folder: storage.Folder, classes: Sequence[str]) -> list[Line]:
                 suggested_label=names[cells[2]],
                 flagged=cells[4].lower() == "true",
                 item=cells[item] if has_fingerprints else "",
-                fingerprint=cells[len(header) - 1] if has_fingerprints else "",
+                fingerprint=cells[fingerprint] if has_fingerprints else "",
             )
             for cells in rows
         ]

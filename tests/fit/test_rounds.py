@@ -297,3 +297,21 @@ def test_votes_are_combined_again_only_when_there_is_something_new(tickets, comm
     decide("a.csv", {0: "delivery"}, "voted")
     refit(command, decisions="a.csv", **flags)
     assert seen[2:] == [(False, 0), (False, 1), (True, 1)]
+
+
+def test_a_bare_row_number_serves_after_an_ignored_cell_was_edited(tickets, command):
+    table = tickets[0].assign(remark="none")
+    table.to_csv("data.csv", index=False)
+    refit(command, ignore="remark", workdir="own")
+    table.assign(remark=["checked", *table.remark[1:]]).to_csv("data.csv", index=False)
+    pathlib.Path("a.csv").write_text("row,label\n0,delivery\n")
+    refit(command, ignore="remark", workdir="own", decisions="a.csv")
+    assert standing("own") == {0: "delivery"}
+
+
+def test_clean_follows_rows_after_a_column_was_added_to_the_suspects(tickets, command):
+    pd.read_csv("run/suspects.csv").assign(comment="").to_csv("run/suspects.csv", index=False)
+    decide("a.csv", {0: "delivery"})
+    tickets[0][::-1].to_csv("reversed.csv", index=False)
+    command("clean", workdir="run", dataset="reversed.csv", decisions="a.csv", output="out.csv")
+    assert pd.read_csv("out.csv").label.tolist() == [*tickets[0].label[:0:-1], "delivery"]
