@@ -18,13 +18,15 @@ from robust_clip.experiment.trained import Run, load
 from robust_clip.experiment.user_code import Supplied
 from robust_clip.reports import tuning
 from robust_clip.reports.summary import Entry
-from robust_clip.runs import storage
+from robust_clip.runs import formats, ownership, storage
 from robust_clip.runs.access import ANYONE, Access
-from robust_clip.runs.formats import PlannedRun
+from robust_clip.runs.formats import Flags, Hashes, PlannedRun
 from robust_clip.runs.recorder import CHECKPOINT_SECONDS
 from robust_clip.runs.run_directory import RunDirectory
 from robust_clip.training import cluster
 
+# The checksums of the report that a sweep last wrote.
+_LAST_REPORT = ".robust_clip_report.json"
 _log = logging.getLogger(__name__)
 
 
@@ -93,7 +95,7 @@ def sweep(
             if is_whole:  # Shards lock only their own runs.
                 directory = stack.enter_context(directory.locked())
         planned = cluster.share(
-            sweep_folder.plan(directory, checked.planned, checked.skipped, tuned)
+            sweep_folder.plan(directory, checked.planned, checked.skipped, tuned, preparer.hashes)
         )
         named = dict(zip(planned, checked.settings, strict=True))
         mine = [] if only_plan else list(named.items())[shard[0] :: shard[1]]
@@ -107,7 +109,7 @@ def sweep(
         entries = [trainer.entry(name, run) for name, run in cluster.share(planned).items()]
         page = None
         if is_whole and directory:
-            page = _report(directory.path)
+            page = _report(directory)
         if is_whole and page is None and cluster.is_writer():  # A report has said these.
             log_notes(tuning.select(entries).cautions())
     return Outcome(entries, named, trainer.held, checked.skipped, checked.access, page)
@@ -127,6 +129,10 @@ class _Preparer:
             if sweep_folder.identity_of(_planned(asked, ready)) in identities:
                 return ready
         return self._with_its_featuriser(asked)
+
+    def hashes(self, flags: Flags) -> Hashes:
+        ready = self._with_its_featuriser(Settings.of(**flags))
+        return Hashes(source=ready.source, fingerprint=ready.fingerprint)
 
     def _with_its_featuriser(self, asked: Settings) -> task.Task:
         """All the runs on one file keep the featuriser with which the first of them began."""
@@ -240,12 +246,22 @@ def _is_finished(directory: RunDirectory, asked: Settings, title: str) -> bool:
     return True
 
 
-def _report(folder: storage.Folder) -> storage.Folder | None:
-    """The page on every run in the workdir, or None if it cannot be written."""
+def _report(directory: RunDirectory) -> storage.Folder | None:
+    """The page on every run in the workdir, or None if it cannot be written.
+
+    It replaces only what a sweep wrote. Any other report may have a user's names, or edits.
+    """
     try:
         from robust_clip.reports import report  # noqa: PLC0415 - slow to import.
 
-        return report.report(folder)[0]
+        last = directory.read(_LAST_REPORT) or {}
+        for name, checksum in ownership.checksums(directory.path, report.FILES).items():
+            if last.get(name) != checksum:
+                raise InputError(f"{name} is not a sweep's own, so it is left as it is.")
+        page = report.report(directory.path)[0]
+        written = ownership.checksums(directory.path, report.FILES)
+        directory.write(_LAST_REPORT, formats.versioned(written))
+        return page
     except Exception as error:  # Whatever it is, hours of training must still give their table.
         _log.warning(
             "Warning: the runs are saved, but their report was not written. %s\nTo write it, run "

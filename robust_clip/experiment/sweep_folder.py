@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from robust_clip._src.errors import InputError
@@ -12,8 +12,8 @@ from robust_clip._src.fields import as_text
 from robust_clip._src.notes import log_notes
 from robust_clip.experiment.loading import READING
 from robust_clip.reports import summary, tuning
-from robust_clip.runs import locks
-from robust_clip.runs.formats import Flags, PlannedRun, Result, TrainDescription, Value
+from robust_clip.runs import locks, migrations
+from robust_clip.runs.formats import Flags, Hashes, PlannedRun, Result, TrainDescription, Value
 from robust_clip.runs.run_directory import RunDirectory, identity, sources
 
 # Shards take turns at the sweep's own files, and each turn is short.
@@ -57,10 +57,12 @@ def plan(
     runs: Sequence[PlannedRun],
     skipped: Sequence[str],
     tune: Sequence[str] | None,
+    hashes_now: Callable[[Flags], Hashes],
 ) -> dict[str, PlannedRun]:
     """The runs by name. One that the workdir has already keeps its name, and its record.
 
-    If `tune` is None, each run stays tuned by the flags that it was.
+    If `tune` is None, each run stays tuned by the flags that it was. `hashes_now` reads the data
+    that some flags name.
     """
     if directory is None:
         return _add(runs, {}, tune)
@@ -68,6 +70,7 @@ def plan(
         stored = held.existing("sweep")
         every_run, reasons = (stored["runs"], stored["skipped"]) if stored else ({}, [])
         named = _add(runs, every_run, tune)
+        migrations.find_sources(every_run.values(), hashes_now)
         reasons = list(dict.fromkeys([*reasons, *skipped]))
         held.describe({"command": "sweep", "runs": every_run, "skipped": reasons})
         held.restrict("sweep")

@@ -28,6 +28,8 @@ from robust_clip.runs.run_directory import RunDirectory
 
 _MOST_CLASSES = 30
 
+FILES = ("report.html", "report.md", "report.csv", "report.tex")
+
 
 @dataclasses.dataclass(frozen=True)
 class Table:

@@ -18,7 +18,7 @@ import io
 import re
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -28,7 +28,7 @@ from robust_clip._old_states import upgrade_state
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Caution, Note
 from robust_clip.runs import formats, storage
-from robust_clip.runs.formats import Description, Hashes, PlannedRun, Source
+from robust_clip.runs.formats import Description, Flags, Hashes, PlannedRun, Source
 from robust_clip.training.named_arrays import Arrays, flatten
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def _train(stored: _Json, version: int) -> None:
     _run(stored, version)
     _fill(stored, networks=1, code={})
     _fill(stored["data"], calibration_examples=0, judge=None)
-    stored["data"]["encoding"] = _encoding(stored["data"]["encoding"])
+    _reading(stored)
     if stored["implied"]:
         stored["remarks"].append(_KEEPS_ITS_SPLIT)
     if (earlier := stored.get("earlier_rule")) and earlier["steps"]:
@@ -168,7 +168,7 @@ def _fit(stored: _Json, version: int, folder: storage.Folder) -> None:
     _fill(stored["config"], **dict.fromkeys(_FLAGS_NEW_TO_FIT))
     _fill(stored, paths={})
     _fill(data, before_review=data["fingerprint"])
-    data["encoding"] = _encoding(data["encoding"])
+    _reading(stored)
     stored["parts"] = formats.parts_of(data["fingerprint"])
     if version > 3:
         return
@@ -195,11 +195,16 @@ def _fit(stored: _Json, version: int, folder: storage.Folder) -> None:
         )
 
 
-def _encoding(stored: _Json) -> _Json:
-    """How a model's data became features."""
+def _reading(stored: _Json) -> None:
+    """How a run or a fit read its data. What was not cp1252 used to be read as Latin-1 unasked."""
+    _featuriser(stored["data"]["encoding"])
+    if any("so it is read as latin-1" in note for note in stored["data"]["notes"]):
+        stored["config"]["encoding"] = stored["config"].get("encoding") or "iso8859-1"
+
+
+def _featuriser(stored: _Json) -> None:
     for terms in (stored.get("ngrams") or {}).values():
         _fill(terms, longest=5_000)  # The characters of each text that were read.
-    return stored
 
 
 # With the files, these fix a run's fingerprint.
@@ -208,6 +213,16 @@ _DRAWN_BY = (
     *("pi_prime", "positive", "negative", "first_rows", "train_size", "imbalance", "group"),
     *("init_from", "transition"),
 )
+
+
+def find_sources(runs: Iterable[PlannedRun], hashes_now: Callable[[Flags], Hashes]) -> None:
+    """Gives a run of format 1 its source, if its flags still give the data that it had."""
+    for run in runs:
+        if run["data"]["source"] == _UNKNOWN_SOURCE:
+            with contextlib.suppress(InputError):  # Its data has gone.
+                now = hashes_now(run["implied"] | run["given"])
+                if now["fingerprint"] == run["data"]["fingerprint"]:
+                    run["data"] = now
 
 
 def with_sources(runs: Mapping[str, PlannedRun]) -> dict[str, PlannedRun]:
@@ -363,7 +378,7 @@ def estimator(pickled: _Json) -> _Json:
     formats.check_version("This pickled RobustClassifier", version)
     _fill(state, categorical=None, ignore=None, encoder="auto")
     if "_model" in state:
-        state["_encoding"] = _encoding(state["_encoding"])
+        _featuriser(state["_encoding"])
         if version == 1:
             state["_model"] = _as_files(vars(state["_model"]))
     return state

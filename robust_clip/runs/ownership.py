@@ -69,10 +69,16 @@ def listed(folder: storage.Folder) -> list[str]:
     return list(_ledger(folder))
 
 
-def _may_replace(path: storage.Folder, checksums: list[str]) -> bool:
+def checksums(folder: storage.Folder, names: Iterable[str]) -> dict[str, str]:
+    """Of those of these files that exist."""
+    paths = (folder / name for name in names)
+    return {path.name: _checksum(path.read_bytes()) for path in paths if path.is_file()}
+
+
+def _may_replace(path: storage.Folder, ours: list[str]) -> bool:
     if not path.is_file():
         return not path.exists()
-    return bool(checksums) and _checksum(path.read_bytes()) in checksums
+    return bool(ours) and _checksum(path.read_bytes()) in ours
 
 
 def _ledger(folder: storage.Folder) -> dict[str, list[str]]:

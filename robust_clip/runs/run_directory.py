@@ -273,6 +273,8 @@ def as_history(history: Iterable[Mapping[str, object]]) -> str:
 def identity(config: Flags, fingerprint: str) -> str:
     """Equal for two runs exactly when they are the same run."""
     applying = {k: v for k, v in config.items() if k not in LOCATIONS and v is not None}
+    # A user's method may be given 1 in one command and 1.0 in the next.
+    applying |= {name: float(value) for name, value in applying.items() if type(value) is int}
     return json.dumps([applying, fingerprint], sort_keys=True)
 
 

@@ -56,6 +56,19 @@ def test_a_report_that_cannot_be_written_loses_nothing(command, blobs, tmp_path)
     assert json.loads((tmp_path / "result.json").read_text())["finished"] == 1
 
 
+def test_a_sweep_leaves_a_report_that_has_a_users_names(command, blobs, tmp_path):
+    flags = {"dataset": blobs(), "workdir": tmp_path, "hidden": 3, "epochs": 2}
+    command("sweep", **flags)
+    command("report", workdir=tmp_path, names="CE=Baseline")
+    assert "robust-clip report" in command("sweep", seed=1, **flags)
+    assert "Baseline" in (tmp_path / "report.tex").read_text()
+
+
+def test_a_methods_argument_is_one_run_as_1_and_as_1_point_0(command, blobs, mine):
+    command("sweep", "--method.q=1,1.0", method="mine:Gce", dataset=blobs(), **TUNED)
+    assert len(list(pathlib.Path("runs").glob("*/result.json"))) == 1
+
+
 @pytest.fixture
 def mine(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(METHODS)

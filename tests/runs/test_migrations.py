@@ -244,9 +244,13 @@ class TestSweeps:
     @pytest.mark.slow
     def test_a_sweep_keeps_its_runs_and_pools_them_with_new_seeds(self, enter, command):
         enter("v1")
-        command("report", workdir="sweep")
-        command("sweep", clip="none", seed=1, **SWEEP)
+        tex = pathlib.Path("sweep/report.tex")
+        tex.write_text(edited := tex.read_text().replace("none", "Baseline"))
+        command("sweep", clip="none", seed=1, group="none", calibrate=False, **SWEEP)
+        assert tex.read_text() == edited and "Baseline" in edited
+        assert len(summary.groups(summary.read(pathlib.Path("sweep")))[0].entries) == 2
         command("sweep", clip="none,cl", **SWEEP)
+        command("report", workdir="sweep")
         assert pd.read_csv("sweep/report.csv").finished.tolist() == [2, 1]
         assert rc.load("sweep/clip=none,seed=0").result["format_version"] == 1
         assert rc.load("sweep/clip=cl,tau=auto,seed=0").config["tau_rule"] == "budget"
@@ -338,3 +342,16 @@ def test_a_pickled_estimator_opens_and_is_pickled_again_as_files(root, version):
         assert_allclose(opened.predict_proba(x), expected[model.classes_], atol=1e-5)
         assert_allclose(opened.label_scores_, expected.score)
         assert opened.get_params().keys() == rc.RobustClassifier().get_params().keys()
+
+
+def test_a_fit_that_was_read_as_latin_1_unasked_can_still_be_cleaned(enter, quick_fits, command):
+    enter("v4")
+    table = pd.read_csv("mixed.csv").assign(town="Z\x81rich")  # cp1252 has no such byte.
+    table.to_csv("latin.csv", index=False, encoding="latin-1")
+    command("fit", dataset="latin.csv", encoding="latin-1", encoder="none", workdir="latin")
+    stored = json.loads((config := pathlib.Path("latin/config.json")).read_text())
+    stored["config"]["encoding"] = None
+    stored["data"]["notes"] += ["Warning: latin.csv is not Unicode, so it is read as latin-1."]
+    config.write_text(json.dumps(stored))
+    command("clean", workdir="latin", output="out.csv")
+    assert pathlib.Path("out.csv").read_bytes() == pathlib.Path("latin.csv").read_bytes()
