@@ -3,8 +3,10 @@
 import runpy
 import shutil
 
+import pandas as pd
 import pytest
 
+import robust_clip as rc
 from robust_clip._src.errors import InputError
 from robust_clip.runs import storage
 
@@ -120,3 +122,16 @@ def test_a_script_replaces_its_own_results_and_no_others(root, tmp_path):
     Figure().savefig(tmp_path / "figure1.png")
     with pytest.raises(InputError, match="lacks the mark of this script"):
         script.save_figure("figure1", Figure())
+
+
+def test_a_model_with_no_header_predicts_from_any_format_by_position(command, tmp_path):
+    table = pd.DataFrame(
+        {"a": [0.25, 2.5, 7.5, 1.5, 3.5] * 8, "b": 40 * [0.5], "label": ["x", "y"] * 20}
+    )
+    table.to_csv(tmp_path / "t.csv", index=False, header=False)
+    table[["a", "b"]].to_parquet(tmp_path / "new.parquet")
+    flags = {"workdir": tmp_path / "run", "model": "linear", "epochs": 1}
+    command("train", "--noheader", dataset=tmp_path / "t.csv", label="column3", **flags)
+    run = rc.load(tmp_path / "run")
+    found, expected = (run.predict_proba(tmp_path / name) for name in ("new.parquet", "t.csv"))
+    assert found.tolist() == expected.tolist()

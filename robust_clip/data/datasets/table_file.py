@@ -49,7 +49,7 @@ def _new_rows(request: Request) -> Table:
     if unnamed and reading.header is None:
         reading = dataclasses.replace(reading, header=False)
     table = table_files.open_table(request.path, columns, reading)
-    if not table.unnamed:
+    if reading.header is not False:
         return table
     unnamed = unnamed or Unnamed(columns, columns)
     for names in (unnamed.all, unnamed.features):

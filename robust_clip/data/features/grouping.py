@@ -45,7 +45,7 @@ def find(
 
     Args:
       split: The rows, standardised.
-      terms: sparse.csr_matrix | None sparse features of theirs.
+      terms: Any sparse features of theirs.
       declared: Codes for the rows, as `Dataset.groups` has them.
       most_copies: A set of identical rows that is larger than this is not joined.
     """

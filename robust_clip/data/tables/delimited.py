@@ -1,5 +1,6 @@
 """Splits text into rows and fields."""
 
+import codecs
 import collections
 import contextlib
 import csv
@@ -44,8 +45,8 @@ def decode(source: str, data: bytes, encoding: str | None, quotes: bool = True) 
     try:
         content = data.decode(codec)
     except UnicodeDecodeError as error:
-        if codec == "utf-8" and not encoding:
-            text = decode(source, data, "cp1252")
+        if codec in ("utf-8", "utf-8-sig") and not encoding:
+            text = decode(source, data.removeprefix(codecs.BOM_UTF8), "cp1252")
             return dataclasses.replace(text, notes=[_not_unicode(text, quotes)])
         line = error.object[: error.start].decode(codec, "replace").count("\n") + 1
         raise InputError(
