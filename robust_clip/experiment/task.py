@@ -146,7 +146,8 @@ def prepare(
 
     clean, test = _train_and_test(settings, dataset, target, related, notes)
     clean, labels = corruption.corrupt(settings, dataset, clean, notes)
-    train, corrupted, validation = clean.relabel(labels), labels != clean.labels, None
+    train, validation = clean.relabel(labels), None
+    corrupted = (labels != clean.labels).reshape(len(labels), -1).any(1)
     if settings.validation_fraction:
         random, groups = stream(settings.seed, "validation"), _groups(related, train)
         share = settings.validation_fraction

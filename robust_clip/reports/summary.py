@@ -29,7 +29,6 @@ NOISE_FLAGS = (
 # These follow from the method, so they get a column only where they alone tell runs apart.
 _SHOWN_IF_NEEDED = ("calibrate",)
 
-_MEASURES = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy", "auc": "AUC"}
 _WEIGHTS = {
     "": "",
     "ema_": ", EMA",
@@ -37,9 +36,9 @@ _WEIGHTS = {
     "selected_ema_": ", EMA, validation-selected",
 }
 METRICS = {
-    f"{prefix}test_{measure}": heading + remark
+    f"{prefix}test_{target.metric}": target.heading + remark
     for prefix, remark in _WEIGHTS.items()
-    for measure, heading in _MEASURES.items()
+    for target in TARGETS.values()
 }
 
 
@@ -328,7 +327,7 @@ def is_fine_tuned(entry: Entry) -> bool:
 def metrics_shown(entries: Sequence[Entry]) -> list[str]:
     """Balanced accuracy is shown where it was optimised or there are two classes."""
     present = {name for entry in entries for name in entry.result}
-    balanced = "test_auc" in present or any(e.config["objective"] == "ber" for e in entries)
+    balanced = "test_auc" in present or any(e.metric == "balanced_accuracy" for e in entries)
     shown = [name for name in METRICS if name in present and (balanced or "balanced" not in name)]
     return shown or ["test_accuracy"]
 

@@ -27,6 +27,7 @@ class Auc(Classes):
     """
 
     metric: ClassVar[str] = "auc"
+    heading: ClassVar[str] = "AUC"
     balanced: ClassVar[bool] = True
 
     def check_classes(self, names: Sequence[str]) -> None:

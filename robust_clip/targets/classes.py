@@ -58,6 +58,7 @@ class BalancedError(Classes):
     """
 
     metric: ClassVar[str] = "balanced_accuracy"
+    heading: ClassVar[str] = "Balanced accuracy"
     balanced: ClassVar[bool] = True
 
     def check(self, run: Combination) -> None:

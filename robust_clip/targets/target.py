@@ -93,11 +93,13 @@ class Target(abc.ABC):
     Attributes:
       num_names: How many names the data's labels have, such as those of its classes.
       metric: The name of the one of its `metrics` by which models are compared.
+      heading: What reports call that metric.
       balanced: Whether every class counts the same, however rare it is.
     """
 
     num_names: int
     metric: ClassVar[str] = "accuracy"
+    heading: ClassVar[str] = "Accuracy"
     balanced: ClassVar[bool] = False
 
     # Before a run.
