@@ -65,6 +65,8 @@ class Launcher(Generic[Declared]):
         how, given = options.split(SweepOptions, passed)
         runs = crossing.cross(given) if command == "sweep" else [Settings.of(**given)]
         crossing.tunable(how.tune or (), runs)
+        if not any(isinstance(run.method, Supplied) for run in runs):
+            crossing.check_method_arguments(runs)  # Otherwise it would import the user's code.
         values = (value for run in runs for value in run.given.values())
         self.supplied = sorted({value for value in values if isinstance(value, Supplied)})
         self.runs = len(runs)

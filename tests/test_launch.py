@@ -195,3 +195,8 @@ def test_own_code_is_passed_on_without_being_imported(launch, tmp_path, argument
     assert ("scp --recurse mine.py pod:" in script) == arguments.startswith("tpu")
     with pytest.raises(InputError, match="no module absent"):
         launch(*arguments.split(), "--loss=absent:loss", "--dry_run")
+
+
+def test_an_argument_for_no_method_of_the_users_is_refused_before_the_launch(launch):
+    with pytest.raises(InputError, match="no --method here takes q"):
+        launch("slurm", "sweep", "--workdir=runs", "--method.q=1", "--dry_run")

@@ -202,7 +202,8 @@ def convert(kind: object, given: object) -> Any:
 def _convert_one(kind: object, given: object) -> object:
     given = plain(given)
     if kind is str and isinstance(given, os.PathLike | int | float | tuple | list):
-        return as_text(given)  # A class or a column may be called 3.
+        # A class or a column may be called 3, or True.
+        return str(given) if isinstance(given, bool) else as_text(given)
     if isinstance(given, bool) and kind is not bool:
         raise ValueError(given)
     return _validator(kind)(given)

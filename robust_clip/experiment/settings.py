@@ -4,7 +4,7 @@ To add one, add a field to `Settings`, or a parameter to what a choice builds. `
 tells editors of it.
 """
 
-import ast
+import contextlib
 import dataclasses
 import math
 import os
@@ -52,9 +52,8 @@ CHOICES: dict[str, Mapping[str, Choice]] = {
     "optimizer": OPTIMIZERS,
     "schedule": SCHEDULES,
 }
-# These may name a user's code. In Python they, and the data after them, may be the thing itself.
+# These may name a user's code. In Python they may be the thing itself.
 CODE = ("model", "loss", "method", "optimizer")
-DATA = ("dataset", "init_from", "judge")
 _BY_RECIPE = "A model's recipe may have another default."
 
 
@@ -365,15 +364,14 @@ def known(names: Values) -> dict[str, Setting]:
     return SETTINGS | {name: dataclasses.replace(_ARGUMENT, name=name) for name in arguments}
 
 
-def _literal(given: object) -> object:
+def _number_or_word(given: object) -> object:
     """Text is a number, true or false if it reads as one, since its type is not declared."""
     if not isinstance(given, str):
         return fields.plain(given)
-    words = {"true": True, "false": False, "inf": math.inf}
-    try:
-        return words[given.lower()] if given.lower() in words else ast.literal_eval(given)
-    except (ValueError, SyntaxError):
-        return given
+    for kind in (int, float):
+        with contextlib.suppress(ValueError):
+            return kind(given)
+    return {"true": True, "false": False}.get(given.lower(), given)
 
 
 _ARGUMENT = Setting(
@@ -382,7 +380,9 @@ _ARGUMENT = Setting(
     type=object,
     flag=Flag("An argument of your own method's class, as in --method=mine:Gce --method.q=0.7."),
     must=Must(
-        "a number, a word, true or false", lambda x: isinstance(x, int | float | str), _literal
+        "a number, a word, true or false",
+        lambda x: isinstance(x, int | str) or (isinstance(x, float) and x > -math.inf),
+        _number_or_word,
     ),
     default=None,
     required=False,

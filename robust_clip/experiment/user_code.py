@@ -81,8 +81,11 @@ class Supplied(str):
         value = getattr(self.value, "func", self.value)
         try:
             named = inspect.isclass(value) or inspect.isfunction(value)
-            source = inspect.getsource(value if named else type(value))
+            code = value if named else type(value)
+            source = inspect.getsource(code)
         except (OSError, TypeError):
+            return None
+        if code.__module__.startswith("robust_clip."):  # Such as rc.methods.ELR: not the user's.
             return None
         return hashlib.sha256(source.encode()).hexdigest()[:16]
 

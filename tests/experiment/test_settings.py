@@ -20,7 +20,7 @@ from robust_clip._src.fields import Count, Flag, Part, Text
 from robust_clip._src.loss_choices import LOSSES
 from robust_clip.cli import command_line
 from robust_clip.experiment import crossing, task
-from robust_clip.experiment.settings import SETTINGS, Settings
+from robust_clip.experiment.settings import CHOICES, SETTINGS, Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +57,11 @@ def test_a_field_is_a_flag_with_its_check_and_its_help(capsys):
         ("positive", ["a:b", " c"], ("a:b", " c")),
         ("positive", "a:b", ("a", "b")),
         ("positive", [0, 1], ("0", "1")),
+        ("positive", np.True_, ("True",)),
+        ("method.q", "07", 7),
+        ("method.q", "1.0", 1.0),
+        ("method.q", "False", False),
+        ("method.q", "None", "None"),
         ("ignore", ["a:b"], ("a:b",)),
         ("no_label", -1, "-1"),
         ("prefix", "query: ", "query: "),
@@ -89,6 +94,7 @@ def test_a_value_takes_its_declared_type(name, value, expected):
         ("augment", "perhaps"),
         ("clip", rc.cl_clip),
         ("method.q", object()),
+        ("method.q", "nan"),
     ],
 )
 def test_a_value_of_another_type_is_refused_by_name(name, value):
@@ -147,3 +153,17 @@ def test_a_sweep_crosses_lists_but_not_tuples_and_the_seed_changes_slowest():
     runs = crossing.cross({"hidden": [(4, 4), 8], "first_rows": (9, 3), "seed": "0,1"})
     found = [(run.seed, run.values["hidden"], run.first_rows) for run in runs]
     assert found == [(seed, hidden, (9, 3)) for seed in (0, 1) for hidden in ((4, 4), (8,))]
+
+
+def test_no_name_is_a_setting_of_two_flags_choices():
+    owners = {
+        (name, flag)
+        for flag, choices in CHOICES.items()
+        for choice in choices.values()
+        for name in choice.defaults
+    }
+    assert len(owners) == len(dict(owners))
+
+
+def test_our_own_methods_are_not_watched_for_changes_as_a_users_code_is():
+    assert Settings.of(method=rc.methods.ELR(), loss=lambda z, y: z).code["method"] is None

@@ -5,7 +5,7 @@ import typing
 
 from robust_clip._src.fields import settings_of
 from robust_clip.experiment.options import SweepOptions, TrainOptions
-from robust_clip.experiment.settings import CODE, DATA, SETTINGS
+from robust_clip.experiment.settings import CODE, SETTINGS
 
 PATH = pathlib.Path(__file__).parents[2] / "robust_clip/experiment/keywords.py"
 TEMPLATE = '''\
@@ -46,7 +46,7 @@ def written(kind):
 
 
 def line(setting, otherwise):
-    if setting.name in (*CODE, *DATA):
+    if setting.name in (*CODE, "dataset", "init_from", "judge"):
         return f"    {setting.name}: object"
     kind = typing.Literal[setting.must.choices] if setting.must.choices else setting.type
     return f"    {setting.name}: {written(kind)} | {otherwise}"
