@@ -9,13 +9,7 @@ import jax
 
 from robust_clip import baselines, losses
 from robust_clip._src.composite import Composite
-from robust_clip._src.fields import (
-    Choice,
-    Flag,
-    Must,
-    Positive,
-    Share,
-)
+from robust_clip._src.fields import Choice, Flag, Must, Positive, Share
 from robust_clip._src.margins import margin
 from robust_clip._src.numerics import Elementwise
 

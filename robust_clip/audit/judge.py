@@ -14,7 +14,7 @@ target needs both: to undo "cats are called dogs", and to survive features that 
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +24,12 @@ from robust_clip.audit.arrays import TINY, one_hot
 from robust_clip.audit.held_out_ridge import Features, HeldOutRidge, chunks
 
 # Rows have unit length, so these run from almost no shrinkage to that of a class's mean direction.
+# The one with the least held-out error is used.
 PENALTIES = tuple(np.logspace(-2, 3, 11).tolist())
+# The judge is taken to be always right only if its guesses gain this many parameters' worth of
+# likelihood. A weak judge keeps about 2 / pi of its gain when its confidence is dropped, so at 10
+# it falls short by nearly six parameters' worth, and is not mistaken.
+_DECISIVE = 10.0
 # A factor on the logits that leaves only the likeliest class.
 _CERTAIN = 1e4
 
@@ -81,9 +86,7 @@ def fit(
     features: Features,
     labels: np.ndarray,
     num_classes: int,
-    penalties: Sequence[float] = PENALTIES,
     sample_values: int = 2**24,
-    decisive: float = 10.0,
 ) -> Judge:
     """A judge of `labels`, from [rows, width] features that were made without them.
 
@@ -95,12 +98,8 @@ def fit(
       features: They are read in chunks.
       labels: The given class of each row.
       num_classes: How many columns the targets have.
-      penalties: Of these, the one with the least held-out error is used.
       sample_values: The ridge is fitted to every row. The penalty and the channel are fitted to as
         many as have this many features or scores, which bounds the memory.
-      decisive: The judge is taken to be always right only if its guesses gain this many parameters'
-        worth of likelihood. A weak judge keeps about 2 / pi of its gain when its confidence is
-        dropped, so at 10 it falls short by nearly six parameters' worth, and is not mistaken.
 
     >>> truth = np.arange(200) % 2
     >>> features = np.eye(2)[truth] + 0.2 * np.random.RandomState(0).randn(200, 2)
@@ -113,16 +112,12 @@ def fit(
     ridge = HeldOutRidge.fit(features, given)
     size = sample_values // max(features.shape[1], len(classes))
     rows = np.sort(np.random.RandomState(0).permutation(len(labels))[:size])
-    penalty = min(penalties, key=lambda penalty: ridge.error(rows, penalty))
-    channel = _choose_channel(
-        ridge.scores(rows, penalty), given[rows], np.log(ridge.shares), decisive
-    )
+    penalty = min(PENALTIES, key=lambda penalty: ridge.error(rows, penalty))
+    channel = _choose_channel(ridge.scores(rows, penalty), given[rows], np.log(ridge.shares))
     return Judge(ridge, penalty, channel, classes, num_classes)
 
 
-def _choose_channel(
-    scores: np.ndarray, labels: np.ndarray, log_shares: np.ndarray, decisive: float
-) -> Channel:
+def _choose_channel(scores: np.ndarray, labels: np.ndarray, log_shares: np.ndarray) -> Channel:
     (size, count), spread = scores.shape, scores.std() or 1
     price = np.log(size) / 2  # Of one parameter.
 
@@ -149,7 +144,7 @@ def _choose_channel(
     # Where the classes lie far apart, every row has one of a few scores, and "none" can imitate
     # symmetric noise. The judge's guess then explains the labels as well as its confidence does.
     cost_of_guess = -np.log(even[guess, labels]).sum()
-    is_informative = cost_of_guess < -log_shares[labels].sum() - decisive * price
+    is_informative = cost_of_guess < -log_shares[labels].sum() - _DECISIVE * price
     if is_informative and (guess != labels).any() and cost_of_guess < cost + price:
         return Channel("symmetric", _CERTAIN * plain.scale, _CERTAIN * plain.biases, even)
     return channel

@@ -70,13 +70,11 @@ class Learner:
       key: Seeds its training, and names its file in an unfinished fit, so it never changes.
       name: What reports call it.
       path: Trains it, at each strength of regularisation.
-      sparse: Whether it learns from the sparse features, or from the dense ones.
     """
 
     key: str
     name: str
     path: ModelPath
-    sparse: bool = False
 
 
 def is_learnt(member: Arrays) -> bool:
@@ -249,13 +247,12 @@ LINEAR = (
     Learner("linear_clipped", "logistic regression, CL-clipping", _clipped(_logistic, 2)),
 )
 TEXT = (
-    Learner("bayes", "naive Bayes on sparse features", _bayes, sparse=True),
-    Learner("vectors", "linear SVM on sparse features", _support_vectors, sparse=True),
+    Learner("bayes", "naive Bayes on sparse features", _bayes),
+    Learner("vectors", "linear SVM on sparse features", _support_vectors),
     Learner(
         "vectors_clipped",
         "linear SVM on sparse features, CL-clipping",
         _clipped(_support_vectors, 1),
-        sparse=True,
     ),
 )
 TREES = (

@@ -8,11 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from robust_clip._src import tau_rule
-from robust_clip._src.fields import (
-    Flag,
-    NonNegative,
-    Share,
-)
+from robust_clip._src.fields import Flag, NonNegative, Share
 from robust_clip._src.numerics import divide_or_zero, widen
 from robust_clip._src.tau_rule import DEFAULT_RULE, ClassClipState, TauRule
 from robust_clip.methods import _beliefs

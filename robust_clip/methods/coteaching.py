@@ -7,10 +7,7 @@ from typing import Annotated, ClassVar
 import jax
 import jax.numpy as jnp
 
-from robust_clip._src.fields import (
-    Flag,
-    Part,
-)
+from robust_clip._src.fields import Flag, Part
 from robust_clip._src.loss_choices import CROSS_ENTROPY
 from robust_clip.methods._protocol import Batch, Setup
 

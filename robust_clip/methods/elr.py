@@ -6,11 +6,7 @@ from typing import Annotated, ClassVar
 import jax
 import jax.numpy as jnp
 
-from robust_clip._src.fields import (
-    Flag,
-    NonNegative,
-    Part,
-)
+from robust_clip._src.fields import Flag, NonNegative, Part
 from robust_clip._src.numerics import widen
 from robust_clip.methods._protocol import Batch, Setup
 from robust_clip.methods._rows import at_labels, follow

@@ -7,10 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from robust_clip._src.errors import Incompatible
-from robust_clip._src.fields import (
-    Flag,
-    Positive,
-)
+from robust_clip._src.fields import Flag, Positive
 from robust_clip._src.numerics import widen
 from robust_clip.methods import elr
 from robust_clip.methods._protocol import Batch, Net, Setup

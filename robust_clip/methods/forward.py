@@ -8,10 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from robust_clip._src.fields import (
-    Flag,
-    Part,
-)
+from robust_clip._src.fields import Flag, Part
 from robust_clip._src.margins import is_class
 from robust_clip._src.numerics import widen
 from robust_clip.methods._protocol import Batch, Setup

@@ -11,10 +11,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from robust_clip._src import blocks
-from robust_clip._src.fields import (
-    Flag,
-    Positive,
-)
+from robust_clip._src.fields import Flag, Positive
 from robust_clip._src.numerics import widen
 from robust_clip._src.randomness import stream
 from robust_clip.methods._protocol import Batch, Setup

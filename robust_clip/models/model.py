@@ -10,13 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from robust_clip._src.errors import InputError
-from robust_clip._src.fields import (
-    Choice,
-    Count,
-    Flag,
-    Part,
-    Values,
-)
+from robust_clip._src.fields import Choice, Count, Flag, Part, Values
 from robust_clip.models.augmentation import Shift, strong
 from robust_clip.models.pretrained.hub import Snapshot
 from robust_clip.targets import Target

@@ -7,9 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from robust_clip._src.fields import (
-    Values,
-)
+from robust_clip._src.fields import Values
 from robust_clip.models.augmentation import Shift
 from robust_clip.models.layers import Conv, dense, normalize, overlapping_max_pool
 from robust_clip.models.model import Architecture, Model, Problem, Width

@@ -10,9 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from robust_clip._src.clipping import global_clip
-from robust_clip._src.fields import (
-    Choice,
-)
+from robust_clip._src.fields import Choice
 from robust_clip.models.model import Tree
 from robust_clip.training import clips, muon
 

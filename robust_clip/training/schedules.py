@@ -6,14 +6,7 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from robust_clip._src.fields import (
-    Choice,
-    Count,
-    Counts,
-    Flag,
-    Positive,
-    Values,
-)
+from robust_clip._src.fields import Choice, Count, Counts, Flag, Positive, Values
 
 
 class Plan(NamedTuple):

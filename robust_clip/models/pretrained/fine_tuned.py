@@ -9,11 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from robust_clip._src.errors import Incompatible
-from robust_clip._src.fields import (
-    Flag,
-    Must,
-    Values,
-)
+from robust_clip._src.fields import Flag, Must, Values
 from robust_clip.models import augmentation
 from robust_clip.models.model import Architecture, Inputs, Model, Problem, Randomness, Tree, Weights
 from robust_clip.models.pretrained import resnet
