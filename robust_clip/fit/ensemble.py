@@ -139,7 +139,7 @@ def pack(members: list[Arrays]) -> bytes:
         for name, array in member.items()
     }
     buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **named)
+    np.savez(buffer, **named)  # type: ignore[arg-type]  # No name is "allow_pickle".
     return buffer.getvalue()
 
 
