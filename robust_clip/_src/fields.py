@@ -84,14 +84,12 @@ class Setting:
 
     Attributes:
       name: That of the flag, and of the keyword.
-      field: That of the field or parameter which declares it.
       type: That of its values, apart from None.
       default: None if it has none.
       required: Whether it must be given.
     """
 
     name: str
-    field: str
     type: object
     flag: Flag
     must: Must
@@ -126,15 +124,8 @@ class Setting:
 def settings_of(declaration: Callable[..., object]) -> Mapping[str, Setting]:
     """Those of a dataclass or a function, by name. A field that is a dataclass adds its own."""
     found: dict[str, Setting] = {}
-    for parameter in inspect.signature(declaration).parameters.values():
-        kind, marks = _unwrap(parameter.annotation)
-        if flag := next((mark for mark in marks if isinstance(mark, Flag)), None):
-            must = next((mark for mark in marks if isinstance(mark, Must)), None) or _must(kind)
-            name, required = flag.name or parameter.name, parameter.default is parameter.empty
-            default = None if required else parameter.default
-            found[name] = Setting(name, parameter.name, kind, flag, must, default, required)
-        elif _is_section(parameter):
-            found |= settings_of(parameter.annotation)
+    for part in _parts(declaration).values():
+        found |= {part.name: part} if isinstance(part, Setting) else settings_of(part)
     return found
 
 
@@ -148,28 +139,23 @@ def check(settings: Mapping[str, Setting], given: Mapping[str, object]) -> dict[
 
 def fill(declaration: Callable[..., T], values: Values, /, *first: object, **others: object) -> T:
     """Calls a dataclass or function with the checked values that it declares, and any more."""
-    arguments, settings = dict(others), settings_of(declaration)
-    by_field = {setting.field: setting for setting in settings.values()}
-    for parameter in inspect.signature(declaration).parameters.values():
-        if _is_section(parameter):
-            arguments[parameter.name] = fill(parameter.annotation, values)
-        elif setting := by_field.get(parameter.name):
-            if values.get(setting.name) is not None:
-                arguments[parameter.name] = values[setting.name]
-            elif setting.required:
-                raise InputError(f"--{setting.name} is required. {setting.flag.help}")
+    arguments = dict(others)
+    for field, part in _parts(declaration).items():
+        if not isinstance(part, Setting):
+            arguments[field] = fill(part, values)
+        elif values.get(part.name) is not None:
+            arguments[field] = values[part.name]
+        elif part.required:
+            raise InputError(f"--{part.name} is required. {part.flag.help}")
     return declaration(*first, **arguments)
 
 
 def values_of(filled: object) -> dict[str, Any]:
     """The settings in a dataclass, by name. It undoes `fill`."""
     values: dict[str, Any] = {}
-    names = {setting.field: setting.name for setting in settings_of(type(filled)).values()}
-    for parameter in inspect.signature(type(filled)).parameters.values():
-        if _is_section(parameter):
-            values |= values_of(getattr(filled, parameter.name))
-        elif parameter.name in names:
-            values[names[parameter.name]] = getattr(filled, parameter.name)
+    for field, part in _parts(type(filled)).items():
+        value = getattr(filled, field)
+        values |= {part.name: value} if isinstance(part, Setting) else values_of(value)
     return values
 
 
@@ -224,6 +210,34 @@ def _validator(kind: Any) -> Callable[[object], object]:
     return pydantic.TypeAdapter(kind).validate_python
 
 
+def _parts(declaration: Callable[..., object]) -> Mapping[str, Setting | type]:
+    """What each field or parameter declares: a setting, or a dataclass of further settings."""
+    # A sweep fills the same classes for every run. A function may hold a user's object.
+    is_class = isinstance(declaration, type)
+    return _remembered_parts(declaration) if is_class else _find_parts(declaration)
+
+
+def _find_parts(declaration: Callable[..., object]) -> Mapping[str, Setting | type]:
+    found: dict[str, Setting | type] = {}
+    for field, parameter in inspect.signature(declaration).parameters.items():
+        kind, marks = _unwrap(parameter.annotation)
+        if flag := next((mark for mark in marks if isinstance(mark, Flag)), None):
+            must = next((mark for mark in marks if isinstance(mark, Must)), None) or _must(kind)
+            required = parameter.default is parameter.empty
+            default = None if required else parameter.default
+            found[field] = Setting(flag.name or field, kind, flag, must, default, required)
+        elif _is_section(parameter.annotation):
+            found[field] = parameter.annotation
+    return found
+
+
+_remembered_parts = functools.cache(_find_parts)
+
+
+def _is_section(kind: object) -> bool:
+    return isinstance(kind, type) and dataclasses.is_dataclass(kind) and bool(_parts(kind))
+
+
 def _unwrap(annotation: object) -> tuple[object, tuple[object, ...]]:
     """The type inside any `Annotated` and `| None`, and the marks on it."""
     origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
@@ -241,11 +255,6 @@ def _must(kind: object) -> Must:
         return one_of(*typing.get_args(kind))
     words: dict[object, str] = {bool: "true or false", int: "a whole number", float: "a number"}
     return Must(words.get(kind, "text"))
-
-
-def _is_section(parameter: inspect.Parameter) -> bool:
-    kind = parameter.annotation
-    return isinstance(kind, type) and dataclasses.is_dataclass(kind) and bool(settings_of(kind))
 
 
 @dataclasses.dataclass(frozen=True)

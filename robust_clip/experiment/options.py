@@ -79,7 +79,8 @@ def split(declaration: type[Options], given: Values) -> tuple[Options, dict[str,
     """The options among a command's flags, checked; and the rest, which say what to run."""
     options = fields.settings_of(declaration)
     rest = {name: value for name, value in given.items() if name not in options}
-    if unknown := [name for name in rest if name not in known(rest)]:
+    settings = known(rest)
+    if unknown := [name for name in rest if name not in settings]:
         hint = suggestion(unknown[0], [*SETTINGS, *options, "flagfile"])
         raise InputError(f"There is no setting {unknown[0]}.{hint}")
     checked = fields.check(options, {name: given.get(name) for name in options})

@@ -376,7 +376,6 @@ def _number_or_word(given: object) -> object:
 
 _ARGUMENT = Setting(
     name=METHOD_ARGUMENT,
-    field="",
     type=object,
     flag=Flag("An argument of your own method's class, as in --method=mine:Gce --method.q=0.7."),
     must=Must(

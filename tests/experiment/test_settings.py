@@ -167,3 +167,11 @@ def test_no_name_is_a_setting_of_two_flags_choices():
 
 def test_our_own_methods_are_not_watched_for_changes_as_a_users_code_is():
     assert Settings.of(method=rc.methods.ELR(), loss=lambda z, y: z).code["method"] is None
+
+
+def test_the_runs_of_a_sweep_do_not_each_inspect_the_declarations(monkeypatch):
+    inspected, signature = [], inspect.signature
+    monkeypatch.setattr(inspect, "signature", lambda of: inspected.append(of) or signature(of))
+    seeds = [Settings.of(seed=seed).to_json()["seed"] for seed in range(3)]
+    assert seeds == [0, 1, 2]
+    assert inspected == []
