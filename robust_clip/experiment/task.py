@@ -114,12 +114,10 @@ class Task:
 
     def describe(self) -> TrainData:
         """What config.json records of the data: enough to resume on it, or to predict."""
+        # A run learns from a part of the data set's training split, and has notes of its own.
+        learnt_from = dataclasses.replace(self.dataset, train=self.train, notes=self.notes)
         return TrainData(
-            classes=list(self.dataset.classes),
-            example_shape=list(self.train.example_shape),
-            train_examples=len(self.train),
-            notes=list(map(str, self.notes)),
-            encoding=self.dataset.featuriser.to_json(),
+            **learnt_from.describe(),
             judge=dict(self.judged.source.identity) if self.judged else None,
             source=self.source,
             fingerprint=self.fingerprint,

@@ -189,7 +189,7 @@ def _read(
 
 def _description(settings: FitSettings, reviewed: Reviewed, review: Review) -> FitDescription:
     """What config.json records."""
-    described, fingerprint = reviewed.dataset.describe(), reviewed.fingerprint()
+    fingerprint = reviewed.fingerprint()
     files = {
         "dataset": settings.dataset if sources.is_path(settings.dataset) else None,
         "data_dir": settings.data_dir,
@@ -200,11 +200,7 @@ def _description(settings: FitSettings, reviewed: Reviewed, review: Review) -> F
         config=settings.to_json(),
         paths={flag: str(storage.as_folder(path)) for flag, path in files.items() if path},
         data=FitData(
-            classes=described["classes"],
-            example_shape=described["example_shape"],
-            train_examples=described["train_examples"],
-            notes=described["notes"],
-            encoding=described["encoding"],
+            **reviewed.dataset.describe(),
             fingerprint=fingerprint,
             before_review=reviewed.unreviewed_fingerprint,
         ),

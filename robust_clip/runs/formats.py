@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypedDict
 
 from robust_clip._src.errors import InputError
+from robust_clip.data.features.featuriser import Described
 from robust_clip.runs import storage
 from robust_clip.runs.access import ANYONE, Access
 
@@ -39,14 +40,7 @@ class Hashes(TypedDict):
     fingerprint: str
 
 
-class DataDescription(TypedDict):
-    """How the data was read, so that new examples can be read and named in the same way."""
-
-    classes: list[str]
-    example_shape: list[int]
-    train_examples: int
-    notes: list[str]
-    encoding: dict[str, Any]
+class DataDescription(Described):
     fingerprint: str
 
 

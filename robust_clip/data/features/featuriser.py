@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import pathlib
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 
@@ -190,18 +190,27 @@ class Featuriser(abc.ABC):
         return Featurised(**fields, featuriser=featuriser)
 
 
+class Described(TypedDict):
+    """What config.json records, so that new examples can be read and named in the same way."""
+
+    classes: list[str]
+    example_shape: list[int]
+    train_examples: int
+    notes: list[str]
+    encoding: dict[str, Any]  # The featuriser. Released files fix this name.
+
+
 @dataclasses.dataclass(frozen=True)
 class Featurised(Dataset):
     """A data set whose stores hold features, and the featuriser that made them."""
 
     featuriser: Featuriser = dataclasses.field(kw_only=True)
 
-    def describe(self) -> dict[str, Any]:
-        """What config.json records, so that new examples can be read and named in the same way."""
-        return {
-            "classes": list(self.classes),
-            "example_shape": list(self.train.example_shape),
-            "train_examples": len(self.train),
-            "notes": list(map(str, self.notes)),
-            "encoding": self.featuriser.to_json(),  # Released files fix this name.
-        }
+    def describe(self) -> Described:
+        return Described(
+            classes=list(self.classes),
+            example_shape=list(self.train.example_shape),
+            train_examples=len(self.train),
+            notes=list(map(str, self.notes)),
+            encoding=self.featuriser.to_json(),
+        )
