@@ -41,7 +41,7 @@ def inputs(found, texts=TEXTS, pictures=PICTURES, side=None):
         return ids.filled_to(ids.lengths.max())[np.arange(len(texts))]
     crop = Crop.of(found, side)
     x = CroppedRows(list(pictures), crop)[np.arange(len(pictures))]
-    return Scaling(np.array(crop.mean), np.array(crop.deviation)).on_host(x.astype(float))
+    return Scaling.of_crop(crop).on_host(x.astype(float))
 
 
 def classifier(found, classes=3):

@@ -171,7 +171,7 @@ def _pictures_in_jax(checkpoint: Checkpoint, crop: Crop, batch_size: int = 8) ->
     """
     network = checkpoint.network(2).clone(stop=-1, pools_mean=False)
     run = frozen.runner(network, checkpoint.params(network))
-    scaling = Scaling(np.array(crop.mean), np.array(crop.deviation))
+    scaling = Scaling.of_crop(crop)
     kernel, bias = (
         checkpoint.tensor(f"{checkpoint.family.body}.pooler.dense.{name}")
         for name in ("weight", "bias")

@@ -82,7 +82,7 @@ class CropFeaturiser(ModelInputs):
 
     @property
     def scaling(self) -> Scaling:
-        return Scaling(np.array(self.crop.mean), np.array(self.crop.deviation))
+        return Scaling.of_crop(self.crop)
 
     @property
     def streams(self) -> bool:

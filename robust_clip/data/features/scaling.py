@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from robust_clip.data.dataset import Split
+from robust_clip.data.pictures.crops import Crop
 
 _SAMPLE_VALUES = 2**22
 
@@ -28,6 +29,10 @@ class Scaling:
     @staticmethod
     def identity(size: int) -> "Scaling":
         return Scaling(np.zeros(size), np.ones(size))
+
+    @staticmethod
+    def of_crop(crop: Crop) -> "Scaling":
+        return Scaling(np.array(crop.mean), np.array(crop.deviation))
 
     @staticmethod
     def fit(split: Split) -> "Scaling":

@@ -25,9 +25,7 @@ def with_its_own_head(name, native=True):
     return (
         model,
         weights,
-        jax.jit(model.apply)(
-            weights, Scaling(np.array(crop.mean), np.array(crop.deviation)).on_host(x)
-        )[0],
+        jax.jit(model.apply)(weights, Scaling.of_crop(crop).on_host(x))[0],
     )
 
 
