@@ -131,8 +131,7 @@ class _Preparer:
         return self._with_its_featuriser(asked)
 
     def hashes(self, flags: Flags) -> Hashes:
-        ready = self._with_its_featuriser(Settings.of(**flags))
-        return Hashes(source=ready.source, fingerprint=ready.fingerprint)
+        return self._with_its_featuriser(Settings.of(**flags)).hashes
 
     def _with_its_featuriser(self, asked: Settings) -> task.Task:
         """All the runs on one file keep the featuriser with which the first of them began."""
@@ -151,7 +150,7 @@ def _planned(asked: Settings, ready: task.Task) -> PlannedRun:
     return PlannedRun(
         given=asked.given_to_json(),
         config=ready.settings.to_json(),
-        data={"source": ready.source, "fingerprint": ready.fingerprint},
+        data=ready.hashes,
         tune=[],
         rivals={},
         implied={},

@@ -25,7 +25,7 @@ from robust_clip.experiment.user_code import Supplied
 from robust_clip.experiment.warm_start import WarmStart
 from robust_clip.models.model import Weights
 from robust_clip.runs.access import Access
-from robust_clip.runs.formats import Source, TrainData
+from robust_clip.runs.formats import Hashes, Source, TrainData
 from robust_clip.targets import TARGETS, Target
 from robust_clip.training import classifier
 from robust_clip.training.job import Data, Job, rows_to_hold_out
@@ -112,6 +112,10 @@ class Task:
         source = self.dataset.train
         return source.labels[np.searchsorted(source.rows, split.rows)]
 
+    @property
+    def hashes(self) -> Hashes:
+        return Hashes(source=self.source, fingerprint=self.fingerprint)
+
     def describe(self) -> TrainData:
         """What config.json records of the data: enough to resume on it, or to predict."""
         # A run learns from a part of the data set's training split, and has notes of its own.
@@ -119,8 +123,7 @@ class Task:
         return TrainData(
             **learnt_from.describe(),
             judge=dict(self.judged.source.identity) if self.judged else None,
-            source=self.source,
-            fingerprint=self.fingerprint,
+            **self.hashes,
             validation_examples=len(self.validation or ()),
             calibration_examples=len(self.held_out),
             test_examples=len(self.test),
