@@ -14,7 +14,7 @@ from robust_clip.fit.clean import clean
 
 
 @dataclasses.dataclass(frozen=True)
-class _Command:
+class Flags:
     workdir: Annotated[Text, Flag("The folder of a finished fit.")]
     output: Annotated[Text, Flag("The file to write. It must not exist.")]
     dataset: Annotated[Text | None, Flag("The data, if it is no longer where `fit` read it.")] = (
@@ -28,6 +28,6 @@ class _Command:
 
 def main(arguments: list[str]) -> None:
     usage = "robust-clip clean --workdir=FOLDER --output=FILE"
-    given = command_line.read(_Command, arguments, usage, __doc__)
+    given = command_line.read(Flags, arguments, usage, __doc__)
     said = clean(given.workdir, given.output, given.dataset, given.decisions, given.flagged)
     print(*said, sep="\n")

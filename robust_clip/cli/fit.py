@@ -22,14 +22,14 @@ _VERDICTS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class _Command:
+class Flags:
     settings: FitSettings
     workdir: Annotated[Text, Flag("The folder that receives the results.")]
 
 
 def main(arguments: list[str]) -> None:
     usage = "robust-clip fit --dataset=FILE --label=COLUMN --workdir=FOLDER"
-    command = command_line.read(_Command, arguments, usage, __doc__)
+    command = command_line.read(Flags, arguments, usage, __doc__)
     runtime.use_compilation_cache()
     with signals.stopping("Finished candidates are kept. Run the same command to resume."):
         result = fit(command.settings, command.workdir)

@@ -24,7 +24,7 @@ Codec = Annotated[
     str, Must("the name of a text encoding, such as utf-8, cp1251 or shift_jis", convert=_codec)
 ]
 # Text is kept whole until the table is open, since one column's name may hold a colon.
-Names = Annotated[
+ColumnNames = Annotated[
     str | tuple[str, ...], Must("names of columns", lambda names: names != "", _columns)
 ]
 
@@ -46,19 +46,21 @@ class Reading:
     no_label: Annotated[
         Text | None, Flag("The label that means no label, such as -1. A blank always does.")
     ] = None
-    id: Annotated[Names, Flag("The column that names each row.")] = ()
+    id: Annotated[ColumnNames, Flag("The column that names each row.")] = ()
     ignore: Annotated[
-        Names, Flag("Columns to leave out, and never to show, separated by colons.")
+        ColumnNames, Flag("Columns to leave out, and never to show, separated by colons.")
     ] = ()
     group: Annotated[
-        Names,
+        ColumnNames,
         Flag(
             "Columns whose equal values keep rows on one side of the test and validation splits. "
             "Copies, near-copies and columns such as customer_id do so unasked. With none, rows "
             "are split one by one."
         ),
     ] = ()
-    categorical: Annotated[Names, Flag("Columns to read as categories, such as postcodes.")] = ()
+    categorical: Annotated[
+        ColumnNames, Flag("Columns to read as categories, such as postcodes.")
+    ] = ()
     encoder: Annotated[
         Text | None,
         Flag(
@@ -79,7 +81,7 @@ class Reading:
         Count | None,
         Flag("The side in pixels at which pictures are streamed; default a pretrained model's."),
     ] = None
-    weight: Names = ()
+    weight: ColumnNames = ()
 
     def to_json(self) -> dict[str, object]:
         """Several columns are stored as a command line writes them."""

@@ -46,7 +46,7 @@ def as_begun(asked: Settings, stored: TrainDescription) -> Begun | None:
     return Begun(data, then.get("judge") == asked.judge)
 
 
-class Request(NamedTuple):
+class DataRequest(NamedTuple):
     """All that `read` depends on, in a form that a cache can hash.
 
     Attributes:
@@ -66,8 +66,8 @@ class Request(NamedTuple):
     begun: str | None
 
     @staticmethod
-    def of(asked: Settings, begun: Begun | None) -> "Request":
-        return Request(
+    def of(asked: Settings, begun: Begun | None) -> "DataRequest":
+        return DataRequest(
             asked.dataset,
             asked.data_dir,
             asked.label,
@@ -108,7 +108,7 @@ class Loaded:
         return self._related[count]
 
 
-def read(request: Request) -> Loaded:
+def read(request: DataRequest) -> Loaded:
     source = request.dataset
     raw = sources.read(
         source.value if isinstance(source, Supplied) else source,

@@ -18,7 +18,7 @@ from robust_clip.data.features.featuriser import Featurised
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.pictures import damage
 from robust_clip.experiment import assembly, corruption, defaults, fine_tuning, judging
-from robust_clip.experiment.loading import Begun, Loaded, Request, read
+from robust_clip.experiment.loading import Begun, DataRequest, Loaded, read
 from robust_clip.experiment.related_rows import AUTOMATIC, ROW_BY_ROW, Related
 from robust_clip.experiment.settings import Settings
 from robust_clip.experiment.user_code import Supplied
@@ -132,10 +132,10 @@ class Task:
 
 
 def prepare(
-    asked: Settings, load: Callable[[Request], Loaded] = read, begun: Begun | None = None
+    asked: Settings, load: Callable[[DataRequest], Loaded] = read, begun: Begun | None = None
 ) -> Task:
     """Reads the data, as `begun` if given, and makes every check that can precede training."""
-    loaded = load(Request.of(asked, begun))
+    loaded = load(DataRequest.of(asked, begun))
     dataset = _chosen_rows(asked, loaded.dataset)
     target = TARGETS[asked.objective](len(dataset.classes))
     settings = defaults.resolve(asked, dataset, target)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from robust_clip._src import fields
 from robust_clip._src.fields import Count, Flag, Seed, Text, one_of
-from robust_clip.data.reading import Names, Reading
+from robust_clip.data.reading import ColumnNames, Reading
 from robust_clip.runs.formats import Flags
 from robust_clip.targets import TARGETS
 
@@ -15,9 +15,9 @@ class FitReading(Reading):
     """How `fit` reads a file. It differs from `train` in these fields."""
 
     group: Annotated[
-        Names, Flag("Columns whose equal values tie rows together, as a customer does.")
+        ColumnNames, Flag("Columns whose equal values tie rows together, as a customer does.")
     ] = ()
-    weight: Annotated[Names, Flag("The column that says how much each row counts.")] = ()
+    weight: Annotated[ColumnNames, Flag("The column that says how much each row counts.")] = ()
     # No flags here, since an encoder always has its own.
     prefix: None = None
     max_length: None = None

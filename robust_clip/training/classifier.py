@@ -23,7 +23,7 @@ _STACK_BYTES = 2**24
 # of arrays in the state and with several hosts, so a call should last a good part of a second.
 _ACCELERATOR_SPEED = 128
 # (network, weights, a stack of inputs) to something for each of those inputs, in evaluation mode.
-Reading = Callable[["Network", Weights, Inputs], jax.Array]
+Readout = Callable[["Network", Weights, Inputs], jax.Array]
 
 
 @jax.tree_util.register_dataclass
@@ -85,10 +85,10 @@ def stacks(model: Model, scaling: Scaling, split: Split) -> Iterator[Inputs]:
 
 
 def read(
-    reading: Reading, network: Network, weights: Weights, inputs: Iterable[Inputs], split: Split
+    readout: Readout, network: Network, weights: Weights, inputs: Iterable[Inputs], split: Split
 ) -> np.ndarray:
     """What a replicated model gives for each row of a split's `stacks`, on every process."""
-    found = np.stack([devices.fetch(reading(network, weights, x)) for x in inputs])
+    found = np.stack([devices.fetch(readout(network, weights, x)) for x in inputs])
     return found.reshape(-1, *found.shape[3:])[np.argsort(split.by_length())]
 
 
@@ -112,7 +112,7 @@ def shapes(model: Model, example_shape: tuple[int, ...]) -> Weights:
     return jax.eval_shape(lambda x: model.init(jax.random.key(0), x), x)
 
 
-def _reading(of_batch: Callable[[Model, Weights, Inputs], jax.Array]) -> Reading:
+def _readout(of_batch: Callable[[Model, Weights, Inputs], jax.Array]) -> Readout:
     def of_stack(network: Network, weights: Weights, stack: Inputs) -> jax.Array:
         found = jax.lax.map(lambda x: of_batch(network.model, weights, network.inputs(x)), stack)
         return jax.lax.all_gather(found, devices.AXIS, axis=1, tiled=True)
@@ -120,6 +120,6 @@ def _reading(of_batch: Callable[[Model, Weights, Inputs], jax.Array]) -> Reading
     return devices.on_each(of_stack)
 
 
-combined_outputs = _reading(lambda model, weights, x: model.combine(model.apply(weights, x)[0]))
-separate_outputs = _reading(lambda model, weights, x: model.apply(weights, x)[0])
-last_inputs = _reading(lambda model, weights, x: model.features(weights, x)[0])
+combined_outputs = _readout(lambda model, weights, x: model.combine(model.apply(weights, x)[0]))
+separate_outputs = _readout(lambda model, weights, x: model.apply(weights, x)[0])
+last_inputs = _readout(lambda model, weights, x: model.features(weights, x)[0])

@@ -56,13 +56,13 @@ class Evaluator:
             return self._run(classifier.last_inputs, weights, "train")
         return self._job.target.logits(self._run(classifier.separate_outputs, weights, "train"))
 
-    def _run(self, reading: classifier.Reading, weights: Weights, name: SplitName) -> np.ndarray:
+    def _run(self, readout: classifier.Readout, weights: Weights, name: SplitName) -> np.ndarray:
         split: Split = getattr(self._job.data, name)
         stacks = classifier.stacks(self._job.model, self._job.data.scaling, split)
         if name not in self._kept and devices.can_keep(len(split) * split.example_bytes):
             self._kept[name] = [devices.place(stack) for stack in stacks]
         inputs = self._kept.get(name, stacks)
-        found = classifier.read(reading, self._network, weights, inputs, split)
+        found = classifier.read(readout, self._network, weights, inputs, split)
         if not np.isfinite(found).all():
             raise DivergenceError(
                 "The model's outputs are not finite. Try a lower --learning_rate."

@@ -22,7 +22,7 @@ _LEARNT_FROM, _MOST_CHARACTERS = 50_000, 250_000_000
 _PIECE = 20_000
 
 
-class Terms(TypedDict):
+class Vocabulary(TypedDict):
     """The terms of one kind, as they are stored.
 
     Attributes:
@@ -36,7 +36,7 @@ class Terms(TypedDict):
     longest: int | None
 
 
-def learn(texts: Sequence[str], most: int) -> dict[str, Terms]:
+def learn(texts: Sequence[str], most: int) -> dict[str, Vocabulary]:
     """The commonest terms of each kind."""
     step = 1 + max(len(texts) // _LEARNT_FROM, sum(map(len, texts)) // _MOST_CHARACTERS)
     sample, found = texts[::step], {}
@@ -47,11 +47,11 @@ def learn(texts: Sequence[str], most: int) -> dict[str, Terms]:
             continue
         terms = "\n".join(fitted.get_feature_names_out())
         weights = " ".join(f"{weight:.3f}" for weight in fitted.idf_)
-        found[kind] = Terms(terms=terms, weights=weights, longest=None)
+        found[kind] = Vocabulary(terms=terms, weights=weights, longest=None)
     return found
 
 
-def apply(texts: Sequence[str], learnt: dict[str, Terms]) -> sparse.csr_matrix:
+def apply(texts: Sequence[str], learnt: dict[str, Vocabulary]) -> sparse.csr_matrix:
     parts = [sparse.csr_matrix((len(texts), 0), dtype=np.float32)]
     for kind, stored in learnt.items():
         vectorizer = _vectorizer(kind, stored["longest"], vocabulary=stored["terms"].split("\n"))

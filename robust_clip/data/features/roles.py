@@ -9,7 +9,7 @@ from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution
 from robust_clip.data.features import dates, leaks
 from robust_clip.data.features.column_kinds import LeftOut
-from robust_clip.data.reading import Names, Reading
+from robust_clip.data.reading import ColumnNames, Reading
 from robust_clip.data.tables.table import Table, as_texts
 
 
@@ -52,14 +52,14 @@ def declared(table: Table, reading: Reading) -> Roles:
     return Roles(left_out, named["categorical"], named["group"], weight, named["ignore"])
 
 
-def separated(table: Table, names: Names) -> tuple[str, ...]:
+def separated(table: Table, names: ColumnNames) -> tuple[str, ...]:
     """Colons separate names, unless the whole is one."""
     if isinstance(names, str):
         return (names,) if names in table.columns else tuple(names.split(":"))
     return names
 
 
-def find_all(table: Table, names: Names, flag: str) -> list[str]:
+def find_all(table: Table, names: ColumnNames, flag: str) -> list[str]:
     found = []
     for name in separated(table, names):
         parts = [header for header in table.columns if header.startswith(f"{name}[")]

@@ -21,7 +21,7 @@ from robust_clip.data.reading import Reading
 from robust_clip.data.tables.table import Table, text_series
 
 if TYPE_CHECKING:
-    from robust_clip.data.features.ngrams import Terms
+    from robust_clip.data.features.ngrams import Vocabulary
 
 # `fit` keeps the terms sparse, where a network takes them as dense inputs.
 _MOST_SPARSE_TERMS, _MOST_DENSE_TERMS = 60_000, 8_000
@@ -37,7 +37,7 @@ class TableFeaturiser(Featuriser):
     """
 
     decimal_mark: str
-    ngrams: "dict[str, Terms]" = dataclasses.field(default_factory=dict)
+    ngrams: "dict[str, Vocabulary]" = dataclasses.field(default_factory=dict)
     text_encoder: Encoder | None = None
     picture_encoder: Encoder | None = None
 
