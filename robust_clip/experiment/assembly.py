@@ -94,9 +94,8 @@ def job(
     )
     fine_tuning.check(settings, built)
     if isinstance(settings.method, Supplied):
-        user_choices.check_method(
-            settings.method, built
-        )  # It checks the memory before it makes a state.
+        # It checks the memory before it makes a state.
+        user_choices.check_method(settings.method, built)
     else:
         dry_run.check_memory(built)
     _check_method(settings, built, loss)

@@ -62,10 +62,8 @@ def group_columns(raw: Dataset, reading: Reading) -> tuple[tuple[str, ...], list
     from robust_clip.data.tables.table import Table
 
     table = dataclasses.replace(raw.train.store_as(Table), notes=[]).take(raw.train.rows)
-    found, labels = (
-        roles.declared(table, dataclasses.replace(reading, group=named)),
-        raw.train.labels,
-    )
+    found = roles.declared(table, dataclasses.replace(reading, group=named))
+    labels = raw.train.labels
     chosen, notes = list(found.groups), []
     roles.add_groups(found, table, labels)
     codes = {name: roles.codes_of(table.columns[name]) for name in found.groups}

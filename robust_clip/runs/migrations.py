@@ -103,7 +103,7 @@ def _sweep(stored: _Json, version: int, folder: storage.Folder) -> None:
         if run["successors"] and not _is_under_its_old_rule(folder / name):
             run.update(config=run["config"] | run["successors"], successors={})
             run["given"].pop("tau_rule", None)
-    # Runs did not use to name their rivals, and all that were tuned by one flag competed.
+    # Runs that name no rivals compete with all the others that the same flag tunes.
     unnamed = [run for run in runs.values() if "rivals" not in run]
     tried: dict[str, dict[str, object]] = {}
     for run in unnamed:
@@ -196,7 +196,7 @@ def _fit(stored: _Json, version: int, folder: storage.Folder) -> None:
 
 
 def _reading(stored: _Json) -> None:
-    """How a run or a fit read its data. What was not cp1252 used to be read as Latin-1 unasked."""
+    """How a run or a fit read its data. A note that it was Latin-1 becomes --encoding."""
     _featuriser(stored["data"]["encoding"])
     if any("so it is read as latin-1" in note for note in stored["data"]["notes"]):
         stored["config"]["encoding"] = stored["config"].get("encoding") or "iso8859-1"
@@ -314,7 +314,7 @@ def ledger(path: storage.Folder) -> dict[str, list[str]]:
 
 
 def suspects(table: "pd.DataFrame") -> "pd.DataFrame":
-    """suspects.csv. That of a `train` used to have no columns `flagged` and `note`."""
+    """suspects.csv, with the columns `flagged` and `note` added if it lacks them."""
     if "flagged" not in table:
         disputed = table.suggested_label != table.given_label
         table.insert(4, "flagged", disputed & (table.score > 0.5))
