@@ -98,6 +98,15 @@ def encode_with_truth(
     return labels[:count], truth, classes, notes
 
 
+def class_of(text: str, classes: Sequence[str]) -> int:
+    """An exact match, or else the only near one."""
+    if (text := tidy(text)) in classes:
+        return classes.index(text)
+    text = text.removeprefix("'")  # Our own exports put that before what looks like a formula.
+    near = [i for i, name in enumerate(classes) if fold(name) == fold(text)]
+    return near[0] if len(near) == 1 else UNLABELLED
+
+
 def _note_joined(counts: dict[str, int], source: str) -> list[Note]:
     """Labels that a tool has exported whole, and not as one class each."""
     if nested := next(filter(_JSON_OBJECT.fullmatch, counts), None):

@@ -11,8 +11,8 @@ from robust_clip._src.errors import InputError, listing, suggestion
 from robust_clip._src.notes import Note, about
 from robust_clip.data.dataset import Split
 from robust_clip.data.datasets import arrays
-from robust_clip.data.labels import MAX_CLASSES, UNLABELLED
-from robust_clip.data.names import fold, tidy
+from robust_clip.data.labels import MAX_CLASSES, UNLABELLED, class_of
+from robust_clip.data.names import tidy
 from robust_clip.data.reading import Reading
 from robust_clip.data.tables import table_files
 from robust_clip.data.tables.numerals import Numerals
@@ -94,15 +94,6 @@ def _wrong_size(name: str, rows: int, columns: int, classes: Sequence[str]) -> s
         f"{name} is {rows} x {columns}, but the data has {len(classes)} classes "
         f"({listing(classes)}), so its size must be {len(classes)} x {len(classes)}."
     )
-
-
-def class_of(text: str, classes: Sequence[str]) -> int:
-    """An exact match, or else the only near one."""
-    if (text := tidy(text)) in classes:
-        return classes.index(text)
-    text = text.removeprefix("'")  # Our own exports put that before what looks like a formula.
-    near = [i for i, name in enumerate(classes) if fold(name) == fold(text)]
-    return near[0] if len(near) == 1 else UNLABELLED
 
 
 def read_labels(
