@@ -207,6 +207,7 @@ class Dataset:
       groups: Codes for the rows of that store. Rows with one code, other than -1, belong together.
       weights: How much each of those rows counts.
       perfect: The features that predict the labels alone, as a message would name them.
+      validation: The examples that choose among epochs and settings, if some came with the data.
     """
 
     train: Split
@@ -219,6 +220,7 @@ class Dataset:
     groups: tuple[np.ndarray, ...] = ()
     weights: np.ndarray | None = None
     perfect: tuple[str, ...] = ()
+    validation: Split | None = None
 
     @staticmethod
     def of(
@@ -257,7 +259,9 @@ class Dataset:
     def fingerprint(self) -> str:
         """A hash of the contents. Of a very large split it covers all labels and 4,096 rows."""
         digest = hashlib.sha256(repr(self.classes).encode())
-        for split in filter(None, (self.train, self.test)):
+        for split in filter(None, (self.train, self.test, self.validation)):
+            if split is self.validation:  # The same rows as a test split would be other data.
+                digest.update(b"validation")
             digest.update(repr(split.example_shape).encode() + split.labels.tobytes())
             split, sparse = split.parts()
             for array in () if sparse is None else (sparse.indptr, sparse.indices, sparse.data):

@@ -98,6 +98,14 @@ def encode_with_truth(
     return labels[:count], truth, classes, notes
 
 
+def as_written(texts: Sequence[str]) -> tuple[np.ndarray, tuple[str, ...]]:
+    """As `encode`, but nothing is merged or refused: the classes are settled by other data."""
+    name_of = {text: tidy(text) for text in set(texts)}
+    classes = tuple(sorted(set(name_of.values()) - {""}))
+    index = {name: i for i, name in enumerate(classes)}
+    return np.array([index.get(name_of[text], UNLABELLED) for text in texts], np.int32), classes
+
+
 def class_of(text: str, classes: Sequence[str]) -> int:
     """An exact match, or else the only near one."""
     if (text := tidy(text)) in classes:

@@ -11,7 +11,7 @@ from robust_clip._src.errors import InputError, suggestion
 from robust_clip._src.notes import Note
 from robust_clip.data import no_label
 from robust_clip.data.dataset import Dataset, Examples, Layout
-from robust_clip.data.datasets import Request, canonical, memory
+from robust_clip.data.datasets import Request, arrays, canonical, memory
 from robust_clip.data.datasets.download import is_url
 from robust_clip.data.names import is_hidden
 from robust_clip.data.reading import DEFAULT_READING, Reading
@@ -94,11 +94,25 @@ def read_examples(
     return (dataset.test or dataset.train).store, [] if dataset.classes else list(dataset.notes)
 
 
+def read_split(source: object, request: Request) -> Dataset:
+    """What --test_data or --validation_data names, with its labels as they are written."""
+    return _load(source, request)
+
+
+def has_validation(source: object) -> bool:
+    """Whether a value of --dataset has the arrays x_val and y_val."""
+    if not isinstance(source, str):
+        return memory.has_validation(source)
+    path = pathlib.Path(source).expanduser()
+    is_arrays = is_path(source) and path.exists() and holds_arrays(path)
+    return is_arrays and arrays.Arrays(path).has_validation
+
+
 def _load(source: object, request: Request) -> Dataset:
     if not isinstance(source, str):
         return memory.load(source, request)
     if _is_users_own(source, request.data_dir):
-        path = existing(source)
+        path = existing(source, f"{request.split}_data" if request.split else "dataset")
         reader = next(reader for reader in READERS if reader.path and reader.path(path))
     else:
         reader = next(reader for reader in READERS if reader.knows(source))
@@ -138,14 +152,14 @@ def files_of(source: str, data_dir: str | None) -> list[pathlib.Path]:
     return [*lists.paths(source.removeprefix(LIST)), *folder]
 
 
-def existing(source: str) -> pathlib.Path:
+def existing(source: str, flag: str = "dataset") -> pathlib.Path:
     if is_url(source):
-        raise InputError(f"--dataset={source}: it must be on a disk. Copy it there first.")
+        raise InputError(f"--{flag}={source}: it must be on a disk. Copy it there first.")
     path = pathlib.Path(source).expanduser()
     if not path.exists():
         names = dict.fromkeys([*NAMES, *(name for reader in READERS for name in reader.names)])
         raise InputError(
-            f"--dataset={source}: there is no such file or folder, and it is not one of "
+            f"--{flag}={source}: there is no such file or folder, and it is not one of "
             f"{', '.join(names)}, tfds:NAME or list:FILE.{suggestion(source.lower(), names)}"
         )
     if path.suffix.lower() == ".npy":

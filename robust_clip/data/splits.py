@@ -122,6 +122,7 @@ def make_binary(
         dataset,
         train=regroup(dataset.train),
         test=regroup(dataset.test) if dataset.test else None,
+        validation=regroup(dataset.validation) if dataset.validation else None,
         classes=names,
     )
 

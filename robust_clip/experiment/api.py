@@ -102,7 +102,8 @@ def train(dataset: object = None, **flags: Unpack[TrainKeywords]) -> Run:
     Args:
       dataset: A name or a path; a DataFrame with a `label` column; (x, y) or (x, y, x_test,
         y_test), where x is an array or a DataFrame; or a mapping with the names of an npz.
-        For a model of your own, x may also be a dict of arrays.
+        For a model of your own, x may also be a dict of arrays. `test_data` and
+        `validation_data` take the same forms.
       **flags: `model`, `loss`, `method` and `optimizer` take a name, `module:name`, or the thing
         itself.
 

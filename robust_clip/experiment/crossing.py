@@ -12,13 +12,16 @@ import numpy as np
 from robust_clip._src import fields
 from robust_clip._src.errors import InputError, listing, suggestion
 from robust_clip._src.fields import Setting
-from robust_clip.experiment import user_choices
+from robust_clip.experiment import loading, user_choices
 from robust_clip.experiment.settings import SETTINGS, Settings, known
 from robust_clip.experiment.user_code import Supplied
 from robust_clip.reports import summary
 
 MAX_RUNS = 10_000
-_PATHS = ("dataset", "noise", "noisy_labels", "init_from", "transition", "judge")
+_PATHS = (
+    *("dataset", "test_data", "validation_data"),
+    *("noise", "noisy_labels", "init_from", "transition", "judge"),
+)
 
 
 def cross(given: Mapping[str, object]) -> list[Settings]:
@@ -50,10 +53,10 @@ def tunable(flags: Sequence[str], runs: Sequence[Settings]) -> list[str]:
                 f"--tune: --{flag} changes the held-out labels or how they are scored, so they "
                 "cannot choose it."
             )
-    if not all(run.validation_fraction for run in runs):
+    if not all(map(loading.has_validation, runs)):
         raise InputError(
             "--tune chooses on held-out noisy labels, never on the test set. Add "
-            "--validation_fraction=0.1."
+            "--validation_fraction=0.1, or --validation_data."
         )
     return list(flags)
 

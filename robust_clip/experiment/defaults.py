@@ -4,6 +4,7 @@ from typing import Any
 
 from robust_clip._src.fields import Choice, Values, as_text
 from robust_clip._src.loss_choices import ALIASES
+from robust_clip.data import split_files
 from robust_clip.data.features.featuriser import Featurised, Featuriser
 from robust_clip.experiment import user_choices
 from robust_clip.experiment.settings import CHOICES, Settings, pretrained_name
@@ -77,6 +78,10 @@ def resolve(asked: Settings, dataset: Featurised, target: Target) -> Settings:
         values["scale"] = "none"
     if user_choices.has_own_rate(values["optimizer"]):
         values |= dict.fromkeys(_OF_THE_RATE) | {"schedule": "constant"}
+    if not split_files.is_named(asked.test_data):
+        values["test_data"] = None
+    if not split_files.is_named(asked.validation_data):
+        values["validation_data"] = split_files.OWN if dataset.validation else None
     if asked.warmup_steps:
         values["warmup_share"] = None
     values.setdefault("calibrate", (asked.clip, asked.method) != ("none", "supervised"))

@@ -86,7 +86,9 @@ def _cell(value: object) -> object:
 
 def export_labels(task: Task, folder: storage.Folder) -> None:
     """Writes labels.csv, which `--noisy_labels` reads back."""
-    classes, parts = task.dataset.classes, {"train": task.train, "validation": task.validation}
+    # A validation split that came with the data has no rows of the training file.
+    held = None if task.dataset.validation else task.validation
+    classes, parts = task.dataset.classes, {"train": task.train, "validation": held}
     rows = sorted(
         (int(row), name, classes[true], classes[given])
         for name, split in parts.items()

@@ -10,6 +10,8 @@ Name = str | int | PathLike[str]
 
 
 class Keywords(TypedDict, Generic[Else], total=False):
+    test_data: object
+    validation_data: object
     data_dir: Name | Else
     label: Name | Else
     clean_label: Name | Else

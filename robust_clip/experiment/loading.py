@@ -5,7 +5,7 @@ import json
 from typing import NamedTuple
 
 from robust_clip._src.fields import settings_of
-from robust_clip.data import sources, splits
+from robust_clip.data import sources, split_files, splits
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.features import pipeline
 from robust_clip.data.features.featuriser import Featurised, Featuriser
@@ -56,6 +56,8 @@ class DataRequest(NamedTuple):
     """
 
     dataset: str
+    test_data: str | None
+    validation_data: str | None
     data_dir: str | None
     label: str | None
     clean_label: str | None
@@ -69,6 +71,8 @@ class DataRequest(NamedTuple):
     def of(asked: Settings, begun: Begun | None) -> "DataRequest":
         return DataRequest(
             asked.dataset,
+            asked.test_data,
+            split_files.NONE if asked.validation_fraction else asked.validation_data,
             asked.data_dir,
             asked.label,
             asked.clean_label,
@@ -109,15 +113,10 @@ class Loaded:
 
 
 def read(request: DataRequest) -> Loaded:
-    source = request.dataset
-    raw = sources.read(
-        source.value if isinstance(source, Supplied) else source,
-        request.data_dir,
-        request.label,
-        request.clean_label,
-        request.reading,
-        as_given=request.as_given,
-    )
+    source = _value(request.dataset)
+    how = request.data_dir, request.label, request.clean_label, request.reading
+    separate = split_files.SplitFiles(_value(request.test_data), _value(request.validation_data))
+    raw = separate.attach(sources.read(source, *how, as_given=request.as_given), source, *how)
     warm_start = WarmStart.read(request.init_from) if request.init_from else None
     groups, notes = related_rows.group_columns(raw, request.reading)
     raw = dataclasses.replace(raw, notes=(*raw.notes, *notes))
@@ -129,9 +128,24 @@ def read(request: DataRequest) -> Loaded:
         if begun and tuple(begun.groups or ()) != groups:
             begun = None  # A column that is a group is no feature.
         dataset = pipeline.featurise(raw, reading, begun, pretrained=request.pretrained)
-    files = [] if isinstance(source, Supplied) else sources.files_of(source, request.data_dir)
+    dataset = dataclasses.replace(dataset, notes=(*dataset.notes, *separate.on_copies(dataset)))
+    files = sources.files_of(source, request.data_dir) if isinstance(source, str) else []
     files += dataset.featuriser.named_files(raw.examples)
+    files += separate.files(raw, dataset.featuriser, request.data_dir)
     return Loaded(raw, dataset, dataset.fingerprint(), warm_start, Access.of(files))
+
+
+def has_validation(asked: Settings) -> bool:
+    """Whether the run will have a validation split. No examples are read."""
+    if asked.validation_fraction or split_files.is_named(asked.validation_data):
+        return True
+    is_off = asked.validation_data == split_files.NONE
+    return not is_off and sources.has_validation(_value(asked.dataset))
+
+
+def _value(setting: str | None) -> object:
+    """The data itself, if it was given in memory."""
+    return setting.value if isinstance(setting, Supplied) else setting
 
 
 def _table_of(warm_start: WarmStart | None, raw: Dataset) -> Featuriser | None:

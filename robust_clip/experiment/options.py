@@ -67,7 +67,7 @@ class SweepOptions(TrainOptions):
         Flag(
             "Flags to choose among on the held-out noisy labels, as in tau:elr_strength. The "
             "report keeps the best run of each method, noise and seed. It needs "
-            "--validation_fraction."
+            "--validation_fraction or --validation_data."
         ),
     ] = None
 

@@ -32,6 +32,7 @@ from robust_clip._src.fields import (
     one_of,
 )
 from robust_clip._src.loss_choices import ALIASES, LOSSES
+from robust_clip.data import split_files
 from robust_clip.data.reading import Reading
 from robust_clip.experiment.flag_files import METHOD_ARGUMENT
 from robust_clip.experiment.user_code import Supplied, is_reference, name_of
@@ -116,6 +117,19 @@ class Settings:
             "webvision50, tfds:NAME, list:TRAIN:TEST, or a path."
         ),
     ] = "digits"
+    test_data: Annotated[
+        str | None,
+        _path_or_data("test_data"),
+        Flag("A separate file or folder to test on, read like --dataset."),
+    ] = None
+    validation_data: Annotated[
+        str | None,
+        _path_or_data("validation_data"),
+        Flag(
+            "A separate file or folder whose labels select an epoch, tune and calibrate. By "
+            "default, any arrays x_val and y_val of --dataset do; with none, they do not."
+        ),
+    ] = None
     data_dir: Annotated[
         Text | None, Flag("Folder, or gs:// URL, that holds or will receive a named set.")
     ] = None
@@ -350,6 +364,10 @@ class Settings:
             raise InputError(f"--{used[0]} and --{used[1]} are two sources of noise; use one.")
         if self.clean_label and self.clean_label == self.label:
             raise InputError("--clean_label and --label must name different labels.")
+        if self.validation_fraction and split_files.is_named(self.validation_data):
+            raise InputError(
+                "--validation_data and --validation_fraction each give a validation split; use one."
+            )
         if self.negative and not self.positive:
             raise InputError("--negative needs --positive.")
 

@@ -119,12 +119,13 @@ class Task:
     def describe(self) -> TrainData:
         """What config.json records of the data: enough to resume on it, or to predict."""
         # A run learns from a part of the data set's training split, and has notes of its own.
-        learnt_from = dataclasses.replace(self.dataset, train=self.train, notes=self.notes)
+        learnt_from = dataclasses.replace(
+            self.dataset, train=self.train, validation=self.validation, notes=self.notes
+        )
         return TrainData(
             **learnt_from.describe(),
             judge=dict(self.judged.source.identity) if self.judged else None,
             **self.hashes,
-            validation_examples=len(self.validation or ()),
             calibration_examples=len(self.held_out),
             test_examples=len(self.test),
             scaling=self.scaling.to_json(),
@@ -147,7 +148,7 @@ def prepare(
 
     clean, test = _train_and_test(settings, dataset, target, related, notes)
     clean, labels = corruption.corrupt(settings, dataset, clean, notes)
-    train, validation = clean.relabel(labels), None
+    train, validation = clean.relabel(labels), dataset.validation
     corrupted = (labels != clean.labels).reshape(len(labels), -1).any(1)
     if settings.validation_fraction:
         random, groups = stream(settings.seed, "validation"), _groups(related, train)
@@ -287,7 +288,7 @@ def _for_calibration(
 def _unscaled(settings: Settings, dataset: Featurised) -> Featurised:
     """Notes the type of the inputs, which a model must be built for when it is loaded."""
     dtype = dataset.train.store.dtype
-    for split in filter(None, (dataset.train, dataset.test)):
+    for split in filter(None, (dataset.train, dataset.test, dataset.validation)):
         for block in split.blocks() if dtype.itemsize > 1 and not dtype.names else ():
             records.check_integers(block, "x")
             if not settings.user_model and np.isnan(block).any():

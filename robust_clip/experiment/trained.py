@@ -42,8 +42,8 @@ if TYPE_CHECKING:
 WEIGHTS = {
     "last": "",
     "ema": "--ema",
-    "selected": "--validation_fraction",
-    "selected_ema": "--ema and --validation_fraction",
+    "selected": "--validation_fraction or --validation_data",
+    "selected_ema": "--ema and a validation split",
 }
 WhichWeights = Annotated[str, one_of(*WEIGHTS), Flag("Which weights of a train run to use.")]
 

@@ -19,8 +19,8 @@ from robust_clip.training.loop import Metrics
 
 # These make the problem. Every other setting is a part of the method that is tried on it.
 DATA_FLAGS = (
-    *("dataset", "data", "positive", "negative", "imbalance", "first_rows"),
-    *("train_size", "test_size", "validation_fraction", "group", "objective"),
+    *("dataset", "data", "test_data", "validation_data", "positive", "negative", "imbalance"),
+    *("first_rows", "train_size", "test_size", "validation_fraction", "group", "objective"),
 )
 NOISE_FLAGS = (
     *("label", "clean_label", "noise", "noise_rate", "noisy_labels", "labels"),
@@ -297,7 +297,7 @@ def groups(entries: Sequence[Entry]) -> list[Group]:
 
 def _contents(entries: Sequence[Entry]) -> dict[str, list[str]]:
     """Columns `data` and `labels` of hashes, where files of one name had different contents."""
-    of_data = ("dataset", "label", "clean_label")
+    of_data = ("dataset", "test_data", "validation_data", "label", "clean_label")
     candidates = {
         "data": (of_data, [entry.data["source"]["examples"][:8] for entry in entries]),
         "labels": (

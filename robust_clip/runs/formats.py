@@ -46,7 +46,6 @@ class DataDescription(Described):
 
 class TrainData(DataDescription):
     source: Source
-    validation_examples: int
     calibration_examples: int
     test_examples: int
     scaling: dict[str, Any]

@@ -10,6 +10,7 @@ data has changed its meaning.
 | 1 | One method, and one automatic tau for all classes. No hash of the source, and no ledger |
 | 2 | The rule `version2` for tau. A fit's decisions are in its result, and know only row numbers |
 | 3 | The rule `by_class`. Rows are split one by one, and not calibrated. A blank label is a drop |
+| 4 | At first, no --validation_data: x_val is not read |
 """
 
 import contextlib
@@ -38,6 +39,8 @@ if TYPE_CHECKING:
 _Json = dict[str, Any]
 
 _RETIRED_RULES, _TODAYS_RULE = ("pooled", "version2", "by_class"), "budget"
+# Flags that now act without being given, and the values under which they do not.
+_NOW_ON_UNASKED: Flags = {"validation_data": "none"}
 _UNKNOWN_SOURCE = Source(examples="", noisy_labels="")
 
 
@@ -85,7 +88,7 @@ def _train(stored: _Json, version: int) -> None:
     _fill(stored, networks=1, code={})
     _fill(stored["data"], calibration_examples=0, judge=None)
     _reading(stored)
-    if stored["implied"]:
+    if "group" in stored["implied"]:
         stored["remarks"].append(_KEEPS_ITS_SPLIT)
     if (earlier := stored.get("earlier_rule")) and earlier["steps"]:
         stored["warnings"].append(
@@ -112,7 +115,7 @@ def _sweep(stored: _Json, version: int, folder: storage.Folder) -> None:
             tried.setdefault(flag, {})[str(value)] = value
     for run in unnamed:
         run["rivals"] = {flag: list(tried[flag].values()) for flag in run["tune"]}
-    if any(run["implied"] for run in runs.values()):
+    if any("group" in run["implied"] for run in runs.values()):
         stored["remarks"].append(_KEEPS_ITS_SPLIT)
 
 
@@ -135,6 +138,8 @@ def _run(run: _Json, version: int) -> None:
         config["group"] = "none"
         run["implied"] = {"group": "none", "calibrate": False}
     _fill(run, implied={})
+    # A run stores every setting of its release, so one that it lacks did not exist.
+    run["implied"] |= {flag: off for flag, off in _NOW_ON_UNASKED.items() if flag not in config}
     _fill(run["data"], source=_UNKNOWN_SOURCE)
     run["successors"] = {}
     if config.get("tau_rule") in _RETIRED_RULES:
@@ -159,7 +164,7 @@ def succeeded(stored: formats.TrainDescription, step: int) -> _Json:
 
 _FLAGS_NEW_TO_FIT = (
     *("no_label", "encoding", "header", "id", "ignore", "categorical", "encoder"),
-    *("group", "weight", "votes", "decisions"),
+    *("group", "weight", "votes", "decisions", "test_data", "validation_data"),
 )
 
 
@@ -167,7 +172,7 @@ def _fit(stored: _Json, version: int, folder: storage.Folder) -> None:
     data = stored["data"]
     _fill(stored["config"], **dict.fromkeys(_FLAGS_NEW_TO_FIT))
     _fill(stored, paths={})
-    _fill(data, before_review=data["fingerprint"])
+    _fill(data, before_review=data["fingerprint"], validation_examples=0)
     _reading(stored)
     stored["parts"] = formats.parts_of(data["fingerprint"])
     if version > 3:

@@ -35,14 +35,15 @@ _WRITES = {
 }
 # Data may move between machines; its fingerprint says whether it is the same.
 LOCATIONS = (
-    *("dataset", "data_dir", "label", "clean_label"),
+    *("dataset", "test_data", "validation_data", "data_dir", "label", "clean_label"),
     *("noisy_labels", "init_from", "votes", "decisions"),
 )
 # The flags that may name a file whose contents a fingerprint covers.
 _HASHED = (
-    *("dataset", "noisy_labels", "init_from", "transition"),
+    *("dataset", "test_data", "validation_data", "noisy_labels", "init_from", "transition"),
     *("judge", "noise", "votes", "decisions"),
 )
+_NOT_FILES = ("symmetric", "pair", "instance", "auto")
 # Reading a config.json works these out, so they are never written.
 _DERIVED = ("successors", "remarks", "warnings", "parts")
 _log = logging.getLogger(__name__)
@@ -281,7 +282,7 @@ def identity(config: Flags, fingerprint: str) -> str:
 def sources(config: Flags) -> str:
     """The files that a fingerprint covers, for a message."""
     named = [str(config[flag]) for flag in _HASHED if config.get(flag)]
-    return " or ".join(name for name in named if name not in ("symmetric", "pair", "instance"))
+    return " or ".join(name for name in named if name not in _NOT_FILES)
 
 
 def _shown(value: Value) -> str:

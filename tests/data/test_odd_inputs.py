@@ -109,8 +109,8 @@ def test_labels_that_are_lists_are_named(tmp_path, first):
 
 def test_arrays_that_are_not_used_are_named(tmp_path):
     y = np.arange(24) % 2
-    np.savez(tmp_path / "t.npz", x_train=X, y_train=y, x_val=X, y_val=y)
-    assert "not used: x_val, y_val" in notes(str(tmp_path / "t.npz"))
+    np.savez(tmp_path / "t.npz", x_train=X, y_train=y, x_extra=X, y_extra=y)
+    assert "not used: x_extra, y_extra" in notes(str(tmp_path / "t.npz"))
 
 
 def test_a_feature_that_holds_lists_is_not_taken_for_a_label_in_new_rows(tmp_path):

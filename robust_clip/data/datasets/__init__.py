@@ -6,10 +6,13 @@
 import dataclasses
 import pathlib
 from collections.abc import Sequence
+from typing import Literal
 
 from robust_clip._src.errors import InputError
 from robust_clip.data.dataset import Layout
 from robust_clip.data.reading import DEFAULT_READING, Reading
+
+SplitName = Literal["test", "validation"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,9 @@ class Request:
         data always has them may ignore this.
       layout: For such examples, that of the training data. Otherwise only `as_given` counts.
       columns: For such examples, the columns that the model reads.
+      split: If given, the source holds that split of other data, whose `layout` this is. Its labels
+        are read as they are written, and are matched with that data's classes afterwards.
+      label_names: For such a split, the names that its labels may have, in order of preference.
     """
 
     source: str
@@ -32,6 +38,8 @@ class Request:
     labelled: bool = True
     layout: Layout = dataclasses.field(default_factory=Layout)
     columns: Sequence[str] = ()
+    split: SplitName | None = None
+    label_names: Sequence[str] = ()
 
     @property
     def path(self) -> pathlib.Path:

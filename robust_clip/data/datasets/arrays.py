@@ -22,6 +22,8 @@ from robust_clip.data.datasets import Request
 MAX_VALUES_PER_EXAMPLE = 2**20
 _DAMAGED = (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error, NotImplementedError)
 _CHANNELS = (1, 3, 4)
+# In a file that is given as one split, the arrays that may hold it. The first that exists does.
+_OF_SPLIT = {"test": ("x_test", "x", "x_train"), "validation": ("x_val", "x", "x_train", "x_test")}
 
 
 class MappedRows:
@@ -96,7 +98,13 @@ class Arrays:
             )
         return as_label_texts(y)
 
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.find("x_val") and self.find("y_val"))
+
     def note_unused(self, used: Collection[str | None]) -> list[str]:
+        if self.has_validation:  # `split_files` reads these, or says that it does not.
+            used = [*used, self.find("x_val"), self.find("y_val")]
         unused = [name for name in self.names if name not in used]
         return [f"These arrays are not used: {listing(unused)}."] if unused else []
 
@@ -116,6 +124,8 @@ class Arrays:
 
 def load(request: Request) -> Dataset:
     arrays = Arrays(request.path, request.layout.as_given)
+    if request.split:
+        return read_split(arrays, request)
     if request.labelled:
         return read_arrays(arrays, request.label, request.clean_label)
     name = arrays.require("x_test", "x", "x_train")
@@ -155,6 +165,19 @@ def read_arrays(arrays: Arrays, label: str | None, clean_label: str | None = Non
     notes = list(dict.fromkeys(arrays.notes + notes + arrays.note_unused(used)))
     dataset = Dataset.of(x, labels[:count], classes, notes, arrays.layout, test=test_split)
     return dataset.with_truth(truth, f"{clean_label} in {path}") if clean_label else dataset
+
+
+def read_split(arrays: Arrays, request: Request) -> Dataset:
+    """The test or validation split of other data, as the only one of a data set."""
+    assert request.split
+    x = arrays.features(x_name := arrays.require(*_OF_SPLIT[request.split]))
+    usual = f"y{x_name[1:].lower()}"
+    # Beside training arrays, --label names one of those.
+    is_alone = x_name == arrays.find("x_train", "x") or not arrays.find("x_train", "x")
+    y_name = arrays.require(*dict.fromkeys([*(request.label_names if is_alone else ()), usual]))
+    labels, classes = label_texts.as_written(arrays.labels(y_name, x.shape[0]))
+    notes = [*arrays.notes, f"The {request.split} split is {x_name} and {y_name}."]
+    return Dataset.of(x, labels, classes, notes, arrays.layout)
 
 
 def read_npy(path: pathlib.Path, mapped: bool = False, source: str | None = None) -> np.ndarray:

@@ -37,14 +37,17 @@ def load(request: Request) -> Dataset:
     texts = [
         f.relative_to(r).parts[0] for r, group in zip(roots, groups, strict=True) for f in group
     ]
-    labels, classes, label_notes = label_texts.encode(
-        texts, str(root), lambda rows: listing(files[row] for row in rows)
-    )
+    if request.split:
+        labels, classes = label_texts.as_written(texts)
+    else:
+        labels, classes, label_notes = label_texts.encode(
+            texts, str(root), lambda rows: listing(files[row] for row in rows)
+        )
+        notes += label_notes
     count, test = len(groups[0]), None
     if len(files) > count:
         test = Split.labelled(Pictures(root, files[count:]), labels[count:])
     train = Pictures(root, groups[0])
-    notes += label_notes
     return Dataset.of(train, labels[:count], classes, notes, Layout("images"), train.ids, test)
 
 

@@ -87,6 +87,12 @@ def load(request: Request) -> Dataset:
     if not request.labelled:
         pictures = _open(files[-1], data_dir, None, reading, notes).pictures()
         return Dataset.without_labels(pictures, notes)
+    if request.split:
+        is_table = files[-1].suffix.lower() in _TABLES
+        label = request.label_names[0] if is_table else None
+        entries = _open(files[-1], data_dir, label, reading, notes)
+        labels, classes = label_texts.as_written(entries.labels.fill_null("").to_pylist())
+        return for_encoder(assemble([entries], [labels], classes, notes), reading)
     splits = [_open(path, data_dir, request.label or "label", reading, notes) for path in files]
     count = len(splits[0].names)
 

@@ -32,9 +32,10 @@ class _Held(arrays.Arrays):
         return frames.from_frame(name, self._named[name])
 
     def labels(self, name: str, count: int) -> list[str]:
+        texts = super().labels(name, count)
         if _is_text(self._named[name]):
             self.layout = dataclasses.replace(self.layout, text_labels=True)
-        return super().labels(name, count)
+        return texts
 
     def _read(self, name: str, mapped: bool) -> np.ndarray:
         if isinstance(value := self._named[name], Mapping) and mapped:
@@ -64,9 +65,12 @@ def load(data: object, request: Request) -> Dataset:
         held = _Held({"x": _as_trained(data, list(request.columns))}, request.layout.as_given)
         return Dataset.without_labels(held.features("x"), held.notes)
     if is_frame(data):
-        from robust_clip.data.datasets.table_file import to_dataset
+        from robust_clip.data.datasets.table_file import to_dataset, to_split
         from robust_clip.data.tables import frames
 
+        if request.split:
+            source = f"{request.split}_data"
+            return to_split(frames.from_frame(source, data, request.label_names), request)
         frame, label = frames.as_pandas(data), request.label or "label"
         table = frames.from_frame("The DataFrame", frame, [label])
         dataset = to_dataset(table, label, request.clean_label)
@@ -79,12 +83,20 @@ def load(data: object, request: Request) -> Dataset:
         if len(data) in (2, 4):
             data = dict(zip(_NAMES, data, strict=False))
     if not isinstance(data, Mapping):
+        keyword = f"{request.split}_data" if request.split else "dataset"
         raise InputError(
-            "dataset must be a name, a path, a DataFrame with a label column, (x, y), (x, y, "
+            f"{keyword} must be a name, a path, a DataFrame with a label column, (x, y), (x, y, "
             f"x_test, y_test), or a mapping with {', '.join(_NAMES)}; got a {type(data).__name__}."
         )
     held = _Held(data, request.layout.as_given)
+    if request.split:
+        held.source = f"the {request.split} data"
+        return arrays.read_split(held, request)
     return arrays.read_arrays(held, request.label, request.clean_label)
+
+
+def has_validation(data: object) -> bool:
+    return isinstance(data, Mapping) and _Held(data).has_validation
 
 
 def _as_trained(x: Any, columns: list[str]) -> object:

@@ -13,6 +13,9 @@ from robust_clip.data.tables.table import Table, as_texts
 def load(request: Request) -> Dataset:
     if not request.labelled:
         return Dataset.without_labels(_new_rows(request), [])
+    if request.split:
+        table = table_files.open_table(request.path, request.label_names, request.reading)
+        return to_split(table, request)
     table = table_files.open_table(request.path, [request.label or "label"], request.reading)
     return to_dataset(table, request.label or table.usual_label, request.clean_label)
 
@@ -41,6 +44,32 @@ def to_dataset(table: Table, label: str, clean_label: str | None = None) -> Data
     layout = Layout("table", label=header, unnamed=unnamed)
     dataset = Dataset.of(store, labels, classes, table.notes + notes, layout)
     return dataset.with_truth(truth, f"Column {clean!r} of {table.source}") if clean else dataset
+
+
+def to_split(table: Table, request: Request) -> Dataset:
+    """The test or validation split of other data, as the only one of a data set."""
+    names, trained = request.label_names, request.layout
+    if table.unnamed and trained.unnamed:
+        if len(table.columns) != len(trained.unnamed.all):
+            raise InputError(
+                f"{table.source} has {len(table.columns)} columns and no header, so it needs the "
+                f"same {len(trained.unnamed.all)} as the training data, in their order."
+            )
+        names = [*names, str(trained.label)]
+    header = next(filter(None, map(table.find, names)), None)
+    if header is None:
+        raise table.lacks(
+            trained.label or names[-1],
+            f"The {request.split} split needs its labels in that column.",
+        )
+    if header != trained.label:
+        table.notes.append(f"The {request.split} labels are in {header!r}.")
+    labels, classes = label_texts.as_written(table.label_cells(header).tolist())
+    rest = {name: cells for name, cells in table.columns.items() if name not in (header, *names)}
+    if not rest:
+        raise InputError(f"{table.source} has only labels. It needs the training data's columns.")
+    store = dataclasses.replace(table, columns=rest, notes=[])
+    return Dataset.of(store, labels, classes, table.notes, Layout("table", label=header))
 
 
 def _new_rows(request: Request) -> Table:

@@ -75,8 +75,10 @@ class PixelFeaturiser(Featuriser):
 
     @classmethod
     def fit(cls, raw: Dataset, survey: pixels.Survey, notes: list[Note]) -> Featurised:
-        """At their typical size, and in grey if no picture of either split has any colour."""
-        splits = [split.store_as(Pictures).files for split in (raw.train, raw.test) if split]
+        """At their typical size, and in grey if none of the training folder's has any colour."""
+        root = raw.train.store_as(Pictures).root
+        stores: list[Examples] = [split.store for split in (raw.train, raw.test) if split]
+        splits = [s.files for s in stores if isinstance(s, Pictures) and s.root == root]
         size, count = pixels.common_size(survey.sizes, notes), len(splits[0])
         x = pixels.read_images([f for files in splits for f in files], (*size, 3), survey.deep)
         channels = 1 if (x == x[..., :1]).all() else 3

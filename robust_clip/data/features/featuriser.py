@@ -12,9 +12,9 @@ from typing import Any, Literal, TypedDict
 
 import numpy as np
 
-from robust_clip._src.notes import Note
+from robust_clip._src.notes import Note, about
 from robust_clip.data import records
-from robust_clip.data.dataset import Dataset, Examples, Layout, MixedRows, Rows
+from robust_clip.data.dataset import Dataset, Examples, Layout, MixedRows, Rows, Split
 from robust_clip.data.datasets import arrays
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.pictures.files import Listed
@@ -170,7 +170,7 @@ class Featuriser(abc.ABC):
         return x
 
     def applied_to(self, raw: Dataset, x: Rows, notes: list[Note]) -> "Featurised":
-        """The end of every `fit`. `x` is the training features; the test split is transformed."""
+        """The end of every `fit`. `x` is the training features; other splits are transformed."""
         featuriser = dataclasses.replace(
             self,
             shape=x.shape[1:],
@@ -178,13 +178,19 @@ class Featuriser(abc.ABC):
             sparse=isinstance(x, MixedRows),
             input_type=x.dtype if x.dtype.names else self.input_type,
         )
-        test = raw.test
-        if test:
-            x_test = featuriser.transform(test.store, notes, "The test split")
-            test = dataclasses.replace(test, store=x_test)
+
+        def transformed(split: Split | None, name: str) -> Split | None:
+            if not split:
+                return split
+            said: list[Note] = []
+            store = featuriser.transform(split.store, said, name)
+            notes.extend(about(name, note) for note in said)
+            return dataclasses.replace(split, store=store)
+
         fields: dict[str, Any] = vars(raw) | {
             "train": dataclasses.replace(raw.train, store=x),
-            "test": test,
+            "test": transformed(raw.test, "The test split"),
+            "validation": transformed(raw.validation, "The validation split"),
             "notes": (*raw.notes, *notes),
         }
         return Featurised(**fields, featuriser=featuriser)
@@ -196,6 +202,7 @@ class Described(TypedDict):
     classes: list[str]
     example_shape: list[int]
     train_examples: int
+    validation_examples: int
     notes: list[str]
     encoding: dict[str, Any]  # The featuriser. Released files fix this name.
 
@@ -211,6 +218,7 @@ class Featurised(Dataset):
             classes=list(self.classes),
             example_shape=list(self.train.example_shape),
             train_examples=len(self.train),
+            validation_examples=len(self.validation or ()),
             notes=list(map(str, self.notes)),
             encoding=self.featuriser.to_json(),
         )
