@@ -21,6 +21,7 @@ import numpy as np
 from robust_clip._src.blocks import rows_per_block
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note
+from robust_clip.data import soft_labels
 from robust_clip.data.sequences import Sequences
 
 if TYPE_CHECKING:
@@ -208,6 +209,7 @@ class Dataset:
       weights: How much each of those rows counts.
       perfect: The features that predict the labels alone, as a message would name them.
       validation: The examples that choose among epochs and settings, if some came with the data.
+      soft_labels: If the labels give each class a share, those of each row of the training store.
     """
 
     train: Split
@@ -221,6 +223,7 @@ class Dataset:
     weights: np.ndarray | None = None
     perfect: tuple[str, ...] = ()
     validation: Split | None = None
+    soft_labels: np.ndarray | None = None
 
     @staticmethod
     def of(
@@ -255,6 +258,19 @@ class Dataset:
             raise InputError(f"{source} has no label in row {missing[0]}; scoring needs them all.")
         noisy[train.rows] = train.labels
         return dataclasses.replace(self, train=train.relabel(truth[train.rows]), noisy_labels=noisy)
+
+    def with_shares(self, shares: np.ndarray | None) -> "Dataset":
+        """With any soft labels that a reader found, whose columns are the classes 0, 1, ..."""
+        if shares is None:
+            return self
+        codes = [self.classes.index(name) for name in soft_labels.names(shares)]
+        found = soft_labels.regrouped(shares, codes, len(self.classes))
+        return dataclasses.replace(self, soft_labels=found)
+
+    def shares_under(self, codes: Sequence[int], count: int) -> np.ndarray | None:
+        """Any soft labels, once class k has become `codes[k]` of `count` classes, or -1 none."""
+        shares = self.soft_labels
+        return None if shares is None else soft_labels.regrouped(shares, codes, count)
 
     def fingerprint(self) -> str:
         """A hash of the contents. Of a very large split it covers all labels and 4,096 rows."""

@@ -83,14 +83,19 @@ def encode_with_truth(
     truths: Sequence[str],
     source: str,
     place: Callable[[np.ndarray], str],
+    known: Sequence[str] = (),
 ) -> tuple[np.ndarray, np.ndarray, tuple[str, ...], list[Note]]:
-    """As `encode`, and also the classes of `truths`: the true labels of the first rows, or none."""
+    """As `encode`, and also the classes of `truths`: the true labels of the first rows, or none.
+
+    The `known` names are classes even if no row has them.
+    """
     count = len(texts)
     rows = np.array([row for row, text in enumerate(truths) if text.strip()], int)
     places = np.concatenate([np.arange(count), rows])
     labels, classes, notes = encode(
-        [*texts, *(truths[row] for row in rows)], source, lambda found: place(places[found])
+        [*texts, *(truths[row] for row in rows), *known], source, lambda at: place(places[at])
     )
+    labels = labels[: len(places)]
     truth = np.full(len(truths), UNLABELLED, np.int32)
     truth[rows] = labels[count:]
     if len(rows) and not np.isin(labels[count:], labels[: len(truths)]).any():

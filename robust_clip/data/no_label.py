@@ -41,6 +41,7 @@ def apply(dataset: Dataset, value: str | None) -> Dataset:
         test=test or None,
         classes=classes,
         noisy_labels=noisy,
+        soft_labels=dataset.shares_under(codes, len(classes)),
         notes=(*dataset.notes, note),
     )
 

@@ -31,11 +31,7 @@ ColumnNames = Annotated[
 
 @dataclasses.dataclass(frozen=True)
 class Reading:
-    """The settings that say how to read a file.
-
-    Attributes:
-      weight: The column that says how much each row counts.
-    """
+    """The settings that say how to read a file."""
 
     encoding: Annotated[
         Codec | None, Flag("That of text files, if it is not Unicode: cp1251, shift_jis.")
@@ -58,6 +54,7 @@ class Reading:
             "are split one by one."
         ),
     ] = ()
+    weight: Annotated[ColumnNames, Flag("The column that says how much each row counts.")] = ()
     categorical: Annotated[
         ColumnNames, Flag("Columns to read as categories, such as postcodes.")
     ] = ()
@@ -81,7 +78,6 @@ class Reading:
         Count | None,
         Flag("The side in pixels at which pictures are streamed; default a pretrained model's."),
     ] = None
-    weight: ColumnNames = ()
 
     def to_json(self) -> dict[str, object]:
         """Several columns are stored as a command line writes them."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, Note, about
-from robust_clip.data import no_label, sources
+from robust_clip.data import no_label, soft_labels, sources
 from robust_clip.data.dataset import Dataset, MixedRows, Split
 from robust_clip.data.datasets import Request, SplitName
 from robust_clip.data.features.featuriser import Featurised, Featuriser
@@ -165,6 +165,7 @@ def _with_split(
     return dataclasses.replace(
         _noted(dataset, [about(source, note) for note in notes]),
         classes=tuple(classes),
+        soft_labels=dataset.shares_under(range(len(dataset.classes)), len(classes)),
         test=split if name == "test" else dataset.test,
         validation=split if name == "validation" else dataset.validation,
     )
@@ -174,5 +175,7 @@ def _class(text: str, classes: Sequence[str]) -> int:
     """As `class_of`. A spreadsheet may also have dropped the zeros from `007` in one file only."""
     if (found := class_of(text, classes)) != UNLABELLED:
         return found
+    if (shares := soft_labels.numbers(text)) and sorted(shares)[-2:] == [0, 1] and sum(shares) == 1:
+        text = str(shares.index(1))  # One-hot, beside the soft labels of the training data.
     near = [index for index, name in enumerate(classes) if unpadded(name) == unpadded(text)]
     return near[0] if len(near) == 1 else UNLABELLED

@@ -116,11 +116,20 @@ def make_binary(
         # An example whose given label is in neither group could not have been picked.
         train = dataset.train.take(np.isin(noisy[dataset.train.rows], ones + zeros))
         noisy = np.isin(noisy, ones).astype(np.int32)
-        dataset = dataclasses.replace(dataset, train=train, noisy_labels=noisy)
+        dataset = dataclasses.replace(dataset, train=train)
     names = tuple("+".join(dataset.classes[i] for i in group) for group in (zeros, ones))
+    codes = [1 if i in ones else 0 if i in zeros else -1 for i in range(len(dataset.classes))]
+    train, shares = regroup(dataset.train), dataset.shares_under(codes, 2)
+    # Several classes together may outweigh the one that was likeliest.
+    if shares is not None and noisy is not None:
+        noisy = shares.argmax(1).astype(np.int32)
+    elif shares is not None:
+        train = train.relabel(shares[train.rows].argmax(1))
     return dataclasses.replace(
         dataset,
-        train=regroup(dataset.train),
+        train=train,
+        noisy_labels=noisy,
+        soft_labels=shares,
         test=regroup(dataset.test) if dataset.test else None,
         validation=regroup(dataset.validation) if dataset.validation else None,
         classes=names,

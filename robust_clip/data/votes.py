@@ -7,13 +7,14 @@ import numpy as np
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, Note, about
+from robust_clip.audit import Consensus, combine_votes
 from robust_clip.data import labels, no_label, sources
 from robust_clip.data.dataset import Dataset, Examples, Ids, Layout, Split
-from robust_clip.data.datasets import arrays
+from robust_clip.data.datasets import Request, arrays, memory
 from robust_clip.data.names import MISSING, fold, tidy
 from robust_clip.data.pictures.files import Pictures, list_images
 from robust_clip.data.reading import Reading
-from robust_clip.data.tables import table_files
+from robust_clip.data.tables import frames, table_files
 from robust_clip.data.tables.table import Table, as_texts
 
 # As they are called here, and then by crowd-kit.
@@ -36,6 +37,13 @@ class Votes:
         np.add.at(counts, ([item for item, _ in last], list(last.values())), 1)
         return counts
 
+    def consensus(self, num_classes: int, checked: np.ndarray) -> Consensus:
+        """`checked` has, for each row, its true class or UNLABELLED."""
+        classes = np.arange(num_classes)
+        return combine_votes(
+            self.items, self.annotators, self.labels, classes=classes, reviewed=checked
+        )
+
 
 @dataclasses.dataclass
 class _Items:
@@ -44,6 +52,7 @@ class _Items:
     Attributes:
       columns: By annotator, a vote or a blank for each row.
       test: A test split's features, whose labels are `tested`.
+      truths: With --clean_label, each row's true label.
     """
 
     store: Examples
@@ -53,19 +62,23 @@ class _Items:
     columns: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     test: "Examples | None" = None
     tested: list[str] = dataclasses.field(default_factory=list)
+    truths: list[str] = dataclasses.field(default_factory=list)
 
 
 def read(
-    source: str, data_dir: str | None, label: str | None, file: str | None, reading: Reading
+    source: object,
+    data_dir: str | None,
+    label: str | None,
+    file: str | None,
+    reading: Reading,
+    clean_label: str | None = None,
+    as_given: bool = False,
 ) -> tuple[Dataset, Votes | None]:
     """The data with any votes. With votes, each row that has one is labelled by the first."""
-    found = (
-        _items(sources.existing(source), label, bool(file), reading)
-        if file or ":" in (label or "")
-        else None
-    )
+    request = Request("", data_dir, label, clean_label, reading, layout=Layout(as_given=as_given))
+    found = _items(source, request, bool(file)) if file or ":" in (label or "") else None
     if found is None:
-        return sources.read(source, data_dir, label, None, reading), None
+        return sources.read(source, data_dir, label, clean_label, reading, as_given=as_given), None
     size = found.store.shape[0]
     if file:
         items, annotators, texts = _long_table(file, size, found.ids, reading, found.notes)
@@ -77,47 +90,100 @@ def read(
     cast = np.flatnonzero([fold(text) not in _NO_VOTE and tidy(text) != declared for text in texts])
     tested = ["" if tidy(text) == declared else text for text in found.tested]
     written = [*(texts[vote] for vote in cast.tolist()), *tested]
-    codes, classes, notes = labels.encode(written, "The votes", lambda at: f"votes {listing(at)}")
+    codes, truth, classes, notes = labels.encode_with_truth(
+        written, found.truths, "The votes", lambda at: f"votes {listing(at)}"
+    )
     votes = Votes(items[cast], annotators[cast], codes[: len(cast)])
     first = np.full(size, labels.UNLABELLED, np.int32)
     first[votes.items[::-1]] = votes.labels[::-1]
     test = Split.labelled(found.test, codes[len(cast) :]) if found.test is not None else None
     notes = found.notes + notes + no_label.warnings(classes)
-    return Dataset.of(found.store, first, classes, notes, found.layout, found.ids, test), votes
+    dataset = Dataset.of(found.store, first, classes, notes, found.layout, found.ids, test)
+    if clean_label:
+        dataset = dataset.with_truth(truth, f"--clean_label={clean_label}")
+    return dataset, votes
 
 
-def _items(
-    path: pathlib.Path, label: str | None, replaced: bool, reading: Reading
-) -> _Items | None:
-    """None if `label` is one name with a colon in it, and no votes have `replaced` it."""
-    names, notes = label.split(":") if label else [], list[Note]()
-    if sources.holds_images(path):
+def agreed(dataset: Dataset, votes: Votes) -> Dataset:
+    """The data with the consensus as its given labels, and its probabilities as the soft ones."""
+    rows, size = dataset.train.rows, dataset.train.store.shape[0]
+    found = votes.consensus(len(dataset.classes), np.full(size, labels.UNLABELLED))
+    given, shares = np.full(size, labels.UNLABELLED, np.int32), np.zeros_like(found.probabilities)
+    given[rows], shares[rows] = found.labels[rows], found.probabilities[rows]
+    note = (
+        f"The labels are the consensus of {found.votes.sum():,} votes by "
+        f"{len(found.annotators):,} annotators, which is on average "
+        f"{found.confidence[rows].mean():.1%} sure."
+    )
+    dataset = dataclasses.replace(
+        dataset,
+        soft_labels=shares.astype(np.float32),
+        notes=(*dataset.notes, note, *map(Caution, found.doubts)),
+    )
+    if dataset.noisy_labels is None:
+        return dataclasses.replace(dataset, train=dataset.train.relabel(given[rows]))
+    return dataclasses.replace(dataset, noisy_labels=given)
+
+
+def _items(source: object, request: Request, replaced: bool) -> _Items | None:
+    """None if the label is one name with a colon in it, and no votes have `replaced` it."""
+    label, notes = request.label, list[Note]()
+    expected = [label, *label.split(":")] if label else []
+    if memory.is_frame(source):
+        frame = frames.as_pandas(source)
+        layout = Layout("table", text_labels=memory.has_text_labels(frame, expected or ["label"]))
+        table = frames.from_frame("The DataFrame", frame, expected)
+        return _of_table(table, layout, request, replaced)
+    if not isinstance(source, str):
+        return _of_arrays(memory.as_arrays(source, request), request, replaced)
+    if not sources.is_path(source):
+        if replaced:
+            raise InputError(f"--votes needs a file or folder of your own, not --dataset={source}.")
+        return None
+    if sources.holds_images(path := sources.existing(source)):
+        dataclasses.replace(request, source=source).refuse_clean_label()
         pictures = Pictures(path, list_images(path, notes))
         return _Items(pictures, Layout("images"), notes, pictures.ids) if replaced else None
     if sources.holds_arrays(path):
-        held = arrays.Arrays(path)
-        if label in held.names and not replaced:
-            return None
-        x = held.features(held.require("x_train", "x"))
-        found = _Items(x, held.layout, held.notes)
-        found.columns = {n: held.labels(held.require(n), found.store.shape[0]) for n in names}
-        if held.find("x_test") and held.find("y_test"):
-            found.test = held.features(held.require("x_test"))
-            found.tested = held.labels(held.require("y_test"), found.test.shape[0])
-        used = [held.find("x_train", "x"), *map(held.find, ("x_test", "y_test", *names))]
-        found.notes += held.note_unused(used)
-        return found
-    table = table_files.open_table(path, [label, *names] if label else [], reading)
-    if label in table.columns and not replaced:
+        return _of_arrays(arrays.Arrays(path, request.layout.as_given), request, replaced)
+    table = table_files.open_table(path, expected, request.reading)
+    return _of_table(table, Layout("table"), request, replaced)
+
+
+def _of_arrays(held: arrays.Arrays, request: Request, replaced: bool) -> _Items | None:
+    if request.label in held.names and not replaced:
         return None
-    names = names or [name for name in table.columns if fold(name) == "label"]
+    names = request.label.split(":") if request.label else []
+    x = held.features(held.require("x_train", "x"))
+    columns = {name: held.labels(held.require(name), x.shape[0]) for name in names}
+    found = _Items(x, held.layout, held.notes, columns=columns)
+    if held.find("x_test") and held.find("y_test"):
+        found.test = held.features(held.require("x_test"))
+        found.tested = held.labels(held.require("y_test"), found.test.shape[0])
+    if request.clean_label:
+        found.truths = held.labels(held.require(request.clean_label), x.shape[0])
+        names.append(request.clean_label)
+    used = [held.find("x_train", "x"), *map(held.find, ("x_test", "y_test", *names))]
+    found.notes += held.note_unused(used)
+    return found
+
+
+def _of_table(table: Table, layout: Layout, request: Request, replaced: bool) -> _Items | None:
+    if request.label in table.columns and not replaced:
+        return None
+    clean = request.clean_label and _header(
+        table, request.clean_label, "--clean_label names the column of true labels."
+    )
+    names = request.label.split(":") if request.label else []
+    names = names or [name for name in table.columns if fold(name) == "label" and name != clean]
     headers = [_header(table, name, "--label names columns of labels.") for name in names]
     table.notes += [f"The votes replace the column {name!r}." for name in headers if replaced]
-    rest = {name: cells for name, cells in table.columns.items() if name not in headers}
-    found = _Items(dataclasses.replace(table, columns=rest, notes=[]), Layout("table"), table.notes)
+    rest = {name: cells for name, cells in table.columns.items() if name not in (*headers, clean)}
+    found = _Items(dataclasses.replace(table, columns=rest, notes=[]), layout, table.notes)
     found.columns = {name: table.label_cells(name).tolist() for name in headers}
-    if reading.id:
-        name = _header(table, str(reading.id), "--id names a column.")
+    found.truths = as_texts(table.columns[clean]).tolist() if clean else []
+    if request.reading.id:
+        name = _header(table, str(request.reading.id), "--id names a column.")
         found.ids = name, as_texts(table.columns[name]).tolist()
     return found
 

@@ -146,6 +146,11 @@ def check_data(settings: Settings, dataset: Featurised, target: Target) -> None:
         )
 
 
+def method_of(settings: Settings, dataset: Dataset) -> AnyMethod:
+    """The method alone, to ask what it can learn from."""
+    return _method(settings, dataset, choice("loss", settings.loss).make(settings.values))
+
+
 def _method(settings: Settings, dataset: Dataset, loss: Loss) -> AnyMethod:
     way, arguments = method_choice(settings.method), settings.method_arguments
     if way.takes_loss:

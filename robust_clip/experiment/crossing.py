@@ -19,7 +19,7 @@ from robust_clip.reports import summary
 
 MAX_RUNS = 10_000
 _PATHS = (
-    *("dataset", "test_data", "validation_data"),
+    *("dataset", "test_data", "validation_data", "votes"),
     *("noise", "noisy_labels", "init_from", "transition", "judge"),
 )
 

@@ -13,9 +13,9 @@ from robust_clip.training.job import Job
 from robust_clip.training.step import TrainState
 
 
-def names(job: Job) -> list[str]:
-    """The files that a run of this job ends with."""
-    judges = job.data.soft_labels is not None or hasattr(job.method, "suspects")
+def names(task: Task, job: Job) -> list[str]:
+    """The files that a run ends with."""
+    judges = task.judged is not None or hasattr(job.method, "suspects")
     wanted = {"examples.csv": job.example_history, suspects.FILE: judges}
     return [name for name, is_written in wanted.items() if is_written]
 

@@ -14,6 +14,7 @@ class Keywords(TypedDict, Generic[Else], total=False):
     validation_data: object
     data_dir: Name | Else
     label: Name | Else
+    votes: Name | Else
     clean_label: Name | Else
     encoding: Name | Else
     header: bool | Else
@@ -21,6 +22,7 @@ class Keywords(TypedDict, Generic[Else], total=False):
     id: Name | Sequence[Name] | Else
     ignore: Name | Sequence[Name] | Else
     group: Name | Sequence[Name] | Else
+    weight: Name | Sequence[Name] | Else
     categorical: Name | Sequence[Name] | Else
     encoder: Name | Else
     prefix: Name | Else

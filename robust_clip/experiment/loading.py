@@ -19,7 +19,10 @@ from robust_clip.runs.access import Access
 from robust_clip.runs.formats import TrainData, TrainDescription
 
 # The settings that decide what features a file becomes. --group may too, which `read` looks into.
-READING = ("label", "clean_label", *(name for name in settings_of(Reading) if name != "group"))
+READING = (
+    *("label", "votes", "clean_label"),
+    *(name for name in settings_of(Reading) if name != "group"),
+)
 
 
 class Begun(NamedTuple):
@@ -60,6 +63,7 @@ class DataRequest(NamedTuple):
     validation_data: str | None
     data_dir: str | None
     label: str | None
+    votes: str | None
     clean_label: str | None
     init_from: str | None
     reading: Reading
@@ -75,6 +79,7 @@ class DataRequest(NamedTuple):
             split_files.NONE if asked.validation_fraction else asked.validation_data,
             asked.data_dir,
             asked.label,
+            asked.votes,
             asked.clean_label,
             asked.init_from,
             asked.reading,
@@ -116,7 +121,7 @@ def read(request: DataRequest) -> Loaded:
     source = _value(request.dataset)
     how = request.data_dir, request.label, request.clean_label, request.reading
     separate = split_files.SplitFiles(_value(request.test_data), _value(request.validation_data))
-    raw = separate.attach(sources.read(source, *how, as_given=request.as_given), source, *how)
+    raw = separate.attach(_labelled(source, request), source, *how)
     warm_start = WarmStart.read(request.init_from) if request.init_from else None
     groups, notes = related_rows.group_columns(raw, request.reading)
     raw = dataclasses.replace(raw, notes=(*raw.notes, *notes))
@@ -128,11 +133,37 @@ def read(request: DataRequest) -> Loaded:
         if begun and tuple(begun.groups or ()) != groups:
             begun = None  # A column that is a group is no feature.
         dataset = pipeline.featurise(raw, reading, begun, pretrained=request.pretrained)
+    if reading.weight:
+        dataset = _weighted(dataset, raw, reading)
     dataset = dataclasses.replace(dataset, notes=(*dataset.notes, *separate.on_copies(dataset)))
     files = sources.files_of(source, request.data_dir) if isinstance(source, str) else []
     files += dataset.featuriser.named_files(raw.examples)
     files += separate.files(raw, dataset.featuriser, request.data_dir)
-    return Loaded(raw, dataset, dataset.fingerprint(), warm_start, Access.of(files))
+    access = Access.of([*files, *filter(None, [request.votes])])
+    return Loaded(raw, dataset, dataset.fingerprint(), warm_start, access)
+
+
+def _labelled(source: object, request: DataRequest) -> Dataset:
+    """The examples with their labels, which with several annotators are the consensus."""
+    data_dir, label, clean_label = request.data_dir, request.label, request.clean_label
+    reading, as_given = request.reading, request.as_given
+    if not request.votes and ":" not in (label or ""):
+        return sources.read(source, data_dir, label, clean_label, reading, as_given=as_given)
+    from robust_clip.data import votes  # noqa: PLC0415 - pandas is slow to import.
+
+    raw, cast = votes.read(source, data_dir, label, request.votes, reading, clean_label, as_given)
+    return votes.agreed(raw, cast) if cast else raw
+
+
+def _weighted(dataset: Featurised, raw: Dataset, reading: Reading) -> Featurised:
+    """With each row's weight, and without the rows whose weight is 0."""
+    from robust_clip.data.features import roles  # noqa: PLC0415 - pandas is slow to import.
+
+    weights, notes = roles.row_weights(raw, reading), dataset.notes
+    train = dataset.train.take(weights[dataset.train.rows] > 0)
+    if count := len(dataset.train) - len(train):
+        notes = (*notes, f"Rows left out for having the weight 0: {count:,}.")
+    return dataclasses.replace(dataset, train=train, weights=weights, notes=notes)
 
 
 def has_validation(asked: Settings) -> bool:

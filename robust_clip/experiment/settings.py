@@ -136,9 +136,13 @@ class Settings:
     label: Annotated[
         Text | None,
         Flag(
-            "Label column (default label) or array (default y_train). For cifar10, one of "
-            "CIFAR-10N's: worst, aggregate, annotator1 to 3. For cifar100, CIFAR-100N's: noisy."
+            "Label column (default label) or array (default y_train); or a:b:c, one for each "
+            "annotator. For cifar10, one of CIFAR-10N's: worst, aggregate, annotator1 to 3. For "
+            "cifar100, CIFAR-100N's: noisy."
         ),
+    ] = None
+    votes: Annotated[
+        Text | None, Flag("A table of item, annotator and label, in place of the labels.")
     ] = None
     clean_label: Annotated[
         Text | None,

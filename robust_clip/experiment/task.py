@@ -17,7 +17,7 @@ from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.features.featuriser import Featurised
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.pictures import damage
-from robust_clip.experiment import assembly, corruption, defaults, fine_tuning, judging
+from robust_clip.experiment import assembly, corruption, defaults, fine_tuning, judging, soft_labels
 from robust_clip.experiment.loading import Begun, DataRequest, Loaded, read
 from robust_clip.experiment.related_rows import AUTOMATIC, ROW_BY_ROW, Related
 from robust_clip.experiment.settings import Settings
@@ -45,6 +45,7 @@ class Task:
       access: Who may read the files that it was made from.
       related: The rows that its splits keep together, if any.
       judged: With --judge, the soft labels of `train`.
+      soft_labels: Without, those that the data has for `train`, if the run learns from them.
       damaged: The pictures left out of the test and validation splits for being unreadable.
       held_out: The places in `train` that are kept for calibration.
     """
@@ -64,6 +65,7 @@ class Task:
     access: Access
     related: Related | None
     judged: judging.Judging | None
+    soft_labels: np.ndarray | None
     damaged: tuple[str, ...]
     held_out: tuple[int, ...]
 
@@ -80,6 +82,14 @@ class Task:
                 raise InputError("--init_from was trained with --scale=none, so give that again.")
             return scaling
         return Scaling.fit(self.train)
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        """With --weight, those of `train`. Their mean is 1, so their unit cannot matter."""
+        if self.dataset.weights is None:
+            return None
+        weights = self.dataset.weights[self.train.rows]
+        return weights / weights.mean()
 
     @property
     def job(self) -> Job:
@@ -100,7 +110,8 @@ class Task:
             corrupted=self.corrupted,
             validation=self.validation,
             test=self.test,
-            soft_labels=self.judged,
+            soft_labels=self.judged or self.soft_labels,
+            weights=self.weights,
             damage=damage.Damage.of(self.train),
             calibrate=bool(self.settings.calibrate),
             held_out=self.held_out,
@@ -167,6 +178,7 @@ def prepare(
     if settings.calibrate and not validation:
         held_out = _for_calibration(settings, target, train, loaded, notes)
 
+    shares = soft_labels.of_run(settings, dataset, target, train, notes)
     judged = None
     if settings.judge:
         stored = begun.data["judge"] if begun and begun.same_judge else None
@@ -191,6 +203,7 @@ def prepare(
         access=loaded.access | Access.of(_other_files(asked)),
         related=related,
         judged=judged,
+        soft_labels=shares,
         damaged=tuple(damaged),
         held_out=held_out,
     )
@@ -332,11 +345,19 @@ def _other_files(asked: Settings) -> list[str]:
 
 
 def _source(asked: Settings, loaded: Loaded) -> Source:
-    held = loaded.dataset.noisy_labels
-    parts = [] if held is None else [held.tobytes()]
+    parts = _as_bytes(loaded.dataset.noisy_labels, _rounded(loaded.dataset.soft_labels))
     parts += [pathlib.Path(name).expanduser().read_bytes() for name in _label_files(asked)]
     labels = hashlib.sha256(b"".join(parts)).hexdigest() if parts else ""
     return Source(examples=loaded.contents, noisy_labels=labels)
+
+
+def _as_bytes(*arrays: np.ndarray | None) -> list[bytes]:
+    return [array.tobytes() for array in arrays if array is not None]
+
+
+def _rounded(shares: np.ndarray | None) -> np.ndarray | None:
+    """The last digits of a consensus may differ from one processor to another."""
+    return None if shares is None else shares.round(4)
 
 
 def _fingerprint(
@@ -348,6 +369,8 @@ def _fingerprint(
 ) -> str:
     """The drawn labels count too, in case they came from a file that has changed."""
     digest = hashlib.sha256(loaded.contents.encode() + labels.tobytes())
+    for part in _as_bytes(_rounded(loaded.dataset.soft_labels), loaded.dataset.weights):
+        digest.update(part)
     if loaded.warm_start:
         digest.update(loaded.warm_start.checksum)
     if settings.transition and (matrix := pathlib.Path(settings.transition).expanduser()).is_file():

@@ -65,19 +65,20 @@ def train(
         with StepBar(title, 0, job.plan.steps) as bar:
             return _finish(task, job, description, loop.train(job, bar), None)
 
+    tables = example_tables.names(task, job)
     with contextlib.ExitStack() as stack:
         if directory := writers_directory(workdir):
             directory = directory.for_data(task.access)
             directory = stack.enter_context(directory.locked(lease_seconds=lease_seconds))
             directory.claim(description)
             directory.check_code(description["code"])
-        if result := cluster.share(_sound_result(directory, job) if directory else None):
+        if result := cluster.share(_sound_result(directory, tables) if directory else None):
             _log.info("%s is already finished.", workdir)
             history = cluster.share(directory.history() if directory else [])
             description = _as_stored(description, directory)
             return Run(description, result, history, task.settings.user_model, directory)
         if directory:
-            ownership.check(directory.path, example_tables.names(job))
+            ownership.check(directory.path, tables)
         with _failure_recorded(directory):
             saved, progress = _resume(directory, job)
             job = _with_slow_parts_done(task, job)
@@ -143,12 +144,12 @@ def _with_slow_parts_done(task: Task, job: Job) -> Job:
     return fine_tuning.with_frozen_done(job)
 
 
-def _sound_result(directory: RunDirectory, job: Job) -> Result | None:
+def _sound_result(directory: RunDirectory, tables: list[str]) -> Result | None:
     """A finished run's result, unless some of its files must first be made again."""
     result = directory.result()
     if result is None:
         return None
-    if lost := directory.damage(result["steps"], example_tables.names(job), read_checkpoint=True):
+    if lost := directory.damage(result["steps"], tables, read_checkpoint=True):
         _log.warning("Warning: %s had finished, but %s. That is made again.", directory.path, lost)
         return None
     return result

@@ -23,7 +23,7 @@ DATA_FLAGS = (
     *("first_rows", "train_size", "test_size", "validation_fraction", "group", "objective"),
 )
 NOISE_FLAGS = (
-    *("label", "clean_label", "noise", "noise_rate", "noisy_labels", "labels"),
+    *("label", "votes", "clean_label", "noise", "noise_rate", "noisy_labels", "labels"),
     *("pi", "pi_prime"),
 )
 # These follow from the method, so they get a column only where they alone tell runs apart.
@@ -297,7 +297,7 @@ def groups(entries: Sequence[Entry]) -> list[Group]:
 
 def _contents(entries: Sequence[Entry]) -> dict[str, list[str]]:
     """Columns `data` and `labels` of hashes, where files of one name had different contents."""
-    of_data = ("dataset", "test_data", "validation_data", "label", "clean_label")
+    of_data = ("dataset", "test_data", "validation_data", "label", "votes", "clean_label")
     candidates = {
         "data": (of_data, [entry.data["source"]["examples"][:8] for entry in entries]),
         "labels": (
@@ -316,7 +316,7 @@ def _contents(entries: Sequence[Entry]) -> dict[str, list[str]]:
 def _reading(entry: Entry) -> list[object]:
     """The settings under which one file becomes other features, and so has another hash."""
     model = entry.config["model"] if is_fine_tuned(entry) else None
-    flags = ("encoder", "prefix", "max_length", "image_size", "group")
+    flags = ("encoder", "prefix", "max_length", "image_size", "group", "weight")
     return [model, *map(entry.config.get, flags)]
 
 

@@ -20,7 +20,7 @@ MAX_BATCH = 8192
 class Auc(Classes):
     """The mean loss of the pairs of a positive and a negative example, which is `rc.auc_risk`.
 
-    >>> labels = Labels(given=jnp.array([1, 0]), weights=jnp.ones(2))
+    >>> labels = Labels(given=jnp.array([1, 0]), weights=jnp.ones(2, bool))
     >>> terms = Auc(2).terms(jnp.array([[0.0, 3.0], [0.0, 1.0]]), labels, rc.margin, None)
     >>> terms.margins[terms.weights]
     Array([2.], dtype=float32)
@@ -29,6 +29,7 @@ class Auc(Classes):
     metric: ClassVar[str] = "auc"
     heading: ClassVar[str] = "AUC"
     balanced: ClassVar[bool] = True
+    takes_soft_labels: ClassVar[bool] = False
 
     def check_classes(self, names: Sequence[str]) -> None:
         if len(names) > 2:
@@ -70,9 +71,12 @@ class Auc(Classes):
     def terms(
         self, logits: jax.Array, labels: Labels, margin: Margin, axis_name: str | None
     ) -> Terms:
-        """One for each pair of an example of this device's and one of any device's."""
-        scores, counted = logits[:, 1] - logits[:, 0], labels.weights.astype(bool)
-        positive, negative = counted & (labels.given == 1), counted & (labels.given == 0)
+        """One for each pair of an example of this device's and one of any device's.
+
+        A pair's weight is the product of its examples' weights.
+        """
+        scores = logits[:, 1] - logits[:, 0]
+        positive, negative = (labels.weights * (labels.given == side) for side in (1, 0))
         return Terms(
             margins=scores[:, None] - gather(scores, axis_name),
             classes=None,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from robust_clip._src.errors import Incompatible
+from robust_clip._src.numerics import divide_or_zero, total
 from robust_clip._src.risks import balanced_weights
 from robust_clip.metrics import auc, balanced_accuracy
 from robust_clip.targets.target import Combination, Labels, Margin, Target, Terms
@@ -60,12 +61,17 @@ class BalancedError(Classes):
     metric: ClassVar[str] = "balanced_accuracy"
     heading: ClassVar[str] = "Balanced accuracy"
     balanced: ClassVar[bool] = True
+    takes_soft_labels: ClassVar[bool] = False
 
     def check(self, run: Combination) -> None:
         refuse_blending(run)
 
     def weights(self, labels: jax.Array, taught: jax.Array, axis_name: str | None) -> jax.Array:
-        return balanced_weights(labels, taught, self.num_classes, axis_name)
+        if taught.dtype == bool:
+            return balanced_weights(labels, taught, self.num_classes, axis_name)
+        # The data's weights say how much an example counts within its class.
+        of_class = total(jax.ops.segment_sum(taught, labels, self.num_classes), axis_name)
+        return divide_or_zero(taught, of_class[labels])
 
 
 def as_scores(outputs: np.ndarray) -> np.ndarray:

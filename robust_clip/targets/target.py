@@ -95,12 +95,14 @@ class Target(abc.ABC):
       metric: The name of the one of its `metrics` by which models are compared.
       heading: What reports call that metric.
       balanced: Whether every class counts the same, however rare it is.
+      takes_soft_labels: Whether it can learn from the soft labels that some data has.
     """
 
     num_names: int
     metric: ClassVar[str] = "accuracy"
     heading: ClassVar[str] = "Accuracy"
     balanced: ClassVar[bool] = False
+    takes_soft_labels: ClassVar[bool] = True
 
     # Before a run.
 
@@ -131,7 +133,11 @@ class Target(abc.ABC):
         return per_class(outputs)
 
     def weights(self, labels: jax.Array, taught: jax.Array, axis_name: str | None) -> jax.Array:
-        """How much each example counts. One that is not `taught` must have 0."""
+        """How much each example counts.
+
+        `taught` is false or 0 for one that must not count. For the others it is true, or the weight
+        that the data gives them.
+        """
         return taught
 
     def one_hot(self, labels: jax.Array) -> jax.Array:

@@ -97,6 +97,7 @@ class _Stacker:
                 labels=data.train.labels[others],
                 share=data.mixup.shares(job.seed, epoch, steps - epoch * plan.steps_per_epoch),
                 soft_labels=self._soft_labels(others),
+                weights=self._weights(others),
             )
             sources.append(others)
         x = self._inputs(train, rows)
@@ -122,12 +123,17 @@ class _Stacker:
             tau=job.schedule.taus(steps, plan),
             partner=partner,
             soft_labels=self._soft_labels(rows),
+            weights=self._weights(rows),
         )
 
     def _inputs(self, train: Split, rows: np.ndarray) -> Inputs:
         if self._resident_rows is None:
             return features(train, self._job.data.scaling, rows)
         return self._resident_rows[rows]
+
+    def _weights(self, rows: np.ndarray) -> np.ndarray | None:
+        weights = self._job.data.weights
+        return None if weights is None else weights[rows].astype(np.float32)
 
     def _soft_labels(self, rows: np.ndarray) -> np.ndarray | None:
         soft = self._job.data.soft_labels

@@ -45,6 +45,7 @@ class Data:
       mixup: If given, each example is blended with another.
       perturbation: Changes the features of each training batch, and may add to them.
       soft_labels: If given, they are learnt in place of the labels of `train`. See `Labels.soft`.
+      weights: If given, how much each row of `train` counts in the mean loss of its batch.
       damage: If the training pictures are streamed, which could not be read. They are masked.
       calibrate: Whether probabilities are fitted, to `validation` or else to `held_out`.
       held_out: Places in `train`. They go through the model and the method, so that their labels
@@ -62,6 +63,7 @@ class Data:
     mixup: Mixup | None = None
     perturbation: Perturbation | None = None
     soft_labels: Rows | None = None
+    weights: np.ndarray | None = None
     damage: Damage | None = None
     calibrate: bool = False
     held_out: tuple[int, ...] = ()

@@ -18,6 +18,7 @@ class Partner(NamedTuple):
     labels: chex.Array
     share: chex.Array
     soft_labels: chex.Array | None = None
+    weights: chex.Array | None = None
 
     def blend(self, own: jax.Array, partners: jax.Array) -> jax.Array:
         """The examples' inputs or soft labels, moved towards their partners' by `share`."""

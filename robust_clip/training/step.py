@@ -123,6 +123,7 @@ class DeviceBatch(NamedTuple):
       tau: The clip's threshold at this step, unless it sets its own.
       partner: Under mixup, the example that is blended into each.
       soft_labels: If the data has them, they are learnt in place of `labels`.
+      weights: If the data has them, how much each example counts.
     """
 
     x: Inputs
@@ -137,6 +138,7 @@ class DeviceBatch(NamedTuple):
     tau: chex.Array
     partner: Partner | None = None
     soft_labels: chex.Array | None = None
+    weights: chex.Array | None = None
 
 
 class Gradient(NamedTuple):
@@ -210,7 +212,7 @@ def train_step(
 def _labels(program: Program, batch: DeviceBatch) -> Labels:
     """They are soft if the data's are, or under mixup or label smoothing."""
     target, method, given = program.target, program.method, jnp.asarray(batch.labels)
-    weights = target.weights(given, jnp.asarray(batch.taught), program.axis_name)
+    weights = _weights(program, batch)
     smoothing = method.label_smoothing if gives_margins(method) else 0.0
     if batch.soft_labels is None and batch.partner is None and not smoothing:
         return Labels(given, weights)
@@ -221,9 +223,27 @@ def _labels(program: Program, batch: DeviceBatch) -> Labels:
         return jnp.asarray(examples.soft_labels)
 
     soft = as_soft(batch)
-    if batch.partner:
-        soft = batch.partner.blend(soft, as_soft(batch.partner))
+    if partner := batch.partner:
+        if batch.weights is not None:  # Each of the two labels keeps its own example's weight.
+            share = divide_or_zero(
+                partner.share * jnp.asarray(partner.weights), _blended_weights(batch)
+            )
+            partner = partner._replace(share=share.reshape(-1, *[1] * (soft.ndim - 1)))
+        soft = partner.blend(soft, as_soft(partner))
     return Labels(given, weights, optax.smooth_labels(soft, smoothing))
+
+
+def _weights(program: Program, batch: DeviceBatch) -> jax.Array:
+    """How much each example counts: what the target makes of any weights that the data has."""
+    taught = jnp.asarray(batch.taught)
+    if batch.weights is not None:
+        taught = taught * _blended_weights(batch)
+    return program.target.weights(jnp.asarray(batch.labels), taught, program.axis_name)
+
+
+def _blended_weights(batch: DeviceBatch) -> jax.Array:
+    own, partner = jnp.asarray(batch.weights), batch.partner
+    return partner.blend(own, jnp.asarray(partner.weights)) if partner else own
 
 
 # 2. The inputs, their random keys, and the model.

@@ -15,7 +15,7 @@ import numpy as np
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Note
 from robust_clip.data import labels as label_texts
-from robust_clip.data import no_label
+from robust_clip.data import no_label, soft_labels
 from robust_clip.data.dataset import Dataset, Examples, Layout, Split, check_decoded_size
 from robust_clip.data.datasets import Request
 
@@ -87,16 +87,32 @@ class Arrays:
         return np.ascontiguousarray(check_values(x, source, [] if as_given else self.notes))
 
     def labels(self, name: str, count: int) -> list[str]:
-        y = self._read(name, mapped=False)
-        if y.ndim == 2 and y.shape[1] > 1 and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
+        """Each row's class as it is written. Of a soft label, the likeliest."""
+        return self.labels_and_shares(name, count)[0]
+
+    def labels_and_shares(self, name: str, count: int) -> tuple[list[str], np.ndarray | None]:
+        """As `labels`, and the soft labels if that is what the array holds."""
+        y, source = self._read(name, mapped=False), f"{name} in {self.source}"
+        has_columns = y.ndim == 2 and y.shape[1] > 1 and y.dtype.kind in "biuf"
+        if has_columns and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
             self.notes.append(f"{name} is one-hot, and is read as class numbers.")
-            y = y.argmax(1)
-        if y.shape not in ((count,), (count, 1)):
+            y, has_columns = y.argmax(1), False
+
+        def place(rows: np.ndarray) -> str:
+            return f"row {listing(rows)}"
+
+        shares: np.ndarray | None
+        if has_columns and len(y) == count:
+            shares = soft_labels.checked(y, source, place)
+        elif y.shape not in ((count,), (count, 1)):
             raise InputError(
-                f"{name} in {self.source} has shape {y.shape}, but one label is needed for each of "
-                f"{count:,} examples."
+                f"{source} has shape {y.shape}, but one label is needed for each of {count:,} "
+                "examples."
             )
-        return as_label_texts(y)
+        elif (shares := soft_labels.parse(texts := as_label_texts(y), source, place)) is None:
+            return texts, None
+        self.notes.append(soft_labels.note(name))
+        return soft_labels.likeliest(shares), shares
 
     @property
     def has_validation(self) -> bool:
@@ -138,7 +154,8 @@ def read_arrays(arrays: Arrays, label: str | None, clean_label: str | None = Non
     path = arrays.source
     x = arrays.features(x_name := arrays.require("x_train", "x"))
     label = arrays.require(label) if label else arrays.require("y_train", "y")
-    texts, count = arrays.labels(label, x.shape[0]), x.shape[0]
+    count = x.shape[0]
+    texts, shares = arrays.labels_and_shares(label, count)
     x_test, y_test, test = arrays.find("x_test"), arrays.find("y_test"), None
     if x_test and y_test:
         test = arrays.features(x_test)
@@ -156,7 +173,7 @@ def read_arrays(arrays: Arrays, label: str | None, clean_label: str | None = Non
 
     truths = arrays.labels(arrays.require(clean_label), count) if clean_label else []
     labels, truth, classes, notes = label_texts.encode_with_truth(
-        texts, truths, f"{label} in {path}", place
+        texts, truths, f"{label} in {path}", place, soft_labels.names(shares)
     )
     test_split = None if test is None else Split.labelled(test, labels[count:])
     if test_split is not None and not np.isin(test_split.labels, labels[:count]).any():
@@ -164,6 +181,7 @@ def read_arrays(arrays: Arrays, label: str | None, clean_label: str | None = Non
     used = (x_name, label, x_test, y_test, clean_label and arrays.require(clean_label))
     notes = list(dict.fromkeys(arrays.notes + notes + arrays.note_unused(used)))
     dataset = Dataset.of(x, labels[:count], classes, notes, arrays.layout, test=test_split)
+    dataset = dataset.with_shares(shares)
     return dataset.with_truth(truth, f"{clean_label} in {path}") if clean_label else dataset
 
 

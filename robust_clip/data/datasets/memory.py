@@ -5,7 +5,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,11 +31,11 @@ class _Held(arrays.Arrays):
         self.layout = dataclasses.replace(self.layout, kind="table")
         return frames.from_frame(name, self._named[name])
 
-    def labels(self, name: str, count: int) -> list[str]:
-        texts = super().labels(name, count)
-        if _is_text(self._named[name]):
+    def labels_and_shares(self, name: str, count: int) -> tuple[list[str], np.ndarray | None]:
+        texts, shares = super().labels_and_shares(name, count)
+        if shares is None and _is_text(self._named[name]):
             self.layout = dataclasses.replace(self.layout, text_labels=True)
-        return texts
+        return texts, shares
 
     def _read(self, name: str, mapped: bool) -> np.ndarray:
         if isinstance(value := self._named[name], Mapping) and mapped:
@@ -74,9 +74,18 @@ def load(data: object, request: Request) -> Dataset:
         frame, label = frames.as_pandas(data), request.label or "label"
         table = frames.from_frame("The DataFrame", frame, [label])
         dataset = to_dataset(table, label, request.clean_label)
-        is_text = label in frame and _is_text(frame[label])
+        is_text = dataset.soft_labels is None and has_text_labels(frame, [label])
         layout = dataclasses.replace(dataset.layout, text_labels=is_text)
         return dataclasses.replace(dataset, layout=layout)
+    held = as_arrays(data, request)
+    if request.split:
+        held.source = f"the {request.split} data"
+        return arrays.read_split(held, request)
+    return arrays.read_arrays(held, request.label, request.clean_label)
+
+
+def as_arrays(data: object, request: Request) -> arrays.Arrays:
+    """A tuple or a mapping, as if it were an npz file."""
     if isinstance(data, tuple | list):
         if len(data) == 2 and all(isinstance(part, tuple) and len(part) == 2 for part in data):
             data = (*data[0], *data[1])
@@ -88,11 +97,12 @@ def load(data: object, request: Request) -> Dataset:
             f"{keyword} must be a name, a path, a DataFrame with a label column, (x, y), (x, y, "
             f"x_test, y_test), or a mapping with {', '.join(_NAMES)}; got a {type(data).__name__}."
         )
-    held = _Held(data, request.layout.as_given)
-    if request.split:
-        held.source = f"the {request.split} data"
-        return arrays.read_split(held, request)
-    return arrays.read_arrays(held, request.label, request.clean_label)
+    return _Held(data, request.layout.as_given)
+
+
+def has_text_labels(frame: Any, names: Sequence[str]) -> bool:
+    """Whether any of these columns of a pandas DataFrame holds text."""
+    return any(name in frame and _is_text(frame[name]) for name in names)
 
 
 def has_validation(data: object) -> bool:

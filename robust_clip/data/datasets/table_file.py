@@ -4,10 +4,11 @@ import dataclasses
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip.data import labels as label_texts
+from robust_clip.data import soft_labels
 from robust_clip.data.dataset import Dataset, Layout, Unnamed
 from robust_clip.data.datasets import Request
-from robust_clip.data.tables import table_files
-from robust_clip.data.tables.table import Table, as_texts
+from robust_clip.data.tables import label_column, table_files
+from robust_clip.data.tables.table import Table
 
 
 def load(request: Request) -> Dataset:
@@ -22,19 +23,22 @@ def load(request: Request) -> Dataset:
 
 def to_dataset(table: Table, label: str, clean_label: str | None = None) -> Dataset:
     """Reads the labels from one column, and keeps all the others as they are."""
-    header = table.find(label)
-    if header is None:
+    given = label_column.find(table, label)
+    if given is None:
         raise table.lacks(label, "Name the label column with --label.")
-    clean = clean_label and table.find(clean_label, reserved=[header])
+    header = given.header
+    clean = label_column.find(table, clean_label, reserved=[header]) if clean_label else None
     if clean_label and not clean:
         raise table.lacks(clean_label, "--clean_label names the column of true labels.")
     labels, truth, classes, notes = label_texts.encode_with_truth(
-        table.label_cells(header).tolist(),
-        as_texts(table.columns[clean]).tolist() if clean else [],
+        given.texts,
+        clean.texts if clean else [],
         f"Column {header!r} of {table.source}",
         table.place,
+        soft_labels.names(given.shares),
     )
-    rest = {name: column for name, column in table.columns.items() if name not in (header, clean)}
+    taken = {*given.columns, *(clean.columns if clean else ())}
+    rest = {name: column for name, column in table.columns.items() if name not in taken}
     if not rest:
         raise InputError(f"{table.source} has no column to learn from.")
     store, unnamed = dataclasses.replace(table, columns=rest, notes=[]), None
@@ -43,7 +47,9 @@ def to_dataset(table: Table, label: str, clean_label: str | None = None) -> Data
         notes.append(f"The labels are in {header}.")
     layout = Layout("table", label=header, unnamed=unnamed)
     dataset = Dataset.of(store, labels, classes, table.notes + notes, layout)
-    return dataset.with_truth(truth, f"Column {clean!r} of {table.source}") if clean else dataset
+    if clean:
+        dataset = dataset.with_truth(truth, f"Column {clean.header!r} of {table.source}")
+    return dataset.with_shares(given.shares)
 
 
 def to_split(table: Table, request: Request) -> Dataset:
@@ -56,16 +62,17 @@ def to_split(table: Table, request: Request) -> Dataset:
                 f"same {len(trained.unnamed.all)} as the training data, in their order."
             )
         names = [*names, str(trained.label)]
-    header = next(filter(None, map(table.find, names)), None)
-    if header is None:
+    given = next(filter(None, (label_column.find(table, name) for name in names)), None)
+    if given is None:
         raise table.lacks(
             trained.label or names[-1],
             f"The {request.split} split needs its labels in that column.",
         )
-    if header != trained.label:
+    if (header := given.header) != trained.label:
         table.notes.append(f"The {request.split} labels are in {header!r}.")
-    labels, classes = label_texts.as_written(table.label_cells(header).tolist())
-    rest = {name: cells for name, cells in table.columns.items() if name not in (header, *names)}
+    labels, classes = label_texts.as_written(given.texts)
+    taken = {*given.columns, *names}
+    rest = {name: cells for name, cells in table.columns.items() if name not in taken}
     if not rest:
         raise InputError(f"{table.source} has only labels. It needs the training data's columns.")
     store = dataclasses.replace(table, columns=rest, notes=[])

@@ -7,6 +7,7 @@ import pandas as pd
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution
+from robust_clip.data.dataset import Dataset
 from robust_clip.data.features import dates, leaks
 from robust_clip.data.features.column_kinds import LeftOut
 from robust_clip.data.reading import ColumnNames, Reading
@@ -138,8 +139,8 @@ def codes_of(cells: pd.Series) -> np.ndarray:
 
 
 def weights(table: Table, name: str) -> np.ndarray:
-    values = table.numerals(name).read("," if table.delimiter == ";" else ".")
-    if (bad := np.flatnonzero(~(values >= 0))).size or not values.any():
+    values = _numbers(table, name)
+    if (bad := np.flatnonzero(~(values >= 0) | np.isinf(values))).size or not values.any():
         where = (
             f", but {table.place(bad)} has {as_texts(table.columns[name])[bad[0]]!r}"
             if bad.size
@@ -147,6 +148,20 @@ def weights(table: Table, name: str) -> np.ndarray:
         )
         raise InputError(f"--weight={name}: weights must be 0 or more, and not all 0{where}.")
     return values
+
+
+def row_weights(dataset: Dataset, reading: Reading) -> np.ndarray:
+    """--weight, for every row of a table. One with no label may have none, and gets the mean."""
+    table, rows = dataclasses.replace(dataset.train.store_as(Table), notes=[]), dataset.train.rows
+    name = str(declared(table, reading).weight)
+    of_labelled, found = weights(table.take(rows), name), _numbers(table, name)
+    found = np.where(np.isfinite(found) & (found >= 0), found, of_labelled.mean())
+    found[rows] = of_labelled
+    return found
+
+
+def _numbers(table: Table, name: str) -> np.ndarray:
+    return table.numerals(name).read("," if table.delimiter == ";" else ".")
 
 
 def _values(table: Table, name: str, category: bool) -> tuple[np.ndarray, bool]:
