@@ -115,6 +115,15 @@ class Split:
     def relabel(self, labels: np.ndarray) -> "Split":
         return Split(self.store, self.rows, labels.astype(np.int32))
 
+    def with_unlabelled(self, rows: np.ndarray) -> "Split":
+        """These rows of the store follow its own, with the label -1."""
+        none = np.full((len(rows), *self.labels.shape[1:]), -1, self.labels.dtype)
+        return Split(self.store, np.r_[self.rows, rows], np.r_[self.labels, none])
+
+    def in_order(self) -> "Split":
+        """Sorted as the store has the rows."""
+        return self.take(np.argsort(self.rows))
+
     def features(self, which: np.ndarray | slice) -> np.ndarray:
         return self.store[self.rows[which]]
 

@@ -74,7 +74,7 @@ def encode(
     code = {text: index.get(merged.get(name, name), UNLABELLED) for text, name in name_of.items()}
     labels = np.array([code[text] for text in texts], np.int32)
     if (blank := np.flatnonzero(labels == UNLABELLED)).size:
-        notes.append(f"Left out of training for having no label: {place(blank)}.")
+        notes.append(f"There is no label for {place(blank)}.")
     return labels, tuple(classes), notes
 
 

@@ -34,7 +34,7 @@ def apply(dataset: Dataset, value: str | None) -> Dataset:
     train, test = without(dataset.train), dataset.test and without(dataset.test)
     train = train if noisy is None else train.take(noisy[train.rows] >= 0)
     count = len(dataset.train) - len(train)
-    note = f"Rows left out of training for having the label {value}: {count:,}."
+    note = f"Rows whose label is {value}, and which so have none: {count:,}."
     return dataclasses.replace(
         dataset,
         train=train,

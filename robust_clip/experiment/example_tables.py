@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robust_clip._src.errors import InputError
+from robust_clip.data.labels import UNLABELLED
 from robust_clip.experiment.task import Task
 from robust_clip.reports import exports, suspects
 from robust_clip.runs import storage
@@ -35,7 +36,8 @@ def of_run(task: Task, job: Job, state: TrainState) -> dict[str, str]:
 def _suspects(
     task: Task, scores: np.ndarray, suggested: np.ndarray, belief: np.ndarray | None
 ) -> str:
-    train, classes = task.train, np.array(task.dataset.classes, object)
+    train, classes, labelled = task.train, _class_names(task), task.train.labels != UNLABELLED
+    scores = np.where(labelled, scores, 0)  # A label that is not there cannot be wrong.
     id_heading, ids = task.dataset.ids or ("", None)
     table = suspects.Suspects(
         row=train.rows,
@@ -44,24 +46,25 @@ def _suspects(
         score=scores,
         flagged=(scores > 1 / 2) & (suggested != train.labels),
         id=None if ids is None else [ids[row] for row in train.rows],
-        note=[""] * len(train),
-        belief=belief,
+        note=np.where(labelled, "", "no label").tolist(),
+        belief=None if belief is None else np.where(labelled, belief, 0),
         clean_label=classes[task.truth(train)] if task.knows_truth else None,
     )
     # A judge that finds no noise scores every row 0, and its belief still ranks them.
-    order = np.lexsort((-scores,) if belief is None else (belief, -scores))
+    keys = (-scores,) if belief is None else (belief, -scores)
+    order = np.lexsort((*keys, ~labelled))
     return table.as_csv(order, id_heading)
 
 
 def _history(task: Task, job: Job, state: TrainState) -> str:
     """examples.csv: what became of each example in training, in the data's order."""
-    train, classes = task.train, np.array(task.dataset.classes, object)
+    train, classes = task.train, _class_names(task)
     visits, margins, clipped = np.asarray(state.examples).T
     visits = np.where(visits > 0, visits, np.nan)
     columns: dict[str, ArrayLike] = {
         "row": train.rows,
         "given_label": classes[train.labels],
-        "mean_margin": margins / visits,
+        "mean_margin": np.where(train.labels == UNLABELLED, np.nan, margins / visits),
         "clipped_fraction": clipped / visits,
     }
     if hasattr(job.method, "columns"):
@@ -77,6 +80,11 @@ def _history(task: Task, job: Job, state: TrainState) -> str:
     return exports.as_csv([list(columns), *zip(*cells, strict=True)])
 
 
+def _class_names(task: Task) -> np.ndarray:
+    """The last is a blank, so that UNLABELLED indexes it."""
+    return np.array([*task.dataset.classes, ""], object)
+
+
 def _cell(value: object) -> object:
     """A float has the seven digits that training computes, and NaN is a blank."""
     if not isinstance(value, float):
@@ -88,7 +96,7 @@ def export_labels(task: Task, folder: storage.Folder) -> None:
     """Writes labels.csv, which `--noisy_labels` reads back."""
     # A validation split that came with the data has no rows of the training file.
     held = None if task.dataset.validation else task.validation
-    classes, parts = task.dataset.classes, {"train": task.train, "validation": held}
+    classes, parts = _class_names(task), {"train": task.train, "validation": held}
     rows = sorted(
         (int(row), name, classes[true], classes[given])
         for name, split in parts.items()

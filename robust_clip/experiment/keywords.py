@@ -34,6 +34,7 @@ class Keywords(TypedDict, Generic[Else], total=False):
     first_rows: Sequence[int] | int | str | Else
     train_size: int | Else
     test_size: int | Else
+    unlabelled: bool | Else
     validation_fraction: float | Else
     noise: Name | Else
     noise_rate: float | Else

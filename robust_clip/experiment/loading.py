@@ -4,6 +4,8 @@ import dataclasses
 import json
 from typing import NamedTuple
 
+import numpy as np
+
 from robust_clip._src.fields import settings_of
 from robust_clip.data import sources, split_files, splits
 from robust_clip.data.dataset import Dataset
@@ -106,15 +108,27 @@ class Loaded:
     contents: str
     warm_start: WarmStart | None
     access: Access
-    _related: dict[int | None, Related | None] = dataclasses.field(default_factory=dict)
+    _related: dict[object, Related | None] = dataclasses.field(default_factory=dict)
 
-    def related(self, first_rows: tuple[int, ...] | None) -> Related | None:
+    def related(
+        self, first_rows: tuple[int, ...] | None, with_unlabelled: bool = False
+    ) -> Related | None:
         """The related rows among the training rows that --first_rows leaves."""
         count = first_rows[0] if first_rows else None
-        if count not in self._related:
+        if (key := (count, with_unlabelled)) not in self._related:
             used = splits.first_rows(self.dataset, count) if count else self.dataset
-            self._related[count] = related_rows.find(self.raw, used)
-        return self._related[count]
+            if with_unlabelled:
+                every = used.train.with_unlabelled(self.unlabelled(first_rows))
+                used = dataclasses.replace(used, train=every.in_order())
+            self._related[key] = related_rows.find(self.raw, used)
+        return self._related[key]
+
+    def unlabelled(self, first_rows: tuple[int, ...] | None) -> np.ndarray:
+        """The rows with no label, but for those of weight 0 and those after --first_rows."""
+        rows, weights = self.raw.unlabelled, self.dataset.weights
+        if first_rows:
+            rows = rows[rows < self.dataset.train.rows[first_rows[0] - 1]]
+        return rows if weights is None else rows[weights[rows] > 0]
 
 
 def read(request: DataRequest) -> Loaded:

@@ -170,6 +170,13 @@ class Settings:
         Flag("Use this many training examples; with --pi, half in each corrupted set."),
     ] = None
     test_size: Annotated[Count | None, Flag("Test on a class-balanced sample of this size.")] = None
+    unlabelled: Annotated[
+        bool | None,
+        Flag(
+            "Also learn from the rows that have no label, if the run can. It is on with "
+            "--method=consistent or a --judge; --nounlabelled turns it off."
+        ),
+    ] = None
     validation_fraction: Annotated[
         Part, Flag("Share of the noisy training set held out to select an epoch.")
     ] = 0.0

@@ -16,8 +16,17 @@ from robust_clip.data import records, sources, splits
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.features.featuriser import Featurised
 from robust_clip.data.features.scaling import Scaling
+from robust_clip.data.labels import UNLABELLED
 from robust_clip.data.pictures import damage
-from robust_clip.experiment import assembly, corruption, defaults, fine_tuning, judging, soft_labels
+from robust_clip.experiment import (
+    assembly,
+    corruption,
+    defaults,
+    fine_tuning,
+    judging,
+    soft_labels,
+    unlabelled,
+)
 from robust_clip.experiment.loading import Begun, DataRequest, Loaded, read
 from robust_clip.experiment.related_rows import AUTOMATIC, ROW_BY_ROW, Related
 from robust_clip.experiment.settings import Settings
@@ -41,6 +50,7 @@ class Task:
     Attributes:
       source: Hashes of the examples and of any noisy labels that were read, whatever the seed.
       fingerprint: A hash of the data and of the labels that this run drew.
+      train: Any rows with no label that the run learns from come last, and have UNLABELLED.
       knows_truth: Whether `corrupted` can be believed. A user's own labels may be wrong unseen.
       access: Who may read the files that it was made from.
       related: The rows that its splits keep together, if any.
@@ -119,9 +129,20 @@ class Task:
         return assembly.job(self.settings, self.dataset, self.target, data, self.warm_start)
 
     def truth(self, split: Split) -> np.ndarray:
-        """The labels that the data has for a part of its training split, before any noise."""
+        """The labels that the data has for a part of its training split, before any noise.
+
+        A row with no label has UNLABELLED.
+        """
         source = self.dataset.train
-        return source.labels[np.searchsorted(source.rows, split.rows)]
+        of_row = np.full(source.store.shape[0], UNLABELLED, source.labels.dtype)
+        of_row[source.rows] = source.labels
+        return of_row[split.rows]
+
+    @property
+    def noise_rate(self) -> float | None:
+        """The share of the training labels that are wrong, if that is known."""
+        labelled = self.train.labels != UNLABELLED
+        return float(self.corrupted[labelled].mean()) if self.knows_truth else None
 
     @property
     def hashes(self) -> Hashes:
@@ -178,21 +199,26 @@ def prepare(
     if settings.calibrate and not validation:
         held_out = _for_calibration(settings, target, train, loaded, notes)
 
+    scoring = (None if dataset.test else test, None if dataset.validation else validation)
+    settings, extra = unlabelled.choose(asked, settings, loaded, [s for s in scoring if s], notes)
+    train, corrupted = train.with_unlabelled(extra), np.pad(corrupted, (0, len(extra)))
+
     shares = soft_labels.of_run(settings, dataset, target, train, notes)
     judged = None
     if settings.judge:
         stored = begun.data["judge"] if begun and begun.same_judge else None
         reading = dataclasses.replace(asked.reading, group=tuple(dataset.featuriser.groups or ()))
-        source = judging.find(
-            settings.judge, loaded.raw, dataset.train, train, reading, stored, notes
-        )
+        used = dataset.train
+        if len(extra):
+            used = used.with_unlabelled(loaded.unlabelled(settings.first_rows)).in_order()
+        source = judging.find(settings.judge, loaded.raw, used, train, reading, stored, notes)
         judged = judging.Judging(source, train.labels, target.num_classes)
     task = Task(
         settings=settings,
         dataset=dataset,
         target=target,
         source=_source(asked, loaded),
-        fingerprint=_fingerprint(settings, loaded, labels, related, judged),
+        fingerprint=_fingerprint(settings, loaded, labels, related, judged, extra),
         train=train,
         corrupted=corrupted,
         validation=validation,
@@ -366,11 +392,15 @@ def _fingerprint(
     labels: np.ndarray,
     related: Related | None,
     judged: judging.Judging | None,
+    unlabelled_rows: np.ndarray,
 ) -> str:
     """The drawn labels count too, in case they came from a file that has changed."""
     digest = hashlib.sha256(loaded.contents.encode() + labels.tobytes())
     for part in _as_bytes(_rounded(loaded.dataset.soft_labels), loaded.dataset.weights):
         digest.update(part)
+    if len(unlabelled_rows):  # The hash of the contents covers only the rows that have a label.
+        rows = loaded.dataset.train.take(slice(0)).with_unlabelled(unlabelled_rows)
+        digest.update(Dataset(rows, None, ()).fingerprint().encode())
     if loaded.warm_start:
         digest.update(loaded.warm_start.checksum)
     if settings.transition and (matrix := pathlib.Path(settings.transition).expanduser()).is_file():

@@ -12,6 +12,7 @@ import jax
 from robust_clip._src.errors import InputError, RunError
 from robust_clip._src.fields import as_text
 from robust_clip._src.notes import Caution, cautions, log_notes
+from robust_clip.data.labels import UNLABELLED
 from robust_clip.data.pictures import damage
 from robust_clip.experiment import example_tables, fine_tuning
 from robust_clip.experiment.loading import as_begun
@@ -162,9 +163,13 @@ def _overview(task: Task) -> str:
         f"{k}={as_text(settings[k])}" for k in shown.split() if settings[k] is not None
     )
     positive = f" ({classes[1]!r} is positive)" if len(classes) == 2 else ""
-    relabelled = f", {task.corrupted.mean():.1%} of them relabelled" if task.knows_truth else ""
+    relabelled = f", {task.noise_rate:.1%} of them relabelled" if task.knows_truth else ""
+    labelled = int((task.train.labels != UNLABELLED).sum())
+    others = (
+        f", and {len(task.train) - labelled:,} with no label" if task.settings.unlabelled else ""
+    )
     return (
-        f"{len(task.train):,} training examples{relabelled}; {len(task.test):,} test examples; "
+        f"{labelled:,} training examples{relabelled}{others}; {len(task.test):,} test examples; "
         f"{len(classes)} classes{positive}.\n{values}, on {jax.device_count()} "
         f"{jax.default_backend().upper()} device(s)."
     )
@@ -221,7 +226,7 @@ def _result(task: Task, job: Job, trained: loop.Trained) -> Result:
     }
     result |= {
         "steps": progress.step,
-        "realized_noise_rate": float(task.corrupted.mean()) if task.knows_truth else None,
+        "realized_noise_rate": task.noise_rate,
         "calibrated_to": "given labels" if "logit_scale" in result else None,
         "train_seconds": progress.seconds,
         **loop.best_epoch_metrics(progress.history, job.target.metric),

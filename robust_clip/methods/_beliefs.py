@@ -23,7 +23,8 @@ class Beliefs(NamedTuple):
 
     Attributes:
       shares: [rows, slots], the averaged probabilities.
-      classes: The class in each slot; or None if slot k is class k. Slot 0 is then the label's.
+      classes: The class in each slot; or None if slot k is class k. Slot 0 is then the label's,
+        or class 0's in a row that has no label.
     """
 
     shares: jax.Array
@@ -72,7 +73,7 @@ def moved(own: Beliefs, batch: Batch, log_softmax: jax.Array, rate: Number) -> B
     log_softmax = jax.lax.stop_gradient(log_softmax)
     is_used: jax.Array | bool = True
     if own.classes is not None:
-        own, is_used = _with_room(own, batch.labels, log_softmax.argmax(1))
+        own, is_used = _with_room(own, batch.labels.clip(0), log_softmax.argmax(1))
     p = jnp.where(is_used, jnp.exp(own.of_slots(log_softmax)), 0)
     # A row that has overflowed would stay NaN, so it is left as it was.
     is_finite = jnp.isfinite(p).all(1, keepdims=True)

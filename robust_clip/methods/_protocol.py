@@ -48,7 +48,8 @@ class Batch:
     """What a method knows of one step's examples.
 
     Attributes:
-      labels: The given class of each example, which may be wrong.
+      labels: The given class of each example, which may be wrong. A method that declares
+        `takes_unlabelled = True` also gets the rows that have no label, with -1.
       rows: Each example's number, the same in every epoch. Padding has `num_examples`, which is
         out of range, so that `state.at[rows].set(...)` passes over it.
       step: How many steps came before this one.
@@ -158,6 +159,11 @@ AnyMethod: TypeAlias = Method | ModelMethod
 
 def gives_margins(method: object) -> TypeGuard[MarginMethod]:
     return getattr(method, "gives_margins", False)
+
+
+def takes_unlabelled(method: object) -> bool:
+    """Whether it has a loss for a row with no label, whose label is -1."""
+    return getattr(method, "takes_unlabelled", False)
 
 
 def calls_model(method: object) -> TypeGuard[ModelMethod]:

@@ -49,6 +49,8 @@ class Consistent:
 
         w CE(label) + weight * (1 - w) * [max q > threshold] CE(q).
 
+    A row with no label has w = 0.
+
     Attributes:
       rule: Gives the clipping weight.
       weight: That of the second term. Half a label's leaves the labels in charge.
@@ -70,6 +72,7 @@ class Consistent:
     judge_every: int = 2
     momentum: float = 0.5
     init_is_fresh: ClassVar[bool] = True
+    takes_unlabelled: ClassVar[bool] = True
 
     def init(self, setup: Setup) -> ConsistentState:
         classes = setup.num_classes
@@ -91,9 +94,12 @@ class Consistent:
         log_p, rate = at_labels(log_softmax, batch.labels), self.rule.rate(batch.step)
         real = batch.mask & ~jnp.isnan(log_p)
         weights, clip = clip_weights(self.rule, state.clip, logits, batch.labels, real)
+        no_label = batch.labels == -1
+        weights, log_p = (jnp.where(no_label, 0, values) for values in (weights, log_p))
+        seen = real | (batch.mask & no_label)
 
-        def follow(mean: jax.Array, values: jax.Array) -> jax.Array:
-            counted = real[:, None] & jnp.isfinite(values)
+        def follow(mean: jax.Array, values: jax.Array, rows: jax.Array = seen) -> jax.Array:
+            counted = rows[:, None] & jnp.isfinite(values)
             sums = jnp.where(counted, values - mean, 0).sum(0)
             return (mean + rate * divide_or_zero(sums, counted.sum(0))).astype(jnp.float32)
 
@@ -106,7 +112,7 @@ class Consistent:
 
         is_due = (batch.step // state.steps_per_epoch + 1) % self.judge_every == 0
         own, predicted = jax.lax.cond(is_due, judge, lambda: (own, state.predicted))
-        labelled = follow(state.labelled, jax.nn.one_hot(batch.labels, len(predicted)))
+        labelled = follow(state.labelled, jax.nn.one_hot(batch.labels, len(predicted)), real)
         targets = own.sharpened(prior=divide_or_zero(labelled, predicted))
         is_sure = targets.max(1) > self.threshold
         risen = jnp.minimum(divide_or_zero(batch.step, self.rise * state.steps), 1) ** 2

@@ -27,7 +27,7 @@ NOISE_FLAGS = (
     *("pi", "pi_prime"),
 )
 # These follow from the method, so they get a column only where they alone tell runs apart.
-_SHOWN_IF_NEEDED = ("calibrate",)
+_SHOWN_IF_NEEDED = ("calibrate", "unlabelled")
 
 _WEIGHTS = {
     "": "",

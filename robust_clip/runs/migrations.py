@@ -10,7 +10,7 @@ data has changed its meaning.
 | 1 | One method, and one automatic tau for all classes. No hash of the source, and no ledger |
 | 2 | The rule `version2` for tau. A fit's decisions are in its result, and know only row numbers |
 | 3 | The rule `by_class`. Rows are split one by one, and not calibrated. A blank label is a drop |
-| 4 | At first, no --validation_data: x_val is not read |
+| 4 | At first, neither x_val nor a row with no label was used |
 """
 
 import contextlib
@@ -40,7 +40,7 @@ _Json = dict[str, Any]
 
 _RETIRED_RULES, _TODAYS_RULE = ("pooled", "version2", "by_class"), "budget"
 # Flags that now act without being given, and the values under which they do not.
-_NOW_ON_UNASKED: Flags = {"validation_data": "none"}
+_NOW_ON_UNASKED: Flags = {"validation_data": "none", "unlabelled": False}
 _UNKNOWN_SOURCE = Source(examples="", noisy_labels="")
 
 

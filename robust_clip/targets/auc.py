@@ -85,4 +85,4 @@ class Auc(Classes):
 
     def threshold(self, outputs: Callable[[], np.ndarray], labels: np.ndarray) -> float:
         """Adding a constant to every score changes no pair, so the training labels must fix it."""
-        return best_threshold(as_scores(outputs())[:, 0], labels)
+        return best_threshold(as_scores(outputs())[labels >= 0, 0], labels[labels >= 0])

@@ -124,6 +124,7 @@ class _Stacker:
             partner=partner,
             soft_labels=self._soft_labels(rows),
             weights=self._weights(rows),
+            labelled=None if data.labelled is None else data.labelled[rows],
         )
 
     def _inputs(self, train: Split, rows: np.ndarray) -> Inputs:

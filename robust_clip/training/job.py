@@ -37,7 +37,7 @@ class Data:
     """The examples, and how they are varied in training.
 
     Attributes:
-      train: With the given labels, as is `validation`.
+      train: With the given labels, as is `validation`. A row whose one label is -1 has none.
       corrupted: Which training labels are known to be wrong. They are tallied apart.
       intact_only: Whether those are masked, so that the run has as many steps as any other.
       shift: If given, images are moved so, and mirrored.
@@ -67,6 +67,12 @@ class Data:
     damage: Damage | None = None
     calibrate: bool = False
     held_out: tuple[int, ...] = ()
+
+    @functools.cached_property
+    def labelled(self) -> np.ndarray | None:
+        """Which rows of `train` have a label; None if all do."""
+        labels = self.train.labels
+        return labels >= 0 if labels.ndim == 1 and labels.min() < 0 else None
 
     @functools.cached_property
     def calibration(self) -> Split | None:

@@ -34,6 +34,7 @@ from robust_clip.methods._protocol import (
     ModelMethod,
     calls_model,
     gives_margins,
+    takes_unlabelled,
 )
 from robust_clip.models import augmentation
 from robust_clip.models.model import Inputs, Randomness, Tree, Weights, fold_each
@@ -44,7 +45,7 @@ from robust_clip.training.net import StepNet
 from robust_clip.training.optimizers import Optimizer, static
 from robust_clip.training.perturbation import Perturbation
 
-# What each step sums over the examples that it learns from.
+# What each step sums over the examples that it learns from, and that have a label.
 TALLIES = ("examples", "loss", "clipped", "correct", "corrupted", "corrupted_correct")
 _VIEWS = ("plain", "weak", "strong")
 
@@ -124,6 +125,7 @@ class DeviceBatch(NamedTuple):
       partner: Under mixup, the example that is blended into each.
       soft_labels: If the data has them, they are learnt in place of `labels`.
       weights: If the data has them, how much each example counts.
+      labelled: If some rows have no label, false for those. Their label is -1.
     """
 
     x: Inputs
@@ -139,6 +141,7 @@ class DeviceBatch(NamedTuple):
     partner: Partner | None = None
     soft_labels: chex.Array | None = None
     weights: chex.Array | None = None
+    labelled: chex.Array | None = None
 
 
 class Gradient(NamedTuple):
@@ -211,7 +214,7 @@ def train_step(
 
 def _labels(program: Program, batch: DeviceBatch) -> Labels:
     """They are soft if the data's are, or under mixup or label smoothing."""
-    target, method, given = program.target, program.method, jnp.asarray(batch.labels)
+    target, method, given = program.target, program.method, _classes(batch)
     weights = _weights(program, batch)
     smoothing = method.label_smoothing if gives_margins(method) else 0.0
     if batch.soft_labels is None and batch.partner is None and not smoothing:
@@ -238,7 +241,21 @@ def _weights(program: Program, batch: DeviceBatch) -> jax.Array:
     taught = jnp.asarray(batch.taught)
     if batch.weights is not None:
         taught = taught * _blended_weights(batch)
-    return program.target.weights(jnp.asarray(batch.labels), taught, program.axis_name)
+    if batch.labelled is None:
+        return program.target.weights(_classes(batch), taught, program.axis_name)
+    weights = program.target.weights(_classes(batch), taught * batch.labelled, program.axis_name)
+    if batch.soft_labels is None and not takes_unlabelled(program.method):
+        return weights
+    # A target may weigh by class. A row that has none counts as the others do on average.
+    weighed, plain = total((weights.sum(), (taught * batch.labelled).sum()), program.axis_name)
+    mean = jnp.where(plain > 0, divide_or_zero(weighed, plain), 1)
+    return jnp.where(batch.labelled, weights, mean * taught)
+
+
+def _classes(batch: DeviceBatch) -> jax.Array:
+    """The given labels. Class 0 stands in where there is none, so that every loss is finite."""
+    labels = jnp.asarray(batch.labels)
+    return labels if batch.labelled is None else labels.clip(0)
 
 
 def _blended_weights(batch: DeviceBatch) -> jax.Array:
@@ -419,7 +436,10 @@ def call_objective(
 
 
 def _method_batch(program: Program, batch: DeviceBatch) -> Batch:
-    labels, rows, mask = _whole_batch(program, (batch.labels, batch.rows, batch.mask))
+    own = batch.labels, batch.rows, batch.mask
+    if batch.labelled is not None and not takes_unlabelled(program.method):
+        own = _classes(batch), batch.rows, batch.mask & batch.labelled
+    labels, rows, mask = _whole_batch(program, own)
     return Batch(labels, rows, batch.step, mask, _method_key(program, batch))
 
 
@@ -468,4 +488,5 @@ def _tallies(
     correct = target.example_means(target.predict(gradient.logits) == labels.given, hard)
     clipped = state.optimizer["clip"].clipped
     columns = (1, gradient.loss, clipped, correct, batch.corrupted, batch.corrupted * correct)
-    return jnp.stack([jnp.where(batch.taught, c, 0).sum(dtype=jnp.float32) for c in columns])
+    counted = batch.taught if batch.labelled is None else batch.taught & batch.labelled
+    return jnp.stack([jnp.where(counted, c, 0).sum(dtype=jnp.float32) for c in columns])

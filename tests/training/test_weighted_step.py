@@ -1,4 +1,4 @@
-"""Weights in the one step, against gradients worked out in NumPy."""
+"""Weights and rows with no label in the one step, against gradients worked out in NumPy."""
 
 import flax.linen as nn
 import numpy as np
@@ -72,6 +72,23 @@ def test_under_auc_a_pair_has_the_product_of_its_weights():
     slopes = -pairs * expit(-differences @ KERNEL[:, 0]) / pairs.sum()
     found = gradient(job_of(1 * is_positive, "auc", weights=WEIGHTS))
     assert_allclose(found[:, 0], np.einsum("ij,ijk->k", slopes, differences), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "way", [{}, {"clip": clips.PER_EXAMPLE}, {"method": rc.methods.ELR(strength=0.0)}]
+)
+def test_a_row_with_no_label_has_no_say(way):
+    labelled = np.arange(12) < 8
+    job = job_of(np.where(labelled, LABELS, -1), **way)
+    assert_allclose(gradient(job), expected(1.0 * labelled), atol=1e-5)
+    agrees = (X @ KERNEL).argmax(1) == LABELS
+    assert loop.train(job).progress.history[0]["train_accuracy"] == agrees[labelled].mean()
+
+
+def test_its_soft_label_counts_in_full():
+    shares = np.random.RandomState(1).dirichlet(np.ones(3), 12).astype(np.float32)
+    job = job_of(np.where(np.arange(12) < 8, LABELS, -1), soft_labels=shares, weights=WEIGHTS)
+    assert_allclose(gradient(job), expected(WEIGHTS, shares), atol=1e-5)
 
 
 def test_under_mixup_each_label_keeps_its_own_weight():

@@ -62,8 +62,8 @@ def is_frame(value: object) -> bool:
 def load(data: object, request: Request) -> Dataset:
     """A DataFrame with a label column, a tuple of arrays, or a mapping named as an npz is."""
     if not request.labelled:
-        held = _Held({"x": _as_trained(data, list(request.columns))}, request.layout.as_given)
-        return Dataset.without_labels(held.features("x"), held.notes)
+        new = _Held({"x": _as_trained(data, list(request.columns))}, request.layout.as_given)
+        return Dataset.without_labels(new.features("x"), new.notes)
     if is_frame(data):
         from robust_clip.data.datasets.table_file import to_dataset, to_split
         from robust_clip.data.tables import frames
