@@ -2,9 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
-import json
-import pathlib
 from collections.abc import Callable
 
 import numpy as np
@@ -24,13 +21,13 @@ from robust_clip.experiment import (
     defaults,
     fine_tuning,
     judging,
+    provenance,
     soft_labels,
     unlabelled,
 )
 from robust_clip.experiment.loading import Begun, DataRequest, Loaded, read
 from robust_clip.experiment.related_rows import AUTOMATIC, ROW_BY_ROW, Related
 from robust_clip.experiment.settings import Settings
-from robust_clip.experiment.user_code import Supplied
 from robust_clip.experiment.warm_start import WarmStart
 from robust_clip.models.model import Weights
 from robust_clip.runs.access import Access
@@ -217,8 +214,8 @@ def prepare(
         settings=settings,
         dataset=dataset,
         target=target,
-        source=_source(asked, loaded),
-        fingerprint=_fingerprint(settings, loaded, labels, related, judged, extra),
+        source=provenance.source(asked, loaded),
+        fingerprint=provenance.fingerprint(settings, loaded, labels, related, judged, extra),
         train=train,
         corrupted=corrupted,
         validation=validation,
@@ -226,7 +223,7 @@ def prepare(
         notes=tuple(notes),
         knows_truth=_knows_truth(settings, dataset),
         warm_start=loaded.warm_start,
-        access=loaded.access | Access.of(_other_files(asked)),
+        access=loaded.access | Access.of(provenance.other_files(asked)),
         related=related,
         judged=judged,
         soft_labels=shares,
@@ -354,59 +351,3 @@ def _knows_truth(settings: Settings, dataset: Dataset) -> bool:
     is_named = settings.dataset in sources.NAMES or settings.dataset.startswith("tfds:")
     is_noise_ours = any(name in settings.given for name in corruption.SOURCES)
     return (is_named and not settings.label) or dataset.noisy_labels is not None or is_noise_ours
-
-
-def _label_files(settings: Settings) -> list[str]:
-    named = settings.noisy_labels, settings.noise if settings.noise_is_matrix else None
-    return [name for name in named if name]
-
-
-def _other_files(asked: Settings) -> list[str]:
-    """The files, beside the data, that a run learns from."""
-    named = asked.judge, asked.init_from, asked.transition
-    files = [name for name in named if name and not isinstance(name, Supplied)]
-    if asked.init_from in files:  # A workdir's config.json is as private as its data was.
-        files.append(f"{asked.init_from}/config.json")
-    return files + _label_files(asked)
-
-
-def _source(asked: Settings, loaded: Loaded) -> Source:
-    parts = _as_bytes(loaded.dataset.noisy_labels, _rounded(loaded.dataset.soft_labels))
-    parts += [pathlib.Path(name).expanduser().read_bytes() for name in _label_files(asked)]
-    labels = hashlib.sha256(b"".join(parts)).hexdigest() if parts else ""
-    return Source(examples=loaded.contents, noisy_labels=labels)
-
-
-def _as_bytes(*arrays: np.ndarray | None) -> list[bytes]:
-    return [array.tobytes() for array in arrays if array is not None]
-
-
-def _rounded(shares: np.ndarray | None) -> np.ndarray | None:
-    """The last digits of a consensus may differ from one processor to another."""
-    return None if shares is None else shares.round(4)
-
-
-def _fingerprint(
-    settings: Settings,
-    loaded: Loaded,
-    labels: np.ndarray,
-    related: Related | None,
-    judged: judging.Judging | None,
-    unlabelled_rows: np.ndarray,
-) -> str:
-    """The drawn labels count too, in case they came from a file that has changed."""
-    digest = hashlib.sha256(loaded.contents.encode() + labels.tobytes())
-    for part in _as_bytes(_rounded(loaded.dataset.soft_labels), loaded.dataset.weights):
-        digest.update(part)
-    if len(unlabelled_rows):  # The hash of the contents covers only the rows that have a label.
-        rows = loaded.dataset.train.take(slice(0)).with_unlabelled(unlabelled_rows)
-        digest.update(Dataset(rows, None, ()).fingerprint().encode())
-    if loaded.warm_start:
-        digest.update(loaded.warm_start.checksum)
-    if settings.transition and (matrix := pathlib.Path(settings.transition).expanduser()).is_file():
-        digest.update(matrix.read_bytes())
-    if related:  # They decide the splits.
-        digest.update(related.codes.tobytes())
-    if judged:
-        digest.update(json.dumps(judged.source.identity, sort_keys=True).encode())
-    return digest.hexdigest()
