@@ -3,6 +3,7 @@
 from robust_clip.audit.label_errors import LabelErrors, find_label_errors
 from robust_clip.audit.measurement import Measurement, measure
 from robust_clip.audit.sampling import Sample, draw_sample
+from robust_clip.audit.true_classes import posterior
 from robust_clip.audit.votes import Consensus, combine_votes
 
 __all__ = [
@@ -14,4 +15,5 @@ __all__ = [
     "draw_sample",
     "find_label_errors",
     "measure",
+    "posterior",
 ]

@@ -4,6 +4,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robust_clip._src.errors import InputError, listing
+from robust_clip.audit import blend
+from robust_clip.audit.arrays import TINY, TOLERANCE
 
 NO_LABEL = -1
 # Rounding probabilities to two decimals may move their sum this far from 1.
@@ -32,6 +34,16 @@ def as_probabilities(probabilities: ArrayLike, classes: ArrayLike | None = None)
             "of numbers from 0 to 1 that sum to 1; if these are logits, take their softmax."
         )
     return p
+
+
+def floor_of(p: np.ndarray) -> float:
+    """An exact 0, as from a forest's votes, is taken as half the least that the model does give."""
+    part = p[blend.sample(*p.shape)]
+    return float(np.clip(part[part > 0].min() / 2, TINY, TOLERANCE))
+
+
+def log_of(p: np.ndarray) -> np.ndarray:
+    return np.log(np.maximum(p, floor_of(p)))
 
 
 def _aligned(p: np.ndarray, headings: list[object], classes: ArrayLike | None) -> np.ndarray:

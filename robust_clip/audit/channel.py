@@ -46,6 +46,12 @@ class Channel(NamedTuple):
 
 
 def choose_channel(scores: np.ndarray, labels: np.ndarray, log_shares: np.ndarray) -> Channel:
+    """The channel that explains these labels best for its size.
+
+    Scores that tell nothing fit every noise matrix equally well. So the matrix has only as many
+    parameters as the Bayesian information criterion allows: none, one rate, or every entry. With
+    none, the labels are taken to be right.
+    """
     (size, count), spread = scores.shape, scores.std() or 1
     price = np.log(size) / 2  # Of one parameter.
 

@@ -32,22 +32,44 @@ def chunks(count: int, width: int, values: int = _CHUNK_VALUES) -> Iterator[np.n
 
 
 @dataclasses.dataclass(frozen=True)
+class UnitRows:
+    """Features that are centred, and then scaled to unit length."""
+
+    raw: Features
+    centre: np.ndarray
+
+    @staticmethod
+    def of(features: Features, chunk_values: int = _CHUNK_VALUES) -> "UnitRows":
+        size, width = features.shape
+        sums = (features[rows].sum(0, np.float64) for rows in chunks(size, width, chunk_values))
+        return UnitRows(features, np.asarray(sum(sums) / size))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.raw.shape
+
+    def __getitem__(self, rows: np.ndarray, /) -> np.ndarray:
+        x = self.raw[rows] - self.centre
+        return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), np.finfo(float).tiny)
+
+
+@dataclasses.dataclass(frozen=True)
 class HeldOutRidge:
-    """The fit to features that are centred and then scaled to unit length.
+    """The fit to the rows that have a label. The others have a negative one, and are only scored.
 
     Attributes:
+      size: How many rows have a label.
       shares: Each class's share of the labels.
-      centre: The mean of the features.
-      offset: Their mean once they have unit length.
-      axes: The principal axes of those, as columns.
+      offset: The mean of those rows' features.
+      axes: Their principal axes, as columns.
       spreads: The sum of squares along each axis.
       products: For each axis and class, the sum of that class's coordinates.
     """
 
-    features: Features
+    features: UnitRows
     labels: np.ndarray
+    size: int
     shares: np.ndarray
-    centre: np.ndarray
     offset: np.ndarray
     axes: np.ndarray
     spreads: np.ndarray
@@ -55,41 +77,35 @@ class HeldOutRidge:
 
     @staticmethod
     def fit(
-        features: Features, labels: np.ndarray, chunk_values: int = _CHUNK_VALUES
+        raw: Features, labels: np.ndarray, num_classes: int, chunk_values: int = _CHUNK_VALUES
     ) -> "HeldOutRidge":
-        (size, width), counts = features.shape, np.bincount(labels)
-        parts = list(chunks(size, width, chunk_values))
-        centre = sum(features[rows].sum(0, np.float64) for rows in parts) / size
-        gram, by_class = np.zeros((width, width)), np.zeros((len(counts), width))
-        for rows in parts:
-            x = _unit(features[rows] - centre)
+        features, labelled = UnitRows.of(raw, chunk_values), np.flatnonzero(labels >= 0)
+        size, width = len(labelled), raw.shape[1]
+        counts = np.bincount(labels[labelled], minlength=num_classes)
+        gram, by_class = np.zeros((width, width)), np.zeros((num_classes, width))
+        for rows in (labelled[part] for part in chunks(size, width, chunk_values)):
+            x = features[rows]
             gram += x.T @ x
-            by_class += one_hot(labels[rows], len(counts)).T @ x
+            by_class += one_hot(labels[rows], num_classes).T @ x
         offset = by_class.sum(0) / size
         spreads, axes = linalg.eigh(gram - size * np.outer(offset, offset))
         products = axes.T @ (by_class - np.outer(counts, offset)).T
-        shares, centre = counts / size, np.asarray(centre)
-        return HeldOutRidge(features, labels, shares, centre, offset, axes, spreads, products)
+        return HeldOutRidge(features, labels, size, counts / size, offset, axes, spreads, products)
 
     def scores(self, rows: np.ndarray, penalty: float) -> np.ndarray:
         """What a fit to all the other rows gives each class, less that class's share of them."""
-        x, size = (_unit(self.features[rows] - self.centre) - self.offset) @ self.axes, len(self)
+        x, size = (self.features[rows] - self.offset) @ self.axes, self.size
         shrunk, y = x / (self.spreads + penalty), self._centred_labels(rows)
         leverage = np.einsum("ij,ij->i", shrunk, x)[:, None] + 1 / size  # With the intercept.
+        leverage[self.labels[rows] < 0] = 0
         # The others' mean is a little lower in this row's class, which would give its label away.
         return (shrunk @ self.products - leverage * y) / (1 - leverage) + y / (size - 1)
 
     def error(self, rows: np.ndarray, penalty: float) -> float:
         """The sum of the squared errors of those fits."""
         y = self._centred_labels(rows)
-        return float(np.square(self.scores(rows, penalty) - y / (len(self) - 1) - y).sum())
-
-    def __len__(self) -> int:
-        return len(self.labels)
+        return float(np.square(self.scores(rows, penalty) - y / (self.size - 1) - y).sum())
 
     def _centred_labels(self, rows: np.ndarray) -> np.ndarray:
-        return (self.labels[rows, None] == np.arange(len(self.shares))) - self.shares
-
-
-def _unit(x: np.ndarray) -> np.ndarray:
-    return x / np.maximum(np.linalg.norm(x, axis=1, keepdims=True), np.finfo(float).tiny)
+        labels = self.labels[rows, None]
+        return ((labels == np.arange(len(self.shares))) - self.shares) * (labels >= 0)

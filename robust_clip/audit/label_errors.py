@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robust_clip._src.errors import InputError, listing
-from robust_clip.audit import arguments, blend, noise_rate
-from robust_clip.audit.arrays import TINY, TOLERANCE
+from robust_clip.audit import arguments, noise_rate
 from robust_clip.audit.blend import LEAST_ROWS
 from robust_clip.audit.noise_rate import Evidence
 from robust_clip.audit.proportions import clopper_pearson
@@ -163,7 +162,8 @@ def audit(
     if np.count_nonzero(learnt) < 2:
         return _refused(found, "Fewer than two classes have enough examples to be judged.")
 
-    evidence = Evidence(given, p, truth, _floor(p)).take(slice(None) if judged.all() else judged)
+    evidence = Evidence(given, p, truth, arguments.floor_of(p))
+    evidence = evidence.take(slice(None) if judged.all() else judged)
     estimate = noise_rate.estimate(evidence, len(np.unique(group[judged])))
     scores[judged] = np.where(evidence.truth < 0, estimate.posterior.scores, 0)
     crossed = _crossed(evidence.labels, evidence.probabilities.argmax(1), count)
@@ -196,12 +196,6 @@ _IN_SAMPLE = (
     "The model is unsure of many rows, yet agrees with nearly every label, so the probabilities "
     "may be in-sample. Each row's must come from a model that was not trained on it."
 )
-
-
-def _floor(p: np.ndarray) -> float:
-    """An exact 0, as from a forest's votes, is taken as half the least that the model does give."""
-    part = p[blend.sample(*p.shape)]
-    return float(np.clip(part[part > 0].min() / 2, TINY, TOLERANCE))
 
 
 def _refused(found: Audit, reason: str) -> Audit:

@@ -28,7 +28,7 @@ def test_scores_are_those_of_refitting_without_each_row(width):
     features, labels = random.randn(20, width) + 5, random.randint(3, size=20)
     x, targets = features - features.mean(0), np.eye(3)[labels]
     x /= np.linalg.norm(x, axis=1, keepdims=True)
-    ridge = held_out_ridge.HeldOutRidge.fit(features, labels, chunk_values=7 * width)
+    ridge = held_out_ridge.HeldOutRidge.fit(features, labels, 3, chunk_values=7 * width)
     scores = ridge.scores(np.arange(20), 0.3)
     for row, found in enumerate(scores):
         others = np.arange(20) != row
