@@ -97,7 +97,11 @@ class Judge:
     def beliefs_and_targets(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The probability of each class before and after seeing each row's label and check."""
         known, scores = self.labelling, self.scores(rows)
-        given, checked, beliefs = known.given[rows], known.checked[rows], self.channel.beliefs(scores)
+        given, checked, beliefs = (
+            known.given[rows],
+            known.checked[rows],
+            self.channel.beliefs(scores),
+        )
         targets = beliefs * np.where(given[:, None] < 0, 1, self.channel.transition.T[given])
         targets /= targets.sum(1, keepdims=True)
         for taught, own in ((self.of_labelled, given >= 0), (self.of_unlabelled, given < 0)):
@@ -137,7 +141,7 @@ class Judge:
         return lesson.learn(clues, self.labelling.checked[rows])
 
     def _lost_classes(self) -> np.ndarray:
-        """Those whose label is overruled on nearly all rows, even where the scores agree with it."""
+        """Those whose label is nearly always overruled, even where the scores agree with it."""
         known, count = self.labelling, len(self.labelling.classes)
         rows = known.sample(len(blend.sample(len(known.given), count)))
         rows = rows[known.checked[rows] < 0]

@@ -19,6 +19,7 @@ import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+import threadpoolctl
 from scipy import linalg, optimize, special
 
 from robust_clip.audit.arguments import NO_LABEL
@@ -63,7 +64,11 @@ class Clues(NamedTuple):
 
     @staticmethod
     def of(
-        scores: np.ndarray, labels: np.ndarray, features: np.ndarray, channel: Channel, length: float
+        scores: np.ndarray,
+        labels: np.ndarray,
+        features: np.ndarray,
+        channel: Channel,
+        length: float,
     ) -> "Clues":
         """`length` is the usual one of a row of scores."""
         beliefs, count = channel.beliefs(scores), scores.shape[1]
@@ -102,17 +107,23 @@ class Lesson:
 def learn(clues: Clues, truth: np.ndarray) -> Lesson:
     """From the checked rows. Each freedom counts by how well it foresees held-out checks."""
     freedoms = _FREEDOMS + (_WITH_FEATURES if clues.features.size else ())
-    fold = np.arange(len(truth)) % _FOLDS
-    evidence = np.zeros(len(freedoms))
-    for held in (fold == number for number in np.unique(fold)):
-        for place, freedom in enumerate(freedoms):
-            posterior = _fit(clues.take(~held), truth[~held], freedom).posterior(clues.take(held))
-            evidence[place] += np.log(_chance_of_checks(posterior, truth[held])).sum()
-    shares, lessons = special.softmax(evidence), [_fit(clues, truth, one) for one in freedoms]
+    # NumPy and SciPy each bring a BLAS, whose threads would fight over these small products.
+    with threadpoolctl.threadpool_limits(1):
+        shares = special.softmax([_held_out_fit(clues, truth, freedom) for freedom in freedoms])
+        lessons = [_fit(clues, truth, freedom) for freedom in freedoms]
     return Lesson(
         np.average([lesson.trust for lesson in lessons], 0, shares),
         np.average([lesson.matrix for lesson in lessons], 0, shares),
     )
+
+
+def _held_out_fit(clues: Clues, truth: np.ndarray, freedom: Freedom) -> float:
+    """The log-likelihood of the checks, each under a lesson that was learnt without it."""
+    fold, total = np.arange(len(truth)) % _FOLDS, 0.0
+    for held in (fold == number for number in np.unique(fold)):
+        posterior = _fit(clues.take(~held), truth[~held], freedom).posterior(clues.take(held))
+        total += np.log(_chance_of_checks(posterior, truth[held])).sum()
+    return total
 
 
 def _chance_of_checks(posterior: np.ndarray, checks: np.ndarray) -> np.ndarray:
