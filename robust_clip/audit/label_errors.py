@@ -94,6 +94,7 @@ class Audit:
 
     Attributes:
       names: The label of each class. In the arrays, classes are numbers.
+      silenced: The rows of classes that the model cannot find, which are never flagged.
       can_judge: Whether the probabilities say anything of the labels.
       reasons: Why the result is in doubt, in sentences; or why there is none.
       remarks: Warnings that do not bear on the verdict.
@@ -106,6 +107,7 @@ class Audit:
     suggested: np.ndarray
     flagged: np.ndarray
     joint: np.ndarray
+    silenced: np.ndarray
     can_judge: bool = False
     reasons: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
@@ -152,7 +154,8 @@ def audit(
     judged = (given >= 0) & learnt[given]
     scores, flagged = np.zeros(size), np.zeros(size, bool)
     suggested = np.where(given >= 0, given, p.argmax(1))
-    found = Audit(names, judged, truth >= 0, scores, suggested, flagged, np.zeros((count, count)))
+    joint, silenced = np.zeros((count, count)), np.zeros(size, bool)
+    found = Audit(names, judged, truth >= 0, scores, suggested, flagged, joint, silenced)
     if (small := ~learnt & (sizes > 0)).any():
         remark = (
             f"Classes with under {LEAST_ROWS} distinct examples, or that the model never gives, "
@@ -177,8 +180,8 @@ def audit(
     suggested[judged] = estimate.posterior.suggested
     # A class that the model cannot find looks like noise, whether or not it is.
     lost = _unrecognised(evidence.labels, estimate.predicted, 1 - scores[judged], count)
-    silenced = lost | np.isin(np.arange(count), [label for _, label in crossed])
-    flagged[:] = (scores > 1 / 2) & (suggested != given) & ~silenced[given]
+    silenced[judged] = lost[given[judged]] | np.isin(given[judged], [label for _, label in crossed])
+    flagged[:] = (scores > 1 / 2) & (suggested != given) & ~silenced
     found = dataclasses.replace(
         found,
         joint=estimate.posterior.joint,

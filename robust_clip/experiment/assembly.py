@@ -230,7 +230,9 @@ def _check_clip(settings: Settings, job: Job, loss: object) -> None:
 
 
 def _check_judge(settings: Settings, job: Job) -> None:
-    if not settings.judge:
+    if settings.checked and settings.intact_only:
+        raise Incompatible("--intact_only knows every true label, so --checked can add nothing.")
+    if not settings.judge or settings.checked:
         return
     if not gives_margins(job.method):
         raise Incompatible(
@@ -246,6 +248,8 @@ def _combination(settings: Settings, job: Job) -> Combination:
     method = job.method
     of_logits = gives_margins(method) and not isinstance(method.loss, MarginLoss)
     blending = [f"--{name}" for name in ("judge", "mixup") if settings.values[name]]
+    if settings.checked and settings.judge:  # A target that cannot blend gets hard labels.
+        blending.remove("--judge")
     return Combination(
         batch_size=job.plan.batch_size,
         method_without_margins=None if gives_margins(method) else f"--method={settings.method}",

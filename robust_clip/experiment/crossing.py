@@ -20,7 +20,7 @@ from robust_clip.reports import summary
 MAX_RUNS = 10_000
 _PATHS = (
     *("dataset", "test_data", "validation_data", "votes"),
-    *("noise", "noisy_labels", "init_from", "transition", "judge"),
+    *("noise", "noisy_labels", "init_from", "transition", "judge", "checked"),
 )
 
 
@@ -48,7 +48,7 @@ def tunable(flags: Sequence[str], runs: Sequence[Settings]) -> list[str]:
         if flag not in names:
             hint = suggestion(flag, names) or " Separate flags by colons."
             raise InputError(f"--tune: there is no flag {flag}.{hint}")
-        if flag in (*summary.DATA_FLAGS, *summary.NOISE_FLAGS, "seed", "data_dir"):
+        if flag in (*summary.DATA_FLAGS, *summary.NOISE_FLAGS, "seed", "data_dir", "checked"):
             raise InputError(
                 f"--tune: --{flag} changes the held-out labels or how they are scored, so they "
                 "cannot choose it."

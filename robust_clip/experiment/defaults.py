@@ -19,6 +19,7 @@ from robust_clip.training import devices
 # At these values a setting does nothing, so the run is the one without it.
 _OFF = {
     "calibrate": False,
+    "checked": "none",
     "ema": 0,
     "example_history": False,
     "imbalance": 1,
@@ -84,7 +85,8 @@ def resolve(asked: Settings, dataset: Featurised, target: Target) -> Settings:
         values["validation_data"] = split_files.OWN if dataset.validation else None
     if asked.warmup_steps:
         values["warmup_share"] = None
-    values.setdefault("calibrate", (asked.clip, asked.method) != ("none", "supervised"))
+    has_checks = asked.checked not in (None, _OFF["checked"])
+    values.setdefault("calibrate", asked.distorts_probabilities or has_checks)
     if asked.noise_is_matrix:
         values["noise_rate"] = 0.0
     for flag in CHOICES:

@@ -39,6 +39,11 @@ def _suspects(
     train, classes, labelled = task.train, _class_names(task), task.train.labels != UNLABELLED
     scores = np.where(labelled, scores, 0)  # A label that is not there cannot be wrong.
     id_heading, ids = task.dataset.ids or ("", None)
+    notes = np.where(labelled, "", "no label")
+    if task.checks:  # As in `fit`, a row that has been decided is no suspect.
+        truth = task.checks.of(train)
+        decided = np.where(truth == train.labels, "confirmed", "corrected")
+        scores, notes = np.where(truth < 0, scores, 0), np.where(truth < 0, notes, decided)
     table = suspects.Suspects(
         row=train.rows,
         given_label=classes[train.labels],
@@ -46,7 +51,7 @@ def _suspects(
         score=scores,
         flagged=(scores > 1 / 2) & (suggested != train.labels),
         id=None if ids is None else [ids[row] for row in train.rows],
-        note=np.where(labelled, "", "no label").tolist(),
+        note=notes.tolist(),
         belief=None if belief is None else np.where(labelled, belief, 0),
         clean_label=classes[task.truth(train)] if task.knows_truth else None,
     )

@@ -43,6 +43,7 @@ class Keywords(TypedDict, Generic[Else], total=False):
     pi_prime: float | Else
     intact_only: bool | Else
     judge: object
+    checked: object
     model: object
     hidden: Sequence[int] | int | str | Else
     dropout: float | Else

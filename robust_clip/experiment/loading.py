@@ -135,7 +135,7 @@ def read(request: DataRequest) -> Loaded:
     source = _value(request.dataset)
     how = request.data_dir, request.label, request.clean_label, request.reading
     separate = split_files.SplitFiles(_value(request.test_data), _value(request.validation_data))
-    raw = separate.attach(_labelled(source, request), source, *how)
+    raw = separate.attach(labelled(request), source, *how)
     warm_start = WarmStart.read(request.init_from) if request.init_from else None
     groups, notes = related_rows.group_columns(raw, request.reading)
     raw = dataclasses.replace(raw, notes=(*raw.notes, *notes))
@@ -157,10 +157,10 @@ def read(request: DataRequest) -> Loaded:
     return Loaded(raw, dataset, dataset.fingerprint(), warm_start, access)
 
 
-def _labelled(source: object, request: DataRequest) -> Dataset:
+def labelled(request: DataRequest) -> Dataset:
     """The examples with their labels, which with several annotators are the consensus."""
     data_dir, label, clean_label = request.data_dir, request.label, request.clean_label
-    reading, as_given = request.reading, request.as_given
+    source, reading, as_given = _value(request.dataset), request.reading, request.as_given
     if not request.votes and ":" not in (label or ""):
         return sources.read(source, data_dir, label, clean_label, reading, as_given=as_given)
     from robust_clip.data import votes  # noqa: PLC0415 - pandas is slow to import.

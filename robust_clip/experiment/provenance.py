@@ -8,6 +8,7 @@ import numpy as np
 
 from robust_clip.data.dataset import Dataset
 from robust_clip.experiment import judging
+from robust_clip.experiment.checks import Checks
 from robust_clip.experiment.loading import Loaded
 from robust_clip.experiment.related_rows import Related
 from robust_clip.experiment.settings import Settings
@@ -22,16 +23,17 @@ def _label_files(settings: Settings) -> list[str]:
 
 def other_files(asked: Settings) -> list[str]:
     """The files, beside the data, that a run learns from."""
-    named = asked.judge, asked.init_from, asked.transition
+    named = asked.judge, asked.init_from, asked.transition, asked.checked
     files = [name for name in named if name and not isinstance(name, Supplied)]
-    if asked.init_from in files:  # A workdir's config.json is as private as its data was.
-        files.append(f"{asked.init_from}/config.json")
+    # A workdir's config.json is as private as its data was.
+    files += [f"{name}/config.json" for name in (asked.init_from, asked.checked) if name in files]
     return files + _label_files(asked)
 
 
-def source(asked: Settings, loaded: Loaded) -> Source:
+def source(asked: Settings, loaded: Loaded, checks: Checks | None) -> Source:
     parts = _as_bytes(loaded.dataset.noisy_labels, _rounded(loaded.dataset.soft_labels))
     parts += [pathlib.Path(name).expanduser().read_bytes() for name in _label_files(asked)]
+    parts += _as_bytes(checks.truth, checks.dropped) if checks else []
     labels = hashlib.sha256(b"".join(parts)).hexdigest() if parts else ""
     return Source(examples=loaded.contents, noisy_labels=labels)
 
@@ -52,6 +54,7 @@ def fingerprint(
     related: Related | None,
     judged: judging.Judging | None,
     unlabelled_rows: np.ndarray,
+    checks: Checks | None,
 ) -> str:
     """The drawn labels count too, in case they came from a file that has changed."""
     digest = hashlib.sha256(loaded.contents.encode() + labels.tobytes())
@@ -66,6 +69,8 @@ def fingerprint(
         digest.update(matrix.read_bytes())
     if related:  # They decide the splits.
         digest.update(related.codes.tobytes())
+    if checks:
+        digest.update(checks.truth.tobytes() + checks.dropped.tobytes())
     if judged:
         digest.update(json.dumps(judged.source.identity, sort_keys=True).encode())
     return digest.hexdigest()

@@ -174,11 +174,12 @@ class Settings:
         bool | None,
         Flag(
             "Also learn from the rows that have no label, if the run can. It is on with "
-            "--method=consistent or a --judge; --nounlabelled turns it off."
+            "--method=consistent, --judge or --checked; --nounlabelled turns it off."
         ),
     ] = None
     validation_fraction: Annotated[
-        Part, Flag("Share of the noisy training set held out to select an epoch.")
+        Part,
+        Flag("Share of the training rows, or of any --checked ones, held out to select an epoch."),
     ] = 0.0
 
     # Their labels.
@@ -202,6 +203,14 @@ class Settings:
         Flag(
             "A frozen encoder's name, or a .npy of features with a row for each training example. "
             "It turns the labels into soft labels, and ranks them in suspects.csv. Default none."
+        ),
+    ] = None
+    checked: Annotated[
+        str | None,
+        _path_or_data("checked"),
+        Flag(
+            "True labels for some training rows: a file of decisions, or a `fit` workdir. They "
+            "show how all the other labels go wrong. Default none."
         ),
     ] = None
 
@@ -262,7 +271,7 @@ class Settings:
         Flag(
             "Scale the outputs to be probabilities, on the validation split or else on at most 5% "
             "and 500 of the training rows, which are then not learnt from. It is on after any "
-            "--clip or --method; --nocalibrate turns it off."
+            "--clip or --method, and with --checked; --nocalibrate turns it off."
         ),
     ] = None
 
@@ -341,6 +350,10 @@ class Settings:
     @property
     def noise_is_matrix(self) -> bool:
         return self.noise not in ("symmetric", "pair", "instance")
+
+    @property
+    def distorts_probabilities(self) -> bool:
+        return (self.clip, self.method) != ("none", "supervised")
 
     @property
     def user_model(self) -> Supplied | None:

@@ -25,15 +25,22 @@ def of_run(
             f"--{flags[0]} replaces hard labels, and this data has soft labels or votes. Give it "
             "one class for each row, or leave the flag out."
         )
-    if settings.judge:
+    if settings.judge or settings.checked:
         notes.append("The judge sees each row's likeliest class, and gives soft labels of its own.")
         return None
+    if not are_taken(settings, dataset, target, notes):
+        return None
+    notes.append("The run learns from the soft labels, and is scored on the likeliest classes.")
+    return dataset.soft_labels[train.rows]
+
+
+def are_taken(settings: Settings, dataset: Dataset, target: Target, notes: list[Note]) -> bool:
+    """Whether this objective and method can learn from soft labels. If not, `notes` is told."""
     if not target.takes_soft_labels:
         unable = f"--objective={settings.objective}"
     elif not gives_margins(assembly.method_of(settings, dataset)):
         unable = f"--method={settings.method}"
     else:
-        notes.append("The run learns from the soft labels, and is scored on the likeliest classes.")
-        return dataset.soft_labels[train.rows]
+        return True
     notes.append(f"{unable} takes no soft labels, so it learns from each row's likeliest class.")
-    return None
+    return False

@@ -17,14 +17,17 @@ from robust_clip.data.labels import UNLABELLED
 from robust_clip.data.pictures import damage
 from robust_clip.experiment import (
     assembly,
+    checks,
     corruption,
     defaults,
     fine_tuning,
     judging,
     provenance,
+    score_sources,
     soft_labels,
     unlabelled,
 )
+from robust_clip.experiment.checks import Checks
 from robust_clip.experiment.loading import Begun, DataRequest, Loaded, read
 from robust_clip.experiment.related_rows import AUTOMATIC, ROW_BY_ROW, Related
 from robust_clip.experiment.settings import Settings
@@ -51,10 +54,14 @@ class Task:
       knows_truth: Whether `corrupted` can be believed. A user's own labels may be wrong unseen.
       access: Who may read the files that it was made from.
       related: The rows that its splits keep together, if any.
-      judged: With --judge, the soft labels of `train`.
-      soft_labels: Without, those that the data has for `train`, if the run learns from them.
+      groups: A number for each row of `train`. With --checked, related rows have the same one.
+      checks: What --checked says.
+      judged: With --judge or --checked, the soft labels of `train`.
+      takes_soft_labels: Whether the run learns from those. If not, it gets the likeliest classes.
+      soft_labels: With no judge, those that the data has for `train`, if the run learns from them.
       damaged: The pictures left out of the test and validation splits for being unreadable.
-      held_out: The places in `train` that are kept for calibration.
+      held_out: The places in `train` that are kept for calibration, unless checked ones can be.
+      calibrated_to: What kind of label the rows have that calibrate the run, if any do.
     """
 
     settings: Settings
@@ -71,10 +78,14 @@ class Task:
     warm_start: WarmStart | None
     access: Access
     related: Related | None
+    groups: np.ndarray
+    checks: Checks | None
     judged: judging.Judging | None
+    takes_soft_labels: bool
     soft_labels: np.ndarray | None
     damaged: tuple[str, ...]
     held_out: tuple[int, ...]
+    calibrated_to: str = "given labels"
 
     @functools.cached_property
     def scaling(self) -> Scaling:
@@ -117,7 +128,7 @@ class Task:
             corrupted=self.corrupted,
             validation=self.validation,
             test=self.test,
-            soft_labels=self.judged or self.soft_labels,
+            soft_labels=(self.judged or self.soft_labels) if self.takes_soft_labels else None,
             weights=self.weights,
             damage=damage.Damage.of(self.train),
             calibrate=bool(self.settings.calibrate),
@@ -155,7 +166,7 @@ class Task:
             **learnt_from.describe(),
             judge=dict(self.judged.source.identity) if self.judged else None,
             **self.hashes,
-            calibration_examples=len(self.held_out),
+            calibration_examples=0 if self.checks else len(self.held_out),
             test_examples=len(self.test),
             scaling=self.scaling.to_json(),
         )
@@ -177,13 +188,16 @@ def prepare(
 
     clean, test = _train_and_test(settings, dataset, target, related, notes)
     clean, labels = corruption.corrupt(settings, dataset, clean, notes)
-    train, validation = clean.relabel(labels), dataset.validation
-    corrupted = (labels != clean.labels).reshape(len(labels), -1).any(1)
-    if settings.validation_fraction:
-        random, groups = stream(settings.seed, "validation"), _groups(related, train)
-        share = settings.validation_fraction
-        kept, held = splits.hold_out(target.strata(labels), share, random, groups)
-        train, corrupted, validation = train.take(kept), corrupted[kept], train.take(held)
+    train, checked = clean.relabel(labels), None
+    if settings.checked:
+        checked = checks.read(settings, loaded, dataset, train, notes)
+    kept, validation = _train_and_validation(
+        settings, dataset, target, train, related, checked, notes
+    )
+    train, corrupted = (
+        train.take(kept),
+        (labels != clean.labels).reshape(len(labels), -1).any(1)[kept],
+    )
     # Scores need every process to agree on the examples. Training finds its damage as it goes.
     test, damaged = damage.readable(test)
     if validation:
@@ -194,28 +208,34 @@ def prepare(
         raise InputError(f"Every training example has the label {only!r}; two classes are needed.")
     held_out: tuple[int, ...] = ()
     if settings.calibrate and not validation:
-        held_out = _for_calibration(settings, target, train, loaded, notes)
+        held_out = _for_calibration(settings, target, train, loaded, [] if checked else notes)
 
     scoring = (None if dataset.test else test, None if dataset.validation else validation)
     settings, extra = unlabelled.choose(asked, settings, loaded, [s for s in scoring if s], notes)
+    extra = extra[~checked.dropped[extra]] if checked else extra
     train, corrupted = train.with_unlabelled(extra), np.pad(corrupted, (0, len(extra)))
 
     shares = soft_labels.of_run(settings, dataset, target, train, notes)
+    groups, takes_soft_labels = None, True
+    if checked:
+        notes += checked.notes(train, None if dataset.test else test)
+        takes_soft_labels = soft_labels.are_taken(settings, dataset, target, notes)
+        if asked.reading.group != ROW_BY_ROW:
+            groups = _groups(loaded.related(settings.first_rows, len(extra) > 0), train)
     judged = None
-    if settings.judge:
+    if settings.judge or checked:
         stored = begun.data["judge"] if begun and begun.same_judge else None
-        reading = dataclasses.replace(asked.reading, group=tuple(dataset.featuriser.groups or ()))
-        used = dataset.train
-        if len(extra):
-            used = used.with_unlabelled(loaded.unlabelled(settings.first_rows)).in_order()
-        source = judging.find(settings.judge, loaded.raw, used, train, reading, stored, notes)
-        judged = judging.Judging(source, train.labels, target.num_classes)
+        source = score_sources.find(settings, loaded, dataset, train, stored, notes)
+        truth = checked.of(train) if checked else None
+        judged = judging.Judging(source, train.labels, dataset.classes, truth)
     task = Task(
         settings=settings,
         dataset=dataset,
         target=target,
-        source=provenance.source(asked, loaded),
-        fingerprint=provenance.fingerprint(settings, loaded, labels, related, judged, extra),
+        source=provenance.source(asked, loaded, checked),
+        fingerprint=provenance.fingerprint(
+            settings, loaded, labels, related, judged, extra, checked
+        ),
         train=train,
         corrupted=corrupted,
         validation=validation,
@@ -225,7 +245,10 @@ def prepare(
         warm_start=loaded.warm_start,
         access=loaded.access | Access.of(provenance.other_files(asked)),
         related=related,
+        groups=np.arange(len(train)) if groups is None else groups,
+        checks=checked,
         judged=judged,
+        takes_soft_labels=takes_soft_labels,
         soft_labels=shares,
         damaged=tuple(damaged),
         held_out=held_out,
@@ -302,6 +325,27 @@ def _train_and_test(
     if settings.imbalance:
         clean = splits.long_tail(clean, settings.imbalance, stream(seed, "imbalance"))
     return clean, test
+
+
+def _train_and_validation(
+    settings: Settings,
+    dataset: Dataset,
+    target: Target,
+    train: Split,
+    related: Related | None,
+    checked: Checks | None,
+    notes: list[Note],
+) -> tuple[np.ndarray, Split | None]:
+    """The places in `train` that are learnt from, and the validation split."""
+    kept, validation, groups = np.arange(len(train)), dataset.validation, _groups(related, train)
+    if settings.validation_fraction and checked:
+        kept, held = checked.hold_out(train, settings, groups, notes)
+        validation = checked.mended(train.take(held))
+    elif share := settings.validation_fraction:
+        random = stream(settings.seed, "validation")
+        kept, held = splits.hold_out(target.strata(train.labels), share, random, groups)
+        validation = train.take(held)
+    return (kept[~checked.dropped[train.rows[kept]]] if checked else kept), validation
 
 
 def _for_calibration(

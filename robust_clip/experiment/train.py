@@ -1,7 +1,6 @@
 """One run: the loop, with a workdir attached if there is one, and the result that it ends with."""
 
 import contextlib
-import dataclasses
 import json
 import logging
 import os
@@ -14,7 +13,7 @@ from robust_clip._src.fields import as_text
 from robust_clip._src.notes import Caution, cautions, log_notes
 from robust_clip.data.labels import UNLABELLED
 from robust_clip.data.pictures import damage
-from robust_clip.experiment import example_tables, fine_tuning
+from robust_clip.experiment import example_tables, fine_tuning, teaching
 from robust_clip.experiment.loading import as_begun
 from robust_clip.experiment.settings import Settings
 from robust_clip.experiment.task import Task, prepare
@@ -29,6 +28,10 @@ from robust_clip.training.job import Job
 from robust_clip.training.loop import Progress, StepBar
 from robust_clip.training.named_arrays import Arrays, flatten
 
+_UNCHECKED_TEST = (
+    "The test labels are as they were given, with the mistakes that the checks teach the model to "
+    "avoid. So a better model may score lower. To measure it, give true labels as --test_data."
+)
 _log = logging.getLogger(__name__)
 
 
@@ -62,7 +65,7 @@ def train(
     if cluster.share(ours) != ours:
         raise InputError(f"Process {jax.process_index()} has other flags or data than process 0.")
     if workdir is None:
-        job = _with_slow_parts_done(task, job)
+        task, job = _with_slow_parts_done(task, job, None)
         with StepBar(title, 0, job.plan.steps) as bar:
             return _finish(task, job, description, loop.train(job, bar), None)
 
@@ -82,7 +85,7 @@ def train(
             ownership.check(directory.path, tables)
         with _failure_recorded(directory):
             saved, progress = _resume(directory, job)
-            job = _with_slow_parts_done(task, job)
+            task, job = _with_slow_parts_done(task, job, directory)
             with (
                 StepBar(title, progress.step, job.plan.steps) as bar,
                 Recorder(directory, Spacing(checkpoint_seconds), progress, bar) as recorder,
@@ -132,17 +135,10 @@ def _failure_recorded(directory: RunDirectory | None) -> Iterator[None]:
         raise
 
 
-def _with_slow_parts_done(task: Task, job: Job) -> Job:
-    """A run that is only checked, or is finished already, needs neither judge nor frozen layers."""
-    if task.judged:
-        found = task.judged.measures(None)
-        _log.info(
-            "The judge agrees with %.1f%% of the labels, and takes %.1f%% to be wrong.",
-            *(100 * found["judge_agreement"], 100 * found["judge_noise_rate"]),
-        )
-        if not task.judged.finds_noise:  # Hard labels take less work, and round as usual.
-            job = dataclasses.replace(job, data=dataclasses.replace(job.data, soft_labels=None))
-    return fine_tuning.with_frozen_done(job)
+def _with_slow_parts_done(task: Task, job: Job, directory: RunDirectory | None) -> tuple[Task, Job]:
+    """A run that is only planned, or is finished already, needs neither judge nor frozen layers."""
+    task, job = teaching.with_targets(task, job, directory)
+    return task, fine_tuning.with_frozen_done(job)
 
 
 def _sound_result(directory: RunDirectory, tables: list[str]) -> Result | None:
@@ -206,6 +202,8 @@ def _finish(
         if tables:
             directory.write_owned(tables)
         directory.finish(result)
+        if (directory.path / formats.PARTS).exists():
+            storage.remove_folder(directory.path / formats.PARTS)
     result = json.loads(formats.versioned(result))  # As it would be read from a workdir.
     # The states of the optimiser and the method outweigh the model, and a sweep holds many runs.
     arrays = flatten(trained.state._replace(optimizer=(), method=())) | trained.selected
@@ -227,7 +225,7 @@ def _result(task: Task, job: Job, trained: loop.Trained) -> Result:
     result |= {
         "steps": progress.step,
         "realized_noise_rate": task.noise_rate,
-        "calibrated_to": "given labels" if "logit_scale" in result else None,
+        "calibrated_to": task.calibrated_to if "logit_scale" in result else None,
         "train_seconds": progress.seconds,
         **loop.best_epoch_metrics(progress.history, job.target.metric),
         "test_recall": by_class.recall,
@@ -236,6 +234,11 @@ def _result(task: Task, job: Job, trained: loop.Trained) -> Result:
     if task.judged:
         result |= task.judged.measures(task.truth(task.train) if task.knows_truth else None)
         result["warnings"] += task.judged.warnings()
+    if task.checks:
+        result["checked_examples"] = int((task.checks.of(task.train) >= 0).sum())
+        result["calibration_examples"] = len(job.data.calibration or ())
+        if not task.dataset.test and not task.knows_truth:
+            result["warnings"].append(_UNCHECKED_TEST)
     if damaged := sorted({*task.damaged, *progress.damaged}):
         result["damaged_pictures"] = damaged
         result["warnings"] += cautions(damage.warnings(damaged))

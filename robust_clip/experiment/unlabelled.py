@@ -13,7 +13,8 @@ from robust_clip.methods._protocol import takes_unlabelled
 
 def can_teach(settings: Settings, dataset: Dataset) -> bool:
     """Whether something in this run gives a row with no label a class to learn."""
-    return bool(settings.judge) or takes_unlabelled(assembly.method_of(settings, dataset))
+    is_judged = bool(settings.judge or settings.checked)
+    return is_judged or takes_unlabelled(assembly.method_of(settings, dataset))
 
 
 def choose(
@@ -54,5 +55,5 @@ def _reason_not_to(asked: Settings, settings: Settings, dataset: Dataset) -> str
     if asked.unlabelled is False:
         return "That is what --nounlabelled does."
     if not can_teach(settings, dataset):
-        return "--method=consistent and --judge learn from such rows."
+        return "--method=consistent, --judge and --checked learn from such rows."
     return None

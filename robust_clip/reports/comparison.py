@@ -97,6 +97,16 @@ def unequal_help(entries: Sequence[Entry]) -> list[str]:
     ]
 
 
+def unequal_checks(entries: Sequence[Entry]) -> list[str]:
+    """A warning if only some of these runs were told any true labels."""
+    if len({bool(entry.config.get("checked")) for entry in entries}) < 2:
+        return []
+    return [
+        "Some runs were given true labels, through --checked. A gap between them and the others "
+        "shows what those checks are worth, and not only which method is better."
+    ]
+
+
 def realised_noise(entries: Sequence[Entry]) -> float:
     """The mean over seeds of the share of labels that were in fact wrong, or NaN if unknown."""
     rates = Group({}, list(entries)).by_seed("realized_noise_rate")

@@ -301,7 +301,7 @@ def _contents(entries: Sequence[Entry]) -> dict[str, list[str]]:
     candidates = {
         "data": (of_data, [entry.data["source"]["examples"][:8] for entry in entries]),
         "labels": (
-            (*of_data, "noisy_labels", "noise"),
+            (*of_data, "noisy_labels", "noise", "checked"),
             [entry.data["source"]["noisy_labels"][:8] for entry in entries],
         ),
     }

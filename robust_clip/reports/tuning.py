@@ -67,7 +67,8 @@ class Selection:
 
     def cautions(self) -> list[Caution]:
         """All that a reader of the tables must be warned of."""
-        return [Caution(text) for text in (*self.warnings, *comparison.unequal_help(self.entries))]
+        unequal = comparison.unequal_help(self.entries) + comparison.unequal_checks(self.entries)
+        return list(map(Caution, (*self.warnings, *unequal)))
 
     def __str__(self) -> str:
         tables = [self.results(), self.chosen()] if self.choices else [self.results()]

@@ -15,7 +15,8 @@ from robust_clip.runs import storage
 from robust_clip.runs.access import ANYONE, Access
 
 FORMAT_VERSION = 4
-# The folder in which an unfinished fit keeps its candidates, and the files that every fit writes.
+# The folder in which an unfinished fit keeps its candidates, or a run its folds; and the files that
+# every fit writes.
 PARTS = ".robust_clip_parts"
 FIT_FILES = ("model.json", "model.npz", "suspects.csv", "report.html")
 

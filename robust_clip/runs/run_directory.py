@@ -29,19 +29,19 @@ EVENTS = "events.out.tfevents.robust_clip"
 CHECKPOINTS = "checkpoints"
 # What each command writes. It starts only in a folder that has none of these.
 _WRITES = {
-    "train": ("result.json", "metrics.jsonl", "failure.json", CHECKPOINTS, EVENTS),
+    "train": ("result.json", "metrics.jsonl", "failure.json", CHECKPOINTS, EVENTS, PARTS),
     "sweep": ("result.json", "metrics.jsonl"),
     "fit": ("result.json", "metrics.jsonl", PARTS, *FIT_FILES),
 }
 # Data may move between machines; its fingerprint says whether it is the same.
 LOCATIONS = (
     *("dataset", "test_data", "validation_data", "data_dir", "label", "clean_label"),
-    *("noisy_labels", "init_from", "votes", "decisions"),
+    *("noisy_labels", "init_from", "votes", "decisions", "checked"),
 )
 # The flags that may name a file whose contents a fingerprint covers.
 _HASHED = (
     *("dataset", "test_data", "validation_data", "noisy_labels", "init_from", "transition"),
-    *("judge", "noise", "votes", "decisions"),
+    *("judge", "noise", "votes", "decisions", "checked"),
 )
 _NOT_FILES = ("symmetric", "pair", "instance", "auto")
 # Reading a config.json works these out, so they are never written.

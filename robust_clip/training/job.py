@@ -82,11 +82,16 @@ class Data:
         return self.validation if self.calibrate else None
 
 
+def most_held_out(size: int) -> int:
+    """How many of so many rows calibration may take."""
+    return min(int(_MOST_HELD_SHARE * size), _MOST_HELD_ROWS)
+
+
 def rows_to_hold_out(
     strata: np.ndarray, random: np.random.RandomState, groups: np.ndarray | None
 ) -> np.ndarray:
     """For `Data.held_out`: a few rows, in whole groups, with a fair share of each stratum."""
-    wanted = min(int(_MOST_HELD_SHARE * len(strata)), _MOST_HELD_ROWS)
+    wanted = most_held_out(len(strata))
     group = np.arange(len(strata)) if groups is None else np.unique(groups, return_inverse=True)[1]
     order = splits.stratified_order(splits.class_of_each_group(strata, group), random)
     sizes = np.bincount(group)[order]

@@ -46,7 +46,7 @@ def written(kind):
 
 
 def line(setting, otherwise):
-    if setting.name in (*CODE, "test_data", "validation_data", "init_from", "judge"):
+    if setting.name in (*CODE, "test_data", "validation_data", "init_from", "judge", "checked"):
         return f"    {setting.name}: object"
     kind = typing.Literal[setting.must.choices] if setting.must.choices else setting.type
     return f"    {setting.name}: {written(kind)} | {otherwise}"

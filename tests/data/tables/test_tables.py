@@ -102,7 +102,7 @@ def test_blank_and_na_labels_gaps_and_a_constant_column_are_all_reported(read):
     notes = " ".join(map(str, dataset.notes))
     assert (dataset.classes, dataset.train.rows.tolist()) == (("NA", "cat", "dog"), [0, 1, 3, 4])
     for said in (
-        "no label: row 2 (line 4)",
+        "no label for row 2 (line 4)",
         "'NA' is read as a class",
         "empty: 'b'",
         "mean: 'a' (1)",
