@@ -61,7 +61,9 @@ def compare(flags: Flags, truth: np.ndarray) -> dict[str, float]:
     votes, classes, size = reviewed.votes, reviewed.dataset.classes, len(truth)
     assert votes is not None
     truth = np.array([classes.index(str(label)) for label in truth])
-    p = cross_validation.fit(reviewed.dataset, "accuracy", 0, None).probabilities
+    p = cross_validation.fit(
+        cross_validation.Material.of(reviewed.dataset), "accuracy", 0, None
+    ).probabilities
     long = pd.DataFrame({"task": votes.items, "worker": votes.annotators, "label": votes.labels})
     wide = long.pivot_table("label", "task", "worker", "last").astype("Int64")
     tally = votes.tally((size, len(classes)))

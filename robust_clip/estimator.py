@@ -16,13 +16,15 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from robust_clip._src import fields
 from robust_clip._src.notes import Caution, Note, log_notes
+from robust_clip.audit import true_classes
+from robust_clip.audit.true_classes import Checks
 from robust_clip.data.dataset import Dataset, Examples, Layout, MixedRows, Rows, Split
 from robust_clip.data.datasets import arrays, memory
 from robust_clip.data.features import grouping, pipeline
 from robust_clip.data.labels import MAX_CLASSES
 from robust_clip.data.reading import Reading
 from robust_clip.data.tables import frames
-from robust_clip.fit import cross_validation, evidence
+from robust_clip.fit import cross_validation, evidence, learning
 from robust_clip.fit.ensemble import Ensemble
 from robust_clip.fit.settings import FitSettings
 from robust_clip.runs import formats, migrations
@@ -42,7 +44,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
     """Learns from labels of which some are wrong, and says which.
 
     It cross-validates networks with and without CL-clipping (Menon et al., eq. 9), linear models
-    and boosted trees, on the given labels alone, and blends the best.
+    and boosted trees, and blends the best. It needs no true label, and gains much from a few.
 
     Args:
       objective: "accuracy", "ber" (balanced error), or for two classes "auc".
@@ -54,7 +56,8 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
 
     Attributes:
       classes_: The labels, sorted.
-      label_scores_: For each training row, the estimated chance that its label is wrong.
+      label_scores_: For each training row, the estimated chance that its label is wrong. A
+        checked row has 0, since it needs no review.
       suggested_labels_: For each training row, its likeliest true label.
       flagged_: For each training row, whether its label is suspect enough to review.
       out_of_fold_probabilities_: For each training row, from models that did not see it.
@@ -97,19 +100,25 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
         y: ArrayLike,
         groups: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
+        checked: Checks | None = None,
     ) -> Self:
         """Takes vectors, images, a sparse matrix, or a table of pandas, polars or Arrow.
 
         Rows with the same value in `groups` share a fold. A row of weight 0 is judged, but is not
         learnt from.
+
+        `checked` has the true labels of some rows, whether or not `y` was right for them. They
+        teach the model and the scores how the other labels go wrong, as in `rc.audit.posterior`.
+        It is a dict by row number, or has a label or None for each row. Only the second form can
+        be split by scikit-learn's cross-validation.
         """
         is_seed = isinstance(self.random_state, numbers.Integral)
         seed = (
             self.random_state if is_seed else check_random_state(self.random_state).randint(2**31)
         )
         given = {"objective": self.objective, "epochs": self.epochs, "seed": seed}
-        checked = fields.check(fields.settings_of(FitSettings), given)
-        settings = fields.fill(FitSettings, checked | {"dataset": "X"})
+        values = fields.check(fields.settings_of(FitSettings), given)
+        settings = fields.fill(FitSettings, values | {"dataset": "X"})
         notes: list[Note] = []
         self._columns = None
         if memory.is_frame(X):
@@ -127,6 +136,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(
                 f"y has {len(classes):,} class(es); it needs from 2 to {MAX_CLASSES:,}."
             )
+        truth = true_classes.by_row(checked, classes, len(labels))
         reading = Reading(
             categorical=_names(self.categorical), ignore=_names(self.ignore), encoder=self.encoder
         )
@@ -136,27 +146,25 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
         if groups is not None:
             codes = pd.factorize(np.asarray(groups).ravel())[0]
             dataset = dataclasses.replace(dataset, groups=(*dataset.groups, codes))
-        rows, weights = _to_learn_from(dataset.train, sample_weight)
-        learnt = dataclasses.replace(dataset, train=dataset.train.take(rows), weights=weights)
-        result = cross_validation.fit(learnt, settings.objective, settings.seed, settings.epochs)
-
-        probabilities, group = np.zeros((len(labels), len(classes))), -1 - np.arange(len(labels))
-        probabilities[rows], group[rows] = result.probabilities, result.validation.folds.groups
-        if (unseen := group < 0).any():
-            probabilities[unseen] = result.model.probabilities(dataset.train.take(unseen))
-        audited = evidence.judge(dataset, labels, probabilities, group)
-        found = evidence.with_features(audited, result)[0].conclude()
-        self._model, self._encoding = result.model, dataset.featuriser.to_json()
+        mended = dataset.train.relabel(np.where(truth < 0, labels, truth))
+        rows, weights = _to_learn_from(mended, sample_weight)
+        dataset = dataclasses.replace(dataset, train=mended.take(rows), weights=weights)
+        how = settings.objective, settings.seed, settings.epochs
+        learnt = learning.learn(
+            dataset, labels, truth, lambda material, _: cross_validation.fit(material, *how)
+        )
+        found = evidence.with_features(learnt.audit, learnt.first)[0].conclude()
+        self._model, self._encoding = learnt.final.model, dataset.featuriser.to_json()
         self._example_shape = dataset.train.example_shape
         self.classes_, self.notes_ = classes, list(map(str, dataset.notes))
         self.label_scores_, self.flagged_ = found.scores, found.flagged
         self.suggested_labels_, self.out_of_fold_probabilities_ = (
-            classes[found.suggested],
-            probabilities,
+            classes[np.where(truth < 0, found.suggested, truth)],
+            learnt.probabilities,
         )
         self.noise_rate_, self.noise_rate_interval_ = found.noise_rate, found.noise_rate_interval
         self.verdict_, self.warnings_ = found.verdict, found.warnings
-        self.candidates_ = result.comparison["candidates"]
+        self.candidates_ = learnt.final.comparison["candidates"]
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

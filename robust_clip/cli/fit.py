@@ -40,12 +40,25 @@ def main(arguments: list[str]) -> None:
         print(*_measured(measured), sep="\n")
     else:
         print(*_unmeasured(result), sep="\n")
+    if result.get("taught"):
+        print(_taught(result))
     print(f"Rows flagged for review: {result['flagged']:,}.")
-    if "test_accuracy" in result:
-        print(f"test_accuracy: {result['test_accuracy']:.4f}")
+    for name in ("validation_accuracy", "test_accuracy"):
+        if name in result:
+            print(f"{name}: {result[name]:.4f}")
     for warning in result["warnings"]:
         print(Caution(warning))
     print(f"See report.html and suspects.csv in {command.workdir}")
+
+
+def _taught(result: Result) -> str:
+    said = f"The model and the ranking have learnt from {result['taught']['checks']:,} checks."
+    for pair in result["confusions"][:1]:
+        said += (
+            f" The commonest mistake is to give {pair['given_label']!r} for "
+            f"{pair['true_label']!r}, to about {pair['share']:.0%} of that class."
+        )
+    return said
 
 
 def _unmeasured(result: Result) -> list[str]:
@@ -70,7 +83,7 @@ def _measured(measured: Result) -> list[str]:
     said = [
         f"Measured on {measured['size']:,} random rows, {share('noise_rate')} of the given labels "
         f"are wrong. After your decisions, {share('remaining_noise_rate')} remain wrong.",
-        f"The model's accuracy on true labels is {share('model_accuracy')}.",
+        f"The model that drew the sample is right on {share('model_accuracy')} of the rows.",
     ]
     if need := next((need for need in measured["more_rows"] if need["rows"]), None):
         said.append(

@@ -12,7 +12,7 @@ import numpy as np
 
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Caution, Note
-from robust_clip.data import sources
+from robust_clip.data import sources, split_files
 from robust_clip.data.features.arrays import ArrayFeaturiser
 from robust_clip.data.reading import Reading
 from robust_clip.data.tables import relabel_workbook, relabelling, table_files
@@ -55,7 +55,12 @@ def clean(
         source = _whereabouts("dataset", settings.dataset, stored, directory)
     votes = settings.votes and _whereabouts("votes", settings.votes, stored, directory)
     settings = dataclasses.replace(
-        settings, dataset=source or settings.dataset, votes=votes, decisions=decided
+        settings,
+        dataset=source or settings.dataset,
+        votes=votes,
+        decisions=decided,
+        test_data=None,  # Only the training file is written, so the others may be gone.
+        validation_data=split_files.NONE,
     )
     labelled = loading.read_labelled(settings)
     classes = list(dict.fromkeys([*stored["data"]["classes"], *labelled.source.classes]))

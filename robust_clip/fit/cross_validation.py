@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import jax
 import numpy as np
@@ -312,19 +312,31 @@ class Fitted:
     comparison: Comparison
 
 
+class Material(NamedTuple):
+    """What is learnt from. `groups` and `weights` have a value for each row of `split`."""
+
+    split: Split
+    num_classes: int
+    groups: Sequence[np.ndarray] = ()
+    weights: np.ndarray | None = None
+
+    @staticmethod
+    def of(dataset: Dataset) -> "Material":
+        rows = dataset.train.rows
+        groups = [codes[rows] for codes in dataset.groups]
+        weights = None if dataset.weights is None else dataset.weights[rows]
+        return Material(dataset.train, len(dataset.classes), groups, weights)
+
+
 def fit(
-    dataset: Dataset,
+    material: Material,
     objective: str,
     seed: int,
     epochs: int | None,
     parts: RunDirectory | None = None,
 ) -> Fitted:
-    train = dataset.train
-    groups = [codes[train.rows] for codes in dataset.groups]
-    weights = None if dataset.weights is None else dataset.weights[train.rows]
-    validation = CrossValidation(
-        train, len(dataset.classes), objective, seed, epochs, groups, weights
-    )
+    train, num_classes, groups, weights = material
+    validation = CrossValidation(train, num_classes, objective, seed, epochs, groups, weights)
     trials = validation.run(parts)
     mix, outputs = validation.weigh(trials), [trial.outputs for trial in trials]
     # A blend for BER or AUC takes the classes to be equally common, and a verdict must not.

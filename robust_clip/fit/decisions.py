@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from robust_clip._src.errors import InputError, listing, suggestion
 from robust_clip._src.notes import Caution, Note
-from robust_clip.data.labels import UNLABELLED
+from robust_clip.data.labels import UNLABELLED, class_of
 from robust_clip.data.names import fold
-from robust_clip.data.noise_files import class_of
 from robust_clip.fit.identity import Fingerprint, RowIndex, Unplaced
 from robust_clip.reports import suspects
 

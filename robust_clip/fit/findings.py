@@ -11,9 +11,9 @@ from robust_clip.audit import Consensus, LabelErrors, combine_votes
 from robust_clip.audit.label_errors import Audit
 from robust_clip.data.dataset import Dataset, Ids, Split
 from robust_clip.data.labels import UNLABELLED
-from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.evidence import judge, with_features
 from robust_clip.fit.identity import RowIndex
+from robust_clip.fit.learning import Learnt
 from robust_clip.fit.loading import Reviewed
 from robust_clip.reports import suspects
 
@@ -109,26 +109,16 @@ class Findings:
         return sorted(found, key=lambda one: one.accuracy)
 
 
-def of_training(reviewed: Reviewed, fitted: Fitted) -> Findings:
+def of_training(reviewed: Reviewed, learnt: Learnt) -> Findings:
     dataset, given, checked = reviewed.dataset, reviewed.given, reviewed.checked
-    train, store = dataset.train, dataset.train.store
-    probabilities, groups = np.zeros((len(given), len(dataset.classes))), -1 - np.arange(len(given))
-    probabilities[train.rows], groups[train.rows] = (
-        fitted.probabilities,
-        fitted.validation.folds.groups,
-    )
-    if (unseen := dataset.unlabelled).size:
-        probabilities[unseen] = fitted.model.probabilities(Split(store, unseen, 0 * unseen))
-    dropped = [row for row, label in reviewed.decisions.items() if label == UNLABELLED]
-    labels = np.where(given < 0, checked, given)
-    labels[dropped] = UNLABELLED
-    evidence, consensus = judge(dataset, labels, probabilities, groups, checked), None
+    labels = np.where(given < 0, checked, reviewed.kept_labels)
+    evidence, probabilities, consensus = learnt.audit, learnt.probabilities, None
     if votes := reviewed.votes:
         consensus = combine_votes(
             votes.items, votes.annotators, votes.labels, probabilities, reviewed=checked
         )
         evidence = _with_votes(evidence, consensus, labels)
-    evidence, strays = with_features(evidence, fitted)
+    evidence, strays = with_features(evidence, learnt.first)
     errors = evidence.conclude()
     if not votes:
         errors.suggested[labels < 0] = UNLABELLED
@@ -144,7 +134,7 @@ def of_training(reviewed: Reviewed, fitted: Fitted) -> Findings:
 
 
 def of_test(dataset: Dataset, test: Split, logits: np.ndarray, ids: Ids | None) -> Findings:
-    """The test split's own verdicts, from the model's logits for every row of its file."""
+    """The verdicts on a test or validation split, from the logits for every row of its file."""
     given = np.full(len(logits), UNLABELLED)
     given[test.rows] = test.labels
     p = special.softmax(logits, axis=1)

@@ -8,11 +8,11 @@ import time
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, log_notes
-from robust_clip.data import sources
-from robust_clip.fit import cross_validation, decisions, results, rounds, sample
+from robust_clip.data import sources, split_files
+from robust_clip.fit import cross_validation, decisions, learning, results, rounds, sample
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.ensemble import Ensemble
-from robust_clip.fit.loading import Encoded, Reviewed, access, encode, read_labelled
+from robust_clip.fit.loading import Encoded, Reviewed, access, encode, read_labelled, scored
 from robust_clip.fit.rounds import Review
 from robust_clip.fit.settings import FitSettings
 from robust_clip.reports import suspects
@@ -22,7 +22,7 @@ from robust_clip.runs.formats import FIT_FILES, PARTS, FitData, FitDescription, 
 from robust_clip.runs.run_directory import RunDirectory, as_config, as_history
 
 # Files, which may move or be replaced between the rounds of a review.
-_FILES = {"dataset", "data_dir", "votes", "decisions"}
+_FILES = {"dataset", "test_data", "validation_data", "data_dir", "votes", "decisions"}
 _log = logging.getLogger(__name__)
 
 
@@ -107,16 +107,21 @@ def _carry_out(
     reviewed = this.reviewed
     names = [*FIT_FILES, sample.STORED, sample.TABLE]
     names += ["annotators.csv"] if reviewed.votes else []
-    names += ["test_suspects.csv"] if reviewed.dataset.test else []
+    names += [f"{name}_{suspects.FILE}" for name in scored(reviewed.dataset)]
     names += [] if this.edited else rounds.table(this.review)
     ownership.check(directory.path, names)
     parts = stored["parts"] if stored and not this.is_new else this.description["parts"]
-    model = cross_validation.fit(
-        reviewed.dataset, settings.objective, settings.seed, settings.epochs, directory.below(parts)
+
+    def cross_validate(material: cross_validation.Material, stage: str) -> cross_validation.Fitted:
+        how = settings.objective, settings.seed, settings.epochs
+        return cross_validation.fit(material, *how, directory.below(f"{parts}/{stage}"))
+
+    # With votes, the checks have done their work in rating the annotators.
+    learnt = learning.learn(
+        reviewed.dataset, reviewed.kept_labels, reviewed.checked, cross_validate, not reviewed.votes
     )
-    _log.info("Judging the labels.")
     result, files = results.of_round(
-        reviewed, this.review, this.description, settings.seed, this.fitted, model, directory
+        reviewed, this.review, this.description, settings.seed, this.fitted, learnt, directory
     )
     if rounds.edited_copy(directory) != this.edited:
         raise InputError(f"{rounds.TABLE} was edited meanwhile. Run the command again to read it.")
@@ -158,10 +163,14 @@ def _read(
 
     A workdir takes other settings never, and changed data only as the next round of a review.
     """
-    labelled = read_labelled(settings)
     if stored is None:
-        return encode(labelled, settings, None), False
+        return encode(read_labelled(settings), settings, None), False
     data, config = stored["data"], settings.to_json()
+    if (
+        not data["validation_examples"] and not settings.validation_data
+    ):  # It goes on without x_val.
+        settings = dataclasses.replace(settings, validation_data=split_files.NONE)
+    labelled = read_labelled(settings)
     changed = {name for name in config if stored["config"][name] != config[name]}
     reads_otherwise = changed & {"label", *settings.reading.to_json()}
     encoded = encode(labelled, settings, None if reads_otherwise else data)
@@ -190,11 +199,10 @@ def _read(
 def _description(settings: FitSettings, reviewed: Reviewed, review: Review) -> FitDescription:
     """What config.json records."""
     fingerprint = reviewed.fingerprint()
-    files = {
-        "dataset": settings.dataset if sources.is_path(settings.dataset) else None,
-        "data_dir": settings.data_dir,
-        "votes": settings.votes,
-    }
+    files = {"data_dir": settings.data_dir, "votes": settings.votes}
+    for flag in ("dataset", "test_data", "validation_data"):
+        if split_files.is_named(value := getattr(settings, flag)) and sources.is_path(value):
+            files[flag] = value
     return FitDescription(
         command="fit",
         config=settings.to_json(),

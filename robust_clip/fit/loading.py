@@ -9,8 +9,8 @@ import numpy as np
 
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import stored_notes
-from robust_clip.audit import Consensus, combine_votes
-from robust_clip.data import sources
+from robust_clip.audit import Consensus
+from robust_clip.data import sources, split_files
 from robust_clip.data import votes as vote_files
 from robust_clip.data.dataset import Dataset, Ids, Split
 from robust_clip.data.features import pipeline, roles
@@ -75,6 +75,7 @@ class Reviewed:
       dataset: The features, with the labels that are trained on.
       given: For each row of the file, its class before any review: with votes, the majority's.
       decisions: By row, the reviewer's class, or UNLABELLED to drop it.
+      split_ids: Those of the rows of the test and validation splits, by the name of each.
       unreviewed_fingerprint: A hash of all of this but the decisions.
     """
 
@@ -83,13 +84,20 @@ class Reviewed:
     given: np.ndarray
     votes: Votes | None
     decisions: dict[int, int]
-    test_ids: Ids | None
+    split_ids: dict[str, Ids | None]
     unreviewed_fingerprint: str
 
     @property
     def checked(self) -> np.ndarray:
         """For each row of the file, the reviewer's class or UNLABELLED."""
         return _by_row(self.decisions, len(self.given))
+
+    @property
+    def kept_labels(self) -> np.ndarray:
+        """`given`, without the labels of the rows that are dropped."""
+        labels = self.given.copy()
+        labels[[row for row, label in self.decisions.items() if label == UNLABELLED]] = UNLABELLED
+        return labels
 
     @property
     def overruled(self) -> list[int]:
@@ -117,7 +125,7 @@ class Encoded:
         if labelled.votes and (agreed := labelled.consensus):
             checked, voted = _by_row(decisions, len(labels)), labels >= 0
             if (checked >= 0).any():  # They show which annotators to believe on all the others.
-                agreed = _consensus(labelled.votes, len(self.dataset.classes), checked)
+                agreed = labelled.votes.consensus(len(self.dataset.classes), checked)
             labels[voted], confidence[voted] = agreed.labels[voted], agreed.confidence[voted]
             confidence[list(decisions)] = 1
             weights = confidence if weights is None else confidence * weights
@@ -126,16 +134,21 @@ class Encoded:
         train = train if weights is None else train.take(weights[train.rows] > 0)
         if len(np.unique(train.labels)) < 2:
             raise InputError("Fewer than two classes are left to learn from.")
-        test = labelled.source.test
         return Reviewed(
             self.index,
             dataclasses.replace(self.dataset, train=train, weights=weights),
             labelled.given,
             labelled.votes,
             decisions,
-            getattr(test.store, "ids", None) if test else None,
+            {name: getattr(s.store, "ids", None) for name, s in scored(labelled.source).items()},
             self.fingerprint,
         )
+
+
+def scored(dataset: Dataset) -> dict[str, Split]:
+    """The splits that play no part in any choice, and are only scored and audited, by name."""
+    splits = {"test": dataset.test, "validation": dataset.validation}
+    return {name: split for name, split in splits.items() if split}
 
 
 def read_labelled(settings: FitSettings) -> Labelled:
@@ -146,12 +159,14 @@ def read_labelled(settings: FitSettings) -> Labelled:
         settings.votes,
         _reading(settings),
     )
+    how = settings.data_dir, settings.label, None, _reading(settings)
+    source = _separate(settings).attach(source, settings.dataset, *how)
     rows = source.train.rows
     given = np.full(source.train.store.shape[0], UNLABELLED, np.int32)
     given[rows] = source.train.labels if source.noisy_labels is None else source.noisy_labels[rows]
     agreed = None
     if votes:
-        agreed = _consensus(votes, len(source.classes), _by_row({}, len(given)))
+        agreed = votes.consensus(len(source.classes), _by_row({}, len(given)))
         tally = votes.tally((len(given), len(source.classes)))
         # Less than a whole vote is added, so the consensus only breaks ties.
         given[rows] = (tally[rows] + agreed.probabilities[rows] / 2).argmax(1)
@@ -162,6 +177,7 @@ def access(labelled: Labelled, settings: FitSettings, featuriser: Featuriser) ->
     """Who may read all the files that these settings name."""
     files = sources.files_of(settings.dataset, settings.data_dir)
     files += featuriser.named_files(labelled.source.examples)
+    files += _separate(settings).files(labelled.source, featuriser, settings.data_dir)
     return Access.of([*files, *filter(None, (settings.votes, settings.decisions))])
 
 
@@ -173,9 +189,10 @@ def encode(labelled: Labelled, settings: FitSettings, stored: FitData | None) ->
     as_given = dataclasses.replace(source, train=train, noisy_labels=None)
     begun = pipeline.restore(stored["encoding"], stored["example_shape"]) if stored else None
     dataset = pipeline.featurise(as_given, _reading(settings), begun, audit=True)
-    if stored:  # How each column was taken is said only when the featuriser is fitted.
-        notes = tuple(dict.fromkeys([*stored_notes(stored["notes"]), *dataset.notes]))
-        dataset = dataclasses.replace(dataset, notes=notes)
+    # How each column was taken is said only when the featuriser is fitted.
+    notes = stored_notes(stored["notes"]) if stored else []
+    notes += [*dataset.notes, *_separate(settings).on_copies(dataset)]
+    dataset = dataclasses.replace(dataset, notes=tuple(dict.fromkeys(notes)))
     arrays = list(dataset.groups)
     if dataset.weights is not None:
         arrays.append(dataset.weights)
@@ -185,11 +202,8 @@ def encode(labelled: Labelled, settings: FitSettings, stored: FitData | None) ->
     return Encoded(labelled, dataset, index, _extended(dataset.fingerprint(), arrays))
 
 
-def _consensus(votes: Votes, num_classes: int, reviewed: np.ndarray) -> Consensus:
-    classes = np.arange(num_classes)
-    return combine_votes(
-        votes.items, votes.annotators, votes.labels, classes=classes, reviewed=reviewed
-    )
+def _separate(settings: FitSettings) -> split_files.SplitFiles:
+    return split_files.SplitFiles(settings.test_data, settings.validation_data)
 
 
 def _by_row(decisions: dict[int, int], count: int) -> np.ndarray:

@@ -7,14 +7,15 @@ import numpy as np
 
 from robust_clip._src.errors import listing
 from robust_clip.audit.label_errors import CANNOT_JUDGE, LabelErrors
-from robust_clip.data.dataset import Dataset, Ids, Split
+from robust_clip.data.dataset import Split
 from robust_clip.data.features import grouping
 from robust_clip.data.tables.table import Table
 from robust_clip.fit import findings, page, sample
 from robust_clip.fit.cross_validation import Fitted
 from robust_clip.fit.decisions import Decision
 from robust_clip.fit.findings import Findings
-from robust_clip.fit.loading import Reviewed
+from robust_clip.fit.learning import Learnt
+from robust_clip.fit.loading import Reviewed, scored
 from robust_clip.fit.rounds import Review
 from robust_clip.reports import exports, suspects
 from robust_clip.runs.formats import FitDescription, Result
@@ -38,32 +39,32 @@ def of_round(
     description: FitDescription,
     seed: int,
     fitted_rows: list[Decision],
-    model: Fitted,
+    learnt: Learnt,
     directory: RunDirectory,
 ) -> tuple[Result, dict[str, str | bytes]]:
     """result.json, and the contents of the other files by name.
 
     `fitted_rows` has a line for each row of the workdir's last fit, if it has had one.
     """
-    dataset, found = reviewed.dataset, findings.of_training(reviewed, model)
+    dataset, model, found = reviewed.dataset, learnt.final, findings.of_training(reviewed, learnt)
     earlier = sample.NamedSample.of(directory)
     checking = sample.advanced(earlier, review.decisions, fitted_rows, reviewed, found, seed)
-    found = sample.informed(found, checking, reviewed)
     files = model.model.files() | {suspects.FILE: found.suspects_csv()}
     files |= checking.sample.files(reviewed.index)
-    result = {**model.comparison, **_by_class(found, dataset.train, model.probabilities)}
+    result = {**model.comparison, **_by_class(found, dataset.train, reviewed.checked)}
     warnings = checking.warnings + found.errors.warnings
-    if test := dataset.test:
+    for name, split in scored(dataset).items():
         target = model.validation.target
-        logits = model.model.logits(Split.whole(test.store, np.zeros(test.store.shape[0])))
-        tested = findings.of_test(dataset, test, logits, reviewed.test_ids)
-        files["test_suspects.csv"] = tested.suspects_csv()
-        by_class = target.by_class(target.predict(logits[test.rows]), test.labels, dataset.classes)
-        figures = target.metrics(logits[test.rows], test.labels) | _verdict(tested.errors)
-        result |= {f"test_{name}": value for name, value in figures.items()}
-        result["test_recall"] = by_class.recall
-        warnings += by_class.warnings
-    conflicts = _conflicts(dataset, reviewed.test_ids) if _has_media(reviewed) else []
+        logits = model.model.logits(Split.whole(split.store, np.zeros(split.store.shape[0])))
+        tested = findings.of_test(dataset, split, logits, reviewed.split_ids[name])
+        files[f"{name}_{suspects.FILE}"] = tested.suspects_csv()
+        logits = logits[split.rows]
+        by_class = target.by_class(target.predict(logits), split.labels, dataset.classes)
+        figures = target.metrics(logits, split.labels) | _verdict(tested.errors)
+        figures["recall"] = by_class.recall
+        result |= {f"{name}_{figure}": value for figure, value in figures.items()}
+        warnings += by_class.warnings if name == "test" else []
+    conflicts = _conflicts(reviewed) if _has_media(reviewed) else []
     if conflicts:
         warnings.append(_conflict_warning(conflicts))
     shown = int(np.clip(found.errors.flagged.sum(), 6, 24))
@@ -75,12 +76,13 @@ def of_round(
         "columns": reviewed.index.columns,
         "top_suspects": [one._asdict() for one in itertools.islice(found.to_review(), shown)],
         "decisions": [d.to_json() for d in review.decisions if d.row is not None],
-        "notes": _notes(reviewed, model),
+        "notes": _notes(reviewed, learnt.first),
+        "taught": _taught(reviewed) if learnt.is_taught else None,
     }
     if annotators := found.annotators():
         files["annotators.csv"] = exports.as_csv([findings.Annotator._fields, *annotators])
     files["report.html"] = page.render(
-        reviewed, model, found, checking, description, result, directory.path
+        reviewed, learnt.first, found, checking, description, result, directory.path
     )
     return result | {"files": sorted(files)}, files
 
@@ -92,6 +94,15 @@ def _verdict(errors: LabelErrors) -> Result:
         "estimated_noise_rate": None if errors.verdict == CANNOT_JUDGE else errors.noise_rate,
         "noise_rate_interval": None,
         "flagged": int(errors.flagged.sum()),
+    }
+
+
+def _taught(reviewed: Reviewed) -> Result:
+    """How many checks taught the model, and how many of them corrected a label."""
+    checked, given = reviewed.checked, reviewed.given
+    return {
+        "checks": int(np.sum((checked >= 0) & (given >= 0))),
+        "corrected": int(np.sum((checked >= 0) & (given >= 0) & (checked != given))),
     }
 
 
@@ -112,9 +123,10 @@ def _notes(reviewed: Reviewed, model: Fitted) -> list[str]:
     return notes
 
 
-def _by_class(findings: Findings, train: Split, probabilities: np.ndarray) -> Result:
+def _by_class(findings: Findings, train: Split, checked: np.ndarray) -> Result:
     errors, names, classes = findings.errors, findings.classes, []
     sizes = np.bincount(train.labels, minlength=len(names))
+    probabilities = findings.probabilities[train.rows]
     found = np.bincount(train.labels, probabilities.argmax(1) == train.labels, len(names))
     for index, name in enumerate(names):
         rows = findings.given == index
@@ -140,6 +152,7 @@ def _by_class(findings: Findings, train: Split, probabilities: np.ndarray) -> Re
                 "given_label": names[given],
                 "rows": float(wrong[true, given]),
                 "share": float(wrong[true, given] / errors.joint[true].sum()),
+                "checks": int(np.sum((checked == true) & (findings.given == given))),
             }
             for true, given in worst
             if wrong[true, given] >= 1
@@ -147,13 +160,13 @@ def _by_class(findings: Findings, train: Split, probabilities: np.ndarray) -> Re
     }
 
 
-def _conflicts(dataset: Dataset, test_ids: Ids | None) -> list[list[Conflicting]]:
-    """The sets of rows, of either split, that have the same features and different labels."""
-    splits = ("train", dataset.train, dataset.ids), ("test", dataset.test, test_ids)
+def _conflicts(reviewed: Reviewed) -> list[list[Conflicting]]:
+    """The sets of rows, of any split, that have the same features and different labels."""
+    dataset = reviewed.dataset
+    splits = [("train", dataset.train, dataset.ids)]
+    splits += [(name, split, reviewed.split_ids[name]) for name, split in scored(dataset).items()]
     sets: dict[bytes, list[Conflicting]] = {}
     for name, split, ids in splits:
-        if not split:
-            continue
         digests = grouping.digests(*split.parts())
         for digest, row, label in zip(digests, split.rows.tolist(), split.labels, strict=True):
             own_id = ids[1][row] if ids else None
@@ -165,7 +178,7 @@ def _conflicts(dataset: Dataset, test_ids: Ids | None) -> list[list[Conflicting]
 
 def _conflict_warning(found: list[list[Conflicting]]) -> str:
     def name(row: Conflicting) -> str:
-        return row["id"] or f"{'test row' if row['split'] == 'test' else 'row'} {row['row']}"
+        return row["id"] or f"{row['split']} row {row['row']}".removeprefix("train ")
 
     count = f"{len(found)} or more" if len(found) == _MOST_CONFLICTS else len(found)
     sets = "; ".join(listing(map(name, rows), 3) for rows in found[:5])

@@ -3,7 +3,7 @@
 One sample serves every round, for as long as the data has the same rows and labels, apart from
 decided rows that are deleted. A decision is a check on it only if its `list` is the sample's
 name, which a suspect's never is. Once there are enough checks, the measured share of wrong labels
-takes the place of the model's guess, and the scores are rescaled to agree with them.
+takes the place of the model's guess.
 """
 
 import dataclasses
@@ -13,10 +13,8 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 import numpy as np
-from scipy import optimize, special
 
-from robust_clip.audit import Measurement, Sample, draw_sample, find_label_errors, measure
-from robust_clip.audit.label_errors import CANNOT_JUDGE
+from robust_clip.audit import Measurement, Sample, draw_sample, measure
 from robust_clip.data.labels import UNLABELLED
 from robust_clip.fit import decision_files, decisions
 from robust_clip.fit.decisions import Decision
@@ -34,10 +32,6 @@ DELETED = -1
 # Fewer checks than this, five in each stratum, leave an interval of some 40 points or more.
 LEAST_CHECKS = 20
 _WIDTHS_IN_POINTS = (20, 15, 10, 5)
-# Scores of exactly 0 and 1 are moved this far inwards, so that each has a logit.
-_MARGIN = 1e-6
-# The slope stays positive, so that the order of the rows never changes.
-_LEAST_SLOPE = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -231,7 +225,7 @@ def advanced(
     """Goes on with the workdir's earlier sample, or draws one if that is not of this data."""
     kept = earlier and earlier.within(reviewed.index, fitted, decided)
     current = kept or draw(reviewed, findings, seed)
-    measurement = current.measure(decided)
+    measurement = _within_decisions(current.measure(decided), reviewed)
     warnings = list(measurement.warnings)
     others = sum(decisions.is_check(d) and d.list != current.name for d in decided)
     if earlier and not kept and (old := earlier.measure(decided)).size >= LEAST_CHECKS:
@@ -254,6 +248,16 @@ def advanced(
     return measuring
 
 
+def _within_decisions(measurement: Measurement, reviewed: Reviewed) -> Measurement:
+    """Every decided label is known to be right or wrong, however its row was chosen."""
+    labelled = reviewed.given >= 0
+    least = len(reviewed.overruled) / labelled.sum()
+    most = least + 1 - labelled[list(reviewed.decisions)].sum() / labelled.sum()
+    rates = measurement.noise_rate, *measurement.noise_rate_interval
+    rate, low, high = np.clip(rates, least, most).tolist()
+    return dataclasses.replace(measurement, noise_rate=rate, noise_rate_interval=(low, high))
+
+
 def remaining(measurement: Measurement, reviewed: Reviewed) -> tuple[float, float, float]:
     """The share of the labels that are wrong after all decisions, and the ends of its interval.
 
@@ -267,47 +271,3 @@ def remaining(measurement: Measurement, reviewed: Reviewed) -> tuple[float, floa
     )
     rate, low, high = (wrong / max(1, labelled.sum() - decided.count(UNLABELLED))).tolist()
     return rate, low, high
-
-
-def informed(findings: Findings, measuring: Measuring, reviewed: Reviewed) -> Findings:
-    """The findings, with scores that agree with the checks.
-
-    A flag stays only if its label is still more likely wrong than right.
-    """
-    errors = findings.errors
-    # With votes, the checks have done their work in rating the annotators.
-    if not measuring.is_measured or errors.verdict == CANNOT_JUDGE or reviewed.votes:
-        return findings
-    unaware = find_label_errors(reviewed.given, findings.probabilities)
-    checked = measuring.sample.drawn.rows[: measuring.measurement.size]
-    checked = checked[(checked != DELETED) & unaware.judged[checked]]
-    scores = calibrated(unaware.scores, checked, np.isin(checked, reviewed.overruled))
-    scores = np.where(errors.judged & (reviewed.checked < 0), scores, errors.scores)
-    errors = dataclasses.replace(errors, scores=scores, flagged=errors.flagged & (scores > 1 / 2))
-    return dataclasses.replace(findings, errors=errors)
-
-
-def calibrated(scores: np.ndarray, checked: np.ndarray, wrong: np.ndarray) -> np.ndarray:
-    """Platt's scaling: expit(a + b logit(score)), with a and b fitted to the checked rows.
-
-    Standard normal priors around a = 0 and b = 1 leave the scores nearly alone if checks are few.
-    The checked rows need no weights, even if the scores made some likelier to be drawn.
-
-    Args:
-      scores: Each row's chance of a wrong label, found without knowledge of the checks.
-      checked: The rows that were checked.
-      wrong: For each of those, whether its label was wrong.
-
-    >>> rows = np.arange(400)
-    >>> calibrated(np.full(1000, 0.9), rows, rows % 4 == 0).round(2)[0].item()
-    0.25
-    """
-    logits = special.logit(_MARGIN + (1 - 2 * _MARGIN) * scores)
-
-    def cost(point: np.ndarray) -> float:
-        rescaled = point[0] + point[1] * logits[checked]
-        prior = (point[0] ** 2 + (point[1] - 1) ** 2) / 2
-        return np.sum(np.logaddexp(0, rescaled) - wrong * rescaled) + prior
-
-    shift, slope = optimize.minimize(cost, [0, 1], bounds=[(None, None), (_LEAST_SLOPE, None)]).x
-    return special.expit(shift + slope * logits)

@@ -17,7 +17,6 @@ class FitReading(Reading):
     group: Annotated[
         ColumnNames, Flag("Columns whose equal values tie rows together, as a customer does.")
     ] = ()
-    weight: Annotated[ColumnNames, Flag("The column that says how much each row counts.")] = ()
     # No flags here, since an encoder always has its own.
     prefix: None = None
     max_length: None = None
@@ -29,6 +28,12 @@ class FitSettings:
     """All that decides a fit. config.json holds it."""
 
     dataset: Annotated[Text, Flag("A table, an npz file, or a folder of images.")]
+    test_data: Annotated[
+        Text | None, Flag("A separate file or folder to score and audit, read like --dataset.")
+    ] = None
+    validation_data: Annotated[
+        Text | None, Flag("A second one. By default, any arrays x_val and y_val of --dataset.")
+    ] = None
     data_dir: Annotated[
         Text | None, Flag("Folder, or gs:// URL, that holds or will receive a named set.")
     ] = None
@@ -43,7 +48,10 @@ class FitSettings:
         Text | None, Flag("A table of item, annotator and label, in place of the labels.")
     ] = None
     decisions: Annotated[
-        Text | None, Flag("A file that report.html saved. It adds to earlier decisions.")
+        Text | None,
+        Flag(
+            "A file that report.html saved. It adds to earlier decisions, and all teach the model."
+        ),
     ] = None
 
     def to_json(self) -> Flags:

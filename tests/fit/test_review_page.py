@@ -14,7 +14,7 @@ from PIL import Image
 
 import robust_clip as rc
 from robust_clip.cli.main import dispatch
-from robust_clip.fit import sample
+from robust_clip.fit import findings
 
 pytestmark = pytest.mark.slow
 MARKUP = "</script><img src=x onerror=alert(1)>"
@@ -401,14 +401,14 @@ def test_a_measurement_outlasts_the_deletion_of_a_dropped_photograph(
 def test_every_flagged_row_is_listed_even_below_many_that_are_not(
     tickets, report, command, monkeypatch
 ):
-    real = sample.informed
+    real = findings.of_training
 
     def outranked(*arguments):
         found = real(*arguments)
         found.errors.scores[np.flatnonzero(~found.errors.flagged)[:80]] = 1
         return found
 
-    monkeypatch.setattr(sample, "informed", outranked)
+    monkeypatch.setattr(findings, "of_training", outranked)
     shutil.rmtree("run")
     command("fit", dataset="data.csv", workdir="run")
     suspects, seen = rc.load("run").suspects, set()

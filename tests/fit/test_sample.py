@@ -7,9 +7,6 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special
-
-from robust_clip.fit.sample import calibrated
 
 
 def to_check():
@@ -132,17 +129,6 @@ def test_a_measurement_stands_when_decided_rows_are_deleted(tickets, refit):
     check("c.csv", truth, 294)
     measured = refit(decisions="c.csv")[0]["measured"]
     assert measured["noise_rate_interval"] == pytest.approx([(len(wrong) - 6) / 294] * 2)
-
-
-def test_calibration_recovers_the_true_chances_and_keeps_the_order():
-    random = np.random.default_rng(0)
-    logits = random.normal(-1.5, 1.5, 3000)
-    chances, overconfident = special.expit(logits), special.expit(3 * logits + 2)
-    wrong = random.random(3000) < chances
-    scores = calibrated(overconfident, np.arange(1000), wrong[:1000])
-    assert np.abs(scores - chances).mean() < 0.02 < 0.08 < np.abs(overconfident - chances).mean()
-    opposed = calibrated(overconfident, np.arange(1000), ~wrong[:1000])
-    assert (np.diff(opposed[logits.argsort()]) >= 0).all()
 
 
 def test_checked_rows_show_which_annotators_paste_random_answers(tickets, refit):
