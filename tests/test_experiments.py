@@ -173,6 +173,13 @@ def test_the_benchmark_of_verdicts_runs(script):
 
 
 @pytest.mark.slow
+def test_the_benchmark_of_checked_rows_runs(script, tmp_path):
+    rows = script("benchmarks/checked_rows.py", "checked_rows", "--nopeer")
+    assert len(rows) == 11 and min(float(row["accuracy"]) for row in rows) > 60
+    assert (tmp_path / "quick/results/checked_rows.png").exists()
+
+
+@pytest.mark.slow
 def test_the_ablations_run(script):
     rows = script("benchmarks/ablations.py", "ablations", "--methods=auto, budget=1;adaptive")
     assert [float(row["digits, symmetric 0.2"]) > 0 for row in rows] == [True, True]
@@ -215,3 +222,4 @@ def test_the_scale_benchmark_runs(root, python, tmp_path):
     with (tmp_path / "quick/results/scale.csv").open() as file:
         peaks = {row["job"]: float(row["peak_gb"]) for row in csv.DictReader(file)}
     assert 0 < peaks["find_label_errors"] <= peaks["fit"] < 2
+    assert 0 < peaks["posterior"] <= peaks["fit with checks"] < 2

@@ -44,6 +44,10 @@ class Channel(NamedTuple):
         beliefs = special.softmax(self.scale * scores + self.biases, axis=1)
         return np.maximum(beliefs, TINY)
 
+    def among(self, classes: np.ndarray) -> "Channel":
+        transition = self.transition[np.ix_(classes, classes)]
+        return self._replace(biases=self.biases[classes], transition=transition)
+
 
 def choose_channel(scores: np.ndarray, labels: np.ndarray, log_shares: np.ndarray) -> Channel:
     """The channel that explains these labels best for its size.

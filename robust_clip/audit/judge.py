@@ -214,15 +214,20 @@ def of_logits(
     labels: np.ndarray,
     checked: np.ndarray | None,
     features: Features | None = None,
+    channel: Channel | None = None,
 ) -> Judge:
-    """A judge from [rows, classes] logits, each row's from a model that was not trained on it."""
+    """A judge from [rows, classes] logits, each row's from a model that was not trained on it.
+
+    A caller may already have a `channel` for these logits, which the checks then correct.
+    """
     known = Labelling.of(labels, checked, logits.shape[1])
 
     def scores(rows: np.ndarray) -> np.ndarray:
         return blend.centred(logits[rows][:, known.classes].astype(np.float64))
 
     unit = None if features is None else UnitRows.of(features)
-    return _judge(scores, unit, known, known.sample(_SAMPLE_VALUES // len(known.classes)))
+    sample = known.sample(_SAMPLE_VALUES // len(known.classes))
+    return _judge(scores, unit, known, sample, channel and channel.among(known.classes))
 
 
 def _judge(
@@ -230,10 +235,11 @@ def _judge(
     features: UnitRows | None,
     known: Labelling,
     sample: np.ndarray,
+    channel: Channel | None = None,
 ) -> Judge:
     # A class that only the checks name has one label's share, so that it stays possible.
     counts = np.bincount(known.given[known.given >= 0], minlength=len(known.classes)).clip(1)
     z = scores(sample)
-    channel = choose_channel(z, known.given[sample], np.log(counts / counts.sum()))
+    channel = channel or choose_channel(z, known.given[sample], np.log(counts / counts.sum()))
     length = float(np.sqrt(np.square(z).sum(1).mean())) or 1.0
     return Judge(scores, length, features, known, channel).taught()

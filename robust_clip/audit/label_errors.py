@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from robust_clip._src.errors import InputError, listing
 from robust_clip.audit import arguments, noise_rate
 from robust_clip.audit.blend import LEAST_ROWS
+from robust_clip.audit.channel import Channel
 from robust_clip.audit.noise_rate import Evidence
 from robust_clip.audit.proportions import clopper_pearson
 
@@ -95,6 +96,7 @@ class Audit:
     Attributes:
       names: The label of each class. In the arrays, classes are numbers.
       silenced: The rows of classes that the model cannot find, which are never flagged.
+      channel: The model of the noise that gave the scores, if there are any.
       can_judge: Whether the probabilities say anything of the labels.
       reasons: Why the result is in doubt, in sentences; or why there is none.
       remarks: Warnings that do not bear on the verdict.
@@ -108,6 +110,7 @@ class Audit:
     flagged: np.ndarray
     joint: np.ndarray
     silenced: np.ndarray
+    channel: Channel | None = None
     can_judge: bool = False
     reasons: tuple[str, ...] = ()
     remarks: tuple[str, ...] = ()
@@ -185,6 +188,7 @@ def audit(
     found = dataclasses.replace(
         found,
         joint=estimate.posterior.joint,
+        channel=estimate.channel,
         can_judge=True,
         reasons=tuple(_too_little(names[lost], sizes[learnt])),
     )

@@ -31,7 +31,7 @@ _DOUBT_OF_NOISE, _DOUBT_OF_BELIEF = 0.05, 1e-3
 # A check is taken to be a random class this often, so that one slip does not relabel a whole class.
 _SLIP = 0.1
 # The deviations of the normal priors on a and b.
-_TRUST_DEVIATIONS = np.array([0.5, 2.0])
+_TRUST_DEVIATIONS = np.array([0.5, 1.0])
 _FOLDS = 5
 
 

@@ -12,6 +12,7 @@ from scipy import optimize, special, stats
 
 from robust_clip.audit import blend
 from robust_clip.audit.arrays import BLOCK_VALUES, TINY, TOLERANCE, one_hot, rows_to_one
+from robust_clip.audit.channel import Channel
 from robust_clip.audit.proportions import DEVIATIONS
 
 # A row is clear unless it is in the quarter of its class that the model is least sure of.
@@ -109,11 +110,13 @@ class Estimate:
       posterior: Each row's chance of a wrong label, and its likeliest class.
       predicted: The model's own class for each row.
       gain: How many nats better the model explains all the labels than their frequencies do.
+      channel: How it takes the centred logits to become a true class, and that a label.
     """
 
     posterior: Posterior
     predicted: np.ndarray
     gain: float
+    channel: Channel
 
 
 def estimate(evidence: Evidence, size: float) -> Estimate:
@@ -143,7 +146,10 @@ def estimate(evidence: Evidence, size: float) -> Estimate:
         disputed=float(np.mean(believed != part.labels)),
     )
     noise = _noise(part, mix, shares, believed[clear], part.labels[clear])
-    return Estimate(_infer(evidence, mix, noise), predicted, gain)
+    # The rows of `noise` need not sum to 1, and what they do sum to acts as a bias.
+    biases = np.log(noise.sum(1)) + mix.logits([0 * part.take(slice(1)).logits()])[0]
+    channel = Channel("by_class", float(mix.weights[0]), biases, rows_to_one(noise))
+    return Estimate(_infer(evidence, mix, noise), predicted, gain, channel)
 
 
 def _likeliest(

@@ -71,7 +71,8 @@ def learn(
         return Learnt(first, first, probabilities, audit)
 
     logits, features = arguments.log_of(probabilities[rows]), _features(dataset, first, rows)
-    found = judge.of_logits(logits, given[rows], checked[rows], features)
+    # It starts from the auditor's channel, so that the first few checks move the scores little.
+    found = judge.of_logits(logits, given[rows], checked[rows], features, audit.channel)
     remarks = *audit.remarks, *found.warnings(np.array(dataset.classes))
     audit = dataclasses.replace(audit, remarks=remarks)
     if not found.of_labelled:

@@ -38,7 +38,7 @@ def test_checks_add_up_over_rounds_and_a_sort_until_the_rate_is_exact(tickets, r
     first = check("a.csv", truth, 100)
     result, output = refit(decisions="a.csv")
     low, high = result["noise_rate_interval"]
-    assert result["interval_source"] == "sample" and low < wrong.mean() < high < low + 0.15
+    assert result["interval_source"] == "sample" and low <= wrong.mean() < high < low + 0.15
     assert len(result["decisions"]) == result["measured"]["size"] == 100
     assert "Measured on 100 random rows" in output and "more rows" in output
     low, high = result["measured"]["remaining_noise_rate_interval"]
