@@ -115,7 +115,7 @@ def problems(folder: pathlib.Path, workdir: pathlib.Path) -> dict[str, Problem]:
         "cifar10n": Problem(DESIGN, embeddings, ("none", *human), seeds=1),
         "tail10": Problem(DESIGN, table("letter", imbalance=10), mild),
         "tail100": Problem(DESIGN, table("letter", imbalance=100), mild),
-        "digit_pairs": Problem(DESIGN, pairs, heavy, seeds=1, build=_digit_pairs),
+        "digit_pairs": Problem(DESIGN, pairs, heavy, seeds=1, build=digit_pairs),
         "dna": Problem(TABLES, table("dna"), heavy),
         "spambase400": Problem(TABLES, table("spambase", train_size=400), mild),
         "waveform400": Problem(TABLES, table("waveform", train_size=400), mild),
@@ -167,7 +167,7 @@ def _trashnet(folder: pathlib.Path) -> Arrays:
     return arrays
 
 
-def _digit_pairs(folder: pathlib.Path) -> Arrays:
+def digit_pairs(folder: pathlib.Path) -> Arrays:
     """100 classes: two MNIST digits side by side, each 12x12, read as a number from 0 to 99."""
     mnist, arrays = load("mnist", str(folder)), Arrays()
     for name, split, count in (("train", mnist.train, 10_000), ("test", mnist.test, 5_000)):
