@@ -68,10 +68,11 @@ class Cells:
             storage.write(path, json.dumps(run()))
         return json.loads(path.read_text())
 
-    def draws(self, checking: Checking) -> range:
+    def draws(self, checking: Checking, method: str = OURS) -> range:
         """The suspects are the same in every draw, and without checks only the seed changes."""
         flags = self.experiment.flags
         is_few = not checking.rows or checking.way == "suspects"
+        is_few |= self.part == "fine-tuning" and method != OURS
         most = 3 if is_few else flags.fit_draws if self.part == "fit" and checking != _MAIN else 99
         return range(1 if self.experiment.quick else min(most, flags.draws))
 
@@ -93,7 +94,7 @@ class Cells:
 
             return self.kept([method, *checking, setting, draw], once)
 
-        draws = self.draws(checking)
+        draws = self.draws(checking, method)
         chosen = max(settings, key=lambda setting: sum(score(setting, d) for d in draws[:2]))
         found = self.row(method, checking, [{"accuracy": score(chosen, d)} for d in draws])
         return found | {"setting": chosen}

@@ -15,7 +15,6 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from robust_clip._src.errors import listing
 from robust_clip.audit import blend, lesson
 from robust_clip.audit.arguments import NO_LABEL
 from robust_clip.audit.channel import Channel, choose_channel
@@ -28,6 +27,10 @@ PENALTIES = tuple(np.logspace(-2, 3, 11).tolist())
 _SAMPLE_VALUES = 2**24
 # A class is lost if less than this share of the labels that the model agrees with would stay.
 _LEAST_KEPT = 0.25
+# At least this share of the checks that teach must confirm their label.
+_LEAST_CONFIRMED = 0.25
+# It is worth a warning if more than this share of the checks teach nothing.
+_MOST_UNUSED = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +74,7 @@ class Judge:
       features: If there are any, a lesson may find that the mistakes depend on them.
       of_labelled: What the checks teach of the rows that have a label, if anything.
       of_unlabelled: And of those that have none.
-      distrusted: The given classes whose checks mend only their own rows.
+      unused: How many checks of labelled rows teach nothing, and mend only their own rows.
     """
 
     scores: Callable[[np.ndarray], np.ndarray]
@@ -81,7 +84,7 @@ class Judge:
     channel: Channel
     of_labelled: Lesson | None = None
     of_unlabelled: Lesson | None = None
-    distrusted: tuple[int, ...] = ()
+    unused: int = 0
 
     @property
     def keeps_labels(self) -> bool:
@@ -116,15 +119,14 @@ class Judge:
         """Those of every row."""
         return np.concatenate([self.beliefs_and_targets(rows)[1] for rows in self.chunks()])
 
-    def warnings(self, names: np.ndarray) -> list[str]:
-        """Why some checks teach nothing. `names` has the label of each class."""
-        if not self.distrusted:
+    def warnings(self) -> list[str]:
+        count = np.sum((self.labelling.checked >= 0) & (self.labelling.given >= 0))
+        if self.unused <= _MOST_UNUSED * count:
             return []
-        labels = listing(map(repr, names[self.labelling.classes[list(self.distrusted)]].tolist()))
         return [
-            f"The checks of rows labelled {labels} confirm too few labels to be a fair sample, so "
-            "they mend only their own rows. For checks to teach the model, record the labels that "
-            "you found right as well as those that you changed."
+            f"{self.unused:,} of the {count:,} checks mend only their own rows, and teach nothing "
+            "of the others, since too few like them confirm a label. If you left out labels that "
+            "you found right, record those too. If not, also check some random rows."
         ]
 
     def _clues(self, rows: np.ndarray, labels: np.ndarray, scores: np.ndarray) -> Clues:
@@ -151,32 +153,41 @@ class Judge:
         kept = np.bincount(labels, agrees & stays, count)
         return np.flatnonzero(kept < _LEAST_KEPT * np.bincount(labels, agrees, count))
 
-    def taught(self) -> "Judge":
-        """The judge, with what the checks teach.
+    def _fair_checks(self) -> np.ndarray:
+        """The checked rows that can teach.
 
         People often record only the labels that they changed, and such a list would teach that
-        every label is wrong. So the checks must confirm more labels than they overrule among those
-        that the scores agree with. And those of a class must leave it some rows.
+        every label is wrong. So the least believed rows are left out until enough of the rest
+        confirm their label. Those must outnumber the overruled labels that the scores agree with.
         """
         given, checked = self.labelling.given, self.labelling.checked
         rows = np.flatnonzero((checked >= 0) & (given >= 0))
-        confirms = given[rows] == checked[rows]
-        agrees = self.channel.beliefs(self.scores(rows)).argmax(1) == given[rows]
-        is_fair = confirms.sum() > np.sum(agrees & ~confirms)
-        distrusted = np.unique(given[rows[:0] if is_fair else rows])
+        beliefs, confirms = self.channel.beliefs(self.scores(rows)), given[rows] == checked[rows]
+        if confirms.sum() <= np.sum(~confirms & (beliefs.argmax(1) == given[rows])):
+            return rows[:0]
+        order, sizes = (
+            np.argsort(-beliefs[np.arange(len(rows)), given[rows]]),
+            1 + np.arange(len(rows)),
+        )
+        size = sizes[confirms[order].cumsum() >= _LEAST_CONFIRMED * sizes].max(initial=0)
+        return np.sort(rows[order[:size]])
+
+    def taught(self) -> "Judge":
+        """The judge, with what the checks teach. Those of a class must leave it some rows."""
+        given, checked, rows = self.labelling.given, self.labelling.checked, self._fair_checks()
         while True:
-            rows = rows[~np.isin(given[rows], distrusted)]
             judge = dataclasses.replace(self, of_labelled=self._lesson(rows, given[rows]))
             overruled = given[rows][given[rows] != checked[rows]]
             lost = np.intersect1d(judge._lost_classes(), overruled) if overruled.size else overruled
             if not lost.size:
                 break
-            distrusted = np.union1d(distrusted, lost)
+            rows = rows[~np.isin(given[rows], lost)]
+        unused = int(np.sum((checked >= 0) & (given >= 0))) - len(rows)
         if (given < 0).any():
             rows = np.union1d(rows, np.flatnonzero((checked >= 0) & (given < 0)))
             without_labels = self._lesson(rows, np.full(len(rows), NO_LABEL))
             judge = dataclasses.replace(judge, of_unlabelled=without_labels)
-        return dataclasses.replace(judge, distrusted=tuple(distrusted.tolist()))
+        return dataclasses.replace(judge, unused=unused)
 
 
 def fit(

@@ -57,7 +57,7 @@ def posterior(
         raise InputError("labels must have at least two classes.")
     names = np.arange(p.shape[1]) if classes is None else np.asarray(classes)
     found = judge.of_logits(arguments.log_of(p), given, by_row(checked, names, len(p)))
-    log_notes(map(Caution, found.warnings(names)))
+    log_notes(map(Caution, found.warnings()))
     targets = found.targets().astype(np.float64)
     return targets / targets.sum(1, keepdims=True)
 

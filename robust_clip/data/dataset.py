@@ -218,6 +218,7 @@ class Dataset:
       weights: How much each of those rows counts.
       perfect: The features that predict the labels alone, as a message would name them.
       validation: The examples that choose among epochs and settings, if some came with the data.
+      unseen_classes: How many of the last classes only a separate test or validation file has.
       soft_labels: If the labels give each class a share, those of each row of the training store.
     """
 
@@ -232,6 +233,7 @@ class Dataset:
     weights: np.ndarray | None = None
     perfect: tuple[str, ...] = ()
     validation: Split | None = None
+    unseen_classes: int = 0
     soft_labels: np.ndarray | None = None
 
     @staticmethod

@@ -2,6 +2,7 @@
 
 Each is read as --dataset is, and its labels are matched by name with the training data's classes.
 It changes nothing in how the training data is read, or in the featuriser that is fitted to that.
+A class that only it has is added, so the model gets an output that no training row asks for.
 """
 
 import dataclasses
@@ -165,6 +166,7 @@ def _with_split(
     return dataclasses.replace(
         _noted(dataset, [about(source, note) for note in notes]),
         classes=tuple(classes),
+        unseen_classes=dataset.unseen_classes + len(classes) - len(dataset.classes),
         soft_labels=dataset.shares_under(range(len(dataset.classes)), len(classes)),
         test=split if name == "test" else dataset.test,
         validation=split if name == "validation" else dataset.validation,

@@ -133,6 +133,7 @@ def make_binary(
         test=regroup(dataset.test) if dataset.test else None,
         validation=regroup(dataset.validation) if dataset.validation else None,
         classes=names,
+        unseen_classes=0,
     )
 
 

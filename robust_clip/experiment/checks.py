@@ -57,8 +57,9 @@ class Checks:
             held = places[splits.hold_out(self.of(train)[places], share, random, groups[places])[1]]
         except ValueError as error:
             raise InputError(
-                "With --checked, --validation_fraction is a share of the checked rows, and these "
-                f"{len(places):,} are too few to divide. Check more, or give --validation_data."
+                "With --checked, --validation_fraction is a share of the checked rows that have "
+                f"a label, and these {len(places):,} are too few to divide. Check more, or give "
+                "--validation_data."
             ) from error
         notes.append(
             f"The validation split is {len(held):,} of the {len(places):,} checked rows, with "
@@ -71,13 +72,14 @@ class Checks:
         truth = self.of(train)
         if not (count := np.sum(truth >= 0)):
             raise InputError("--checked gives a class to none of the rows that are trained on.")
-        confirmed = np.sum((truth >= 0) & (truth == train.labels))
+        corrected = np.sum((truth >= 0) & (train.labels >= 0) & (truth != train.labels))
         said: list[Note] = [
-            f"Checked training rows: {count:,}, of which {confirmed:,} keep their label."
+            f"Checked training rows: {count:,}, of which {corrected:,} had a wrong label."
         ]
-        if self.dropped.any():
-            said.append(f"Rows that --checked drops: {self.dropped.sum():,}.")
-        if test and (unused := np.sum(self.of(test) >= 0)):
+        tested = test.rows if test else np.zeros(0, int)
+        if dropped := self.dropped.sum() - self.dropped[tested].sum():
+            said.append(f"Rows that --checked drops: {dropped:,}.")
+        if unused := np.sum((self.truth[tested] >= 0) | self.dropped[tested]):
             said.append(f"Checks that fall in the test split, and are not used: {unused:,}.")
         return said
 
@@ -90,9 +92,11 @@ def read(
     labels = np.full(raw.train.store.shape[0], UNLABELLED)
     rows = raw.train.rows
     labels[rows] = raw.train.labels if raw.noisy_labels is None else raw.noisy_labels[rows]
+    drawn = labels.copy()
     if not settings.positive:
-        labels[given.rows] = given.labels
-    decided = _decided(settings, loaded, np.array([*raw.classes, ""], object)[labels], notes)
+        drawn[given.rows] = given.labels
+    names = np.array([*raw.classes, ""], object)
+    decided = _decided(settings, loaded, names[labels], names[drawn], notes)
     found = np.full(len(labels), UNLABELLED)
     found[list(decided)] = list(decided.values())
     if settings.positive:  # A row whose true class is in neither group is dropped.
@@ -104,9 +108,13 @@ def read(
 
 
 def _decided(
-    settings: Settings, loaded: Loaded, labels: np.ndarray, notes: list[Note]
+    settings: Settings, loaded: Loaded, labels: np.ndarray, drawn: np.ndarray, notes: list[Note]
 ) -> dict[int, int]:
-    """By row, its class among those of the file, or UNLABELLED to drop it."""
+    """By row, its class among those of the file, or UNLABELLED to drop it.
+
+    Lines with fingerprints come from `fit`, which saw the file's `labels`. Others may come from a
+    run's own tables, which show the labels that were `drawn`.
+    """
     from robust_clip.fit import decision_files, decisions, rounds
     from robust_clip.fit.identity import RowIndex
 
@@ -126,13 +134,14 @@ def _decided(
     elif pathlib.Path(source).expanduser().is_file():
         lines, said = decision_files.read(source, id_column, classes, settings.reading.encoding)
         files = [lines]
-        notes += said
+        # `check_positions` would notice if a line that has its given label were for another row.
+        notes += said + decisions.notes_on_numbers(d for d in lines if not d.given_label)
     else:
         raise InputError(f"--checked={source}: there is no such file or folder.")
     has_fingerprints = any(line.fingerprint for file in files for line in file)
     index = RowIndex(
         _as_fit_sees(settings, loaded) if has_fingerprints else loaded.raw.examples,
-        labels.tolist(),
+        (labels if has_fingerprints else drawn).tolist(),
         id_column,
         declared=bool(settings.reading.id),
         voted=bool(settings.votes) or ":" in (settings.label or ""),

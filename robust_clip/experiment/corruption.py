@@ -1,5 +1,6 @@
 """Gives the training examples their noisy labels, as the settings say."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -21,7 +22,8 @@ def corrupt(
     settings: Settings, dataset: Dataset, clean: Split, notes: list[Note]
 ) -> tuple[Split, np.ndarray]:
     """The examples to train on, with their true labels, and the labels that they are given."""
-    size = settings.train_size
+    size, count = settings.train_size, len(dataset.classes) - dataset.unseen_classes
+    dataset = dataclasses.replace(dataset, classes=dataset.classes[:count])
     if size and size > len(clean):
         raise InputError(f"--train_size={size}, but there are {len(clean):,} training examples.")
     if settings.pi is not None and settings.pi_prime is not None:

@@ -64,13 +64,13 @@ class Judging:
 
     source: Source
     labels: np.ndarray
-    classes: tuple[str, ...]
+    num_classes: int
     checked: np.ndarray | None = None
     most_kept: int = 2**24
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self.labels), len(self.classes)
+        return len(self.labels), self.num_classes
 
     @property
     def dtype(self) -> np.dtype:
@@ -91,7 +91,7 @@ class Judging:
 
     @property
     def distrusts_checks(self) -> bool:
-        return bool(self._judge.distrusted)
+        return bool(self._judge.warnings())
 
     def measures(self, truth: np.ndarray | None) -> Result:
         """What result.json says of the judge. Without the true labels, it has only estimates."""
@@ -111,7 +111,7 @@ class Judging:
         }
 
     def warnings(self) -> list[str]:
-        found, labels = self._judge.warnings(np.array(self.classes)), self.labels[self.labels >= 0]
+        found, labels = self._judge.warnings(), self.labels[self.labels >= 0]
         agreement, commonest = (
             self.measures(None)["judge_agreement"],
             np.bincount(labels).max() / len(labels),
@@ -132,7 +132,7 @@ class Judging:
         assert self.source.read
         if self.source.gives_logits:
             return judge.of_logits(self.source.read(), self.labels, self.checked)
-        return judge.fit(self.source.read(), self.labels, len(self.classes), self.checked)
+        return judge.fit(self.source.read(), self.labels, self.num_classes, self.checked)
 
     @functools.cached_property
     def _verdicts_and_targets(self) -> tuple[Verdicts, np.ndarray | None]:

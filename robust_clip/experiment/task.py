@@ -211,8 +211,8 @@ def prepare(
         held_out = _for_calibration(settings, target, train, loaded, [] if checked else notes)
 
     scoring = (None if dataset.test else test, None if dataset.validation else validation)
-    settings, extra = unlabelled.choose(asked, settings, loaded, [s for s in scoring if s], notes)
-    extra = extra[~checked.dropped[extra]] if checked else extra
+    held = [split for split in scoring if split]
+    settings, extra = unlabelled.choose(asked, settings, loaded, held, checked, notes)
     train, corrupted = train.with_unlabelled(extra), np.pad(corrupted, (0, len(extra)))
 
     shares = soft_labels.of_run(settings, dataset, target, train, notes)
@@ -227,7 +227,7 @@ def prepare(
         stored = begun.data["judge"] if begun and begun.same_judge else None
         source = score_sources.find(settings, loaded, dataset, train, stored, notes)
         truth = checked.of(train) if checked else None
-        judged = judging.Judging(source, train.labels, dataset.classes, truth)
+        judged = judging.Judging(source, train.labels, target.num_classes, truth)
     task = Task(
         settings=settings,
         dataset=dataset,

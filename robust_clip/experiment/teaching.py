@@ -51,27 +51,35 @@ def _with_data(job: Job, **changes: object) -> Job:
 
 def _with_calibration(task: Task, job: Job, judged: judging.Judging) -> tuple[Task, Job]:
     """Calibrates to true labels, if some checked rows can stand for all the rows."""
-    held, is_validation_checked = (
-        _fair_sample(task, judged),
-        bool(task.settings.validation_fraction),
-    )
-    if held.size:
-        held = held[:0] if is_validation_checked else held
-        if held.size:
-            _log.info(
-                f"{len(held):,} checked rows are not learnt from, but calibrate the probabilities. "
-                "--nocalibrate trains on them too."
-            )
-        task = dataclasses.replace(task, calibrated_to="true labels")
-        return task, _with_data(job, held_out=tuple(held.tolist()))
+    assert task.checks
+    fair, settings = _fair_sample(task, judged), task.settings
+    to_truth = dataclasses.replace(task, calibrated_to="true labels")
+    if fair.size and settings.validation_fraction:  # That split is of checked rows like these.
+        return to_truth, job
+    if fair.size:
+        # The model would know a row from the others of its group.
+        held = np.flatnonzero(np.isin(task.groups, task.groups[fair]))
+        _log.info(
+            f"{len(held):,} rows are not trained on, and {len(fair):,} checked ones among them "
+            "calibrate the probabilities. --nocalibrate trains on them too."
+        )
+        return to_truth, _with_data(
+            job, held_out=tuple(held.tolist()), calibrating=tuple(fair.tolist())
+        )
+
     # Soft labels already make a softmax about right. A clip or a method leaves it too sure.
-    is_on = bool(task.held_out) or (task.validation is not None and not is_validation_checked)
-    is_on &= task.settings.distorts_probabilities
+    is_wanted = settings.distorts_probabilities or "calibrate" in settings.given
+    is_on = is_wanted and bool(task.held_out or task.dataset.validation)
     _log.info(
-        "Too few of the checked rows are like the other rows to calibrate the probabilities, so "
-        + ("given labels do that." if is_on else "they are the model's own.")
+        f"Calibrating to true labels takes {_STRATA * _LEAST_ROWS} random checked rows, which must "
+        "be at most a quarter of the checks and 5% of the rows. This run cannot spare those, so "
+        + ("it is calibrated to given labels." if is_on else "it is not calibrated.")
     )
-    return task, _with_data(job, calibrate=is_on, held_out=task.held_out if is_on else ())
+    if not is_on:
+        return task, _with_data(job, calibrate=False, held_out=())
+    labels, held = job.data.train.labels.copy(), np.array(task.held_out, int)
+    labels[held] = task.checks.mended(task.train).labels[held]
+    return task, _with_data(job, train=task.train.relabel(labels))
 
 
 def _fair_sample(task: Task, judged: judging.Judging) -> np.ndarray:
@@ -80,16 +88,13 @@ def _fair_sample(task: Task, judged: judging.Judging) -> np.ndarray:
     Suspects are harder than other rows, and would make the model seem less reliable than it is.
     """
     assert task.checks
-    random, labelled = stream(task.settings.seed, "calibration"), task.train.labels >= 0
-    places = random.permutation(np.flatnonzero(labelled))
+    random, is_checked = stream(task.settings.seed, "calibration"), task.checks.of(task.train) >= 0
+    places = random.permutation(np.flatnonzero(task.train.labels >= 0))
     places = places[np.argsort(judged.verdicts.belief[places], kind="stable")]
-    # The model would know a row from the others of its group.
+    strata = [part[is_checked[part]] for part in np.array_split(places, _STRATA)]
     _, group, sizes = np.unique(task.groups, return_inverse=True, return_counts=True)
-    is_checked = task.checks.of(task.train) >= 0
-    strata = [
-        part[(is_checked & (sizes[group] == 1))[part]] for part in np.array_split(places, _STRATA)
-    ]
-    most = min(most_held_out(len(places)), int(_MOST_CHECKS * is_checked.sum()))
+    room = most_held_out(len(places)) / sizes[group][is_checked].mean()
+    most = int(min(room, _MOST_CHECKS * is_checked.sum()))
     each = min(most // _STRATA, *(len(part) // 2 for part in strata))
     if each < _LEAST_ROWS or judged.distrusts_checks:
         return places[:0]

@@ -5,6 +5,7 @@ import numpy as np
 from robust_clip._src.notes import Note
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.experiment import assembly
+from robust_clip.experiment.checks import Checks
 from robust_clip.experiment.loading import Loaded
 from robust_clip.experiment.related_rows import AUTOMATIC, ROW_BY_ROW
 from robust_clip.experiment.settings import Settings
@@ -18,7 +19,12 @@ def can_teach(settings: Settings, dataset: Dataset) -> bool:
 
 
 def choose(
-    asked: Settings, settings: Settings, loaded: Loaded, held: list[Split], notes: list[Note]
+    asked: Settings,
+    settings: Settings,
+    loaded: Loaded,
+    held: list[Split],
+    checks: Checks | None,
+    notes: list[Note],
 ) -> tuple[Settings, np.ndarray]:
     """Settles --unlabelled, and gives the rows with no label that the run learns from.
 
@@ -27,12 +33,15 @@ def choose(
       settings: The same, resolved.
       loaded: The data.
       held: The parts of its training split that test or validate.
+      checks: A row to which they give a class is learnt from, whatever --unlabelled says.
       notes: Is told what becomes of the rows with no label.
     """
     rows, values = loaded.unlabelled(settings.first_rows), settings.values
-    if len(rows) and (why := _reason_not_to(asked, settings, loaded.dataset)):
-        notes.append(f"Rows left out of training for having no label: {len(rows):,}. {why}")
-        rows = rows[:0]
+    rows = rows[~checks.dropped[rows]] if checks else rows
+    unknown = rows[checks.truth[rows] < 0] if checks else rows
+    if len(unknown) and (why := _reason_not_to(asked, settings, loaded.dataset)):
+        notes.append(f"Rows left out of training for having no label: {len(unknown):,}. {why}")
+        rows = np.setdiff1d(rows, unknown)
     if len(rows) and held and asked.reading.group != ROW_BY_ROW:
         related = loaded.related(settings.first_rows, with_unlabelled=True)
         scored = np.concatenate([split.rows for split in held])

@@ -65,7 +65,7 @@ class Trial:
 
 
 class CrossValidation:
-    """The folds of one data set. `groups` and `weights` have a value for each row of `split`."""
+    """The folds of one data set. `Material` explains its arguments."""
 
     def __init__(
         self,
@@ -76,8 +76,10 @@ class CrossValidation:
         epochs: int | None = None,
         groups: Sequence[np.ndarray] = (),
         weights: np.ndarray | None = None,
+        scored: np.ndarray | None = None,
     ) -> None:
         self.raw, self.num_classes = split, num_classes
+        self.scored = slice(None) if scored is None else scored
         self.target = TARGETS[objective](num_classes)
         if isinstance(self.target, Auc) and num_classes != 2:
             raise InputError(f"The auc objective needs two classes, not {num_classes}. Use ber.")
@@ -202,7 +204,8 @@ class CrossValidation:
             weights=[float(weight) / len(members) for members, weight in used for _ in members],
             offset=mix.offset,
         )
-        threshold = self.target.threshold(lambda: model.logits(self.raw), self.raw.labels)
+        scored = self.raw.take(self.scored)
+        threshold = self.target.threshold(lambda: model.logits(scored), scored.labels)
         return dataclasses.replace(model, offset=model.offset - (threshold or 0.0))
 
     def _blend(self, outputs: Sequence[np.ndarray], rows: np.ndarray) -> blend.Blend:
@@ -218,7 +221,9 @@ class CrossValidation:
         return weights / weights.mean()
 
     def _score(self, logits: np.ndarray) -> float:
-        return self.target.metrics(logits, self.split.labels)[self.target.metric]
+        return self.target.metrics(logits[self.scored], self.split.labels[self.scored])[
+            self.target.metric
+        ]
 
     def _train(
         self, candidate: Candidate, folds: Sequence[int], steps: int | None = None
@@ -313,12 +318,19 @@ class Fitted:
 
 
 class Material(NamedTuple):
-    """What is learnt from. `groups` and `weights` have a value for each row of `split`."""
+    """What is learnt from. Arrays have a value for each row of `split`.
+
+    Attributes:
+      groups: Rows with the same code in any of these share a fold.
+      weights: How much each row counts.
+      scored: If a row has a copy for each class that it may have, which is that of the likeliest.
+    """
 
     split: Split
     num_classes: int
     groups: Sequence[np.ndarray] = ()
     weights: np.ndarray | None = None
+    scored: np.ndarray | None = None
 
     @staticmethod
     def of(dataset: Dataset) -> "Material":
@@ -335,8 +347,10 @@ def fit(
     epochs: int | None,
     parts: RunDirectory | None = None,
 ) -> Fitted:
-    train, num_classes, groups, weights = material
-    validation = CrossValidation(train, num_classes, objective, seed, epochs, groups, weights)
+    train, num_classes, groups, weights, scored = material
+    validation = CrossValidation(
+        train, num_classes, objective, seed, epochs, groups, weights, scored
+    )
     trials = validation.run(parts)
     mix, outputs = validation.weigh(trials), [trial.outputs for trial in trials]
     # A blend for BER or AUC takes the classes to be equally common, and a verdict must not.

@@ -173,6 +173,17 @@ def by_row(decisions: Iterable[Decision], classes: Sequence[str]) -> dict[int, i
     return {d.row: index[d.label] for d in decisions if d.row is not None}
 
 
+def notes_on_numbers(lines: Iterable[Decision]) -> list[Note]:
+    if not (numbered := sum(map(is_by_position, lines))):
+        return []
+    return [
+        Caution(
+            f"Decisions that name a row only by number: {numbered:,}. They are right only if no "
+            "row has been sorted, added or removed since they were made."
+        )
+    ]
+
+
 def notes_on_gone(decisions: Iterable[Decision], what: str = "Decisions") -> list[Note]:
     gone = [decision for decision in decisions if decision.row is None]
     if not gone:

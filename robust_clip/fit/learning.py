@@ -73,7 +73,7 @@ def learn(
     logits, features = arguments.log_of(probabilities[rows]), _features(dataset, first, rows)
     # It starts from the auditor's channel, so that the first few checks move the scores little.
     found = judge.of_logits(logits, given[rows], checked[rows], features, audit.channel)
-    remarks = *audit.remarks, *found.warnings(np.array(dataset.classes))
+    remarks = *audit.remarks, *found.warnings()
     audit = dataclasses.replace(audit, remarks=remarks)
     if not found.of_labelled:
         return Learnt(first, first, probabilities, audit)
@@ -110,7 +110,7 @@ def _as_copies(material: Material, shares: np.ndarray, is_open: np.ndarray) -> M
 
     The rows that are not open keep their labels.
     """
-    split, num_classes, groups, weights = material
+    split, num_classes, groups, weights, _ = material
     shares = np.where(is_open[:, None], shares, split.labels[:, None] == np.arange(num_classes))
     classes = np.argsort(-shares, axis=1)[:, :2]
     shares = np.take_along_axis(shares, classes, 1)
@@ -122,6 +122,7 @@ def _as_copies(material: Material, shares: np.ndarray, is_open: np.ndarray) -> M
         num_classes,
         [codes[places] for codes in groups],
         shares[places, ranks] * (1 if weights is None else weights[places]),
+        scored=ranks == 0,
     )
 
 

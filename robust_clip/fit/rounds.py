@@ -104,13 +104,8 @@ def advanced(
     notes = news.notes + decisions.notes_on_gone(placed)
     if fitted and not review.rows_moved:
         notes += _notes_on_rows(lines, fitted)
-    if not fitted and (numbered := sum(map(decisions.is_by_position, lines))):
-        notes.append(
-            Caution(
-                f"Decisions that name a row only by number: {numbered:,}. They are right only "
-                "if no row has been sorted, added or removed since they were made."
-            )
-        )
+    if not fitted:
+        notes += decisions.notes_on_numbers(lines)
     if index.hidden and not index.shows_ids:
         # No row is left to make such an item anew, and the old one may show a hidden column.
         placed = [

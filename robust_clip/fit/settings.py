@@ -49,9 +49,7 @@ class FitSettings:
     ] = None
     decisions: Annotated[
         Text | None,
-        Flag(
-            "A file that report.html saved. It adds to earlier decisions, and all teach the model."
-        ),
+        Flag("A file that report.html saved. It adds to earlier decisions."),
     ] = None
 
     def to_json(self) -> Flags:

@@ -50,6 +50,7 @@ class Data:
       calibrate: Whether probabilities are fitted, to `validation` or else to `held_out`.
       held_out: Places in `train`. They go through the model and the method, so that their labels
         are judged like any other, but are not learnt from.
+      calibrating: Those of them that probabilities are fitted to, if not all.
     """
 
     train: Split
@@ -67,6 +68,7 @@ class Data:
     damage: Damage | None = None
     calibrate: bool = False
     held_out: tuple[int, ...] = ()
+    calibrating: tuple[int, ...] = ()
 
     @functools.cached_property
     def labelled(self) -> np.ndarray | None:
@@ -78,7 +80,7 @@ class Data:
     def calibration(self) -> Split | None:
         """The rows that probabilities are fitted to, if any."""
         if self.held_out:
-            return self.train.take(np.array(self.held_out))
+            return self.train.take(np.array(self.calibrating or self.held_out))
         return self.validation if self.calibrate else None
 
 

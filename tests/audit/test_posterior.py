@@ -87,12 +87,34 @@ def test_a_list_of_corrections_mends_only_its_own_rows(confirmed, caplog):
     assert "mend only their own rows" in caplog.text
 
 
+def test_one_confirmation_does_not_vouch_for_a_long_list_of_corrections():
+    random, truth = np.random.RandomState(0), np.arange(3000) % 2
+    labels = rc.noise.symmetric(truth, 2, 0.2, 0)
+    p = 0.2 + 0.6 * special.expit(2 * (2 * truth - 1 + random.randn(3000)))
+    suspects = np.argsort(np.where(labels, p, 1 - p))[:600]
+    wrong = (labels != truth)[suspects]
+    checked = {row: truth[row] for row in [*suspects[wrong], suspects[~wrong][-1]]}
+    assert right(rc.audit.posterior(labels, p, checked), truth) > right(
+        rc.audit.posterior(labels, p), truth
+    )
+
+
+def test_many_wrong_suspects_do_not_silence_a_random_sample():
+    labels, p, truth = learnt_mistake()
+    slips = np.flatnonzero(truth > 1)[:500]
+    labels[slips] = 5 - truth[slips]
+    found = rc.audit.posterior(
+        labels, p, checks_of(truth, 120) | dict(zip(slips, truth[slips], strict=True))
+    )
+    assert right(found[truth == 0], truth[truth == 0]) > 0.9
+
+
 def test_corrections_of_one_class_among_fair_checks_do_not_erase_it(caplog):
     labels, p, truth = learnt_mistake(8, confused=())
     hidden = np.flatnonzero(labels == 0)[:60]  # They look like all the others of that label.
     truth[hidden] = 1
     found = rc.audit.posterior(labels, p, checks_of(truth, 120) | dict.fromkeys(hidden, 1))
-    assert right(found, truth) > 0.99 and "rows labelled 0 confirm" in caplog.text
+    assert right(found, truth) > 0.99 and "mend only their own rows" in caplog.text
 
 
 def test_rows_with_no_label_are_taught_too():

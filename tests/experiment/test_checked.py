@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import robust_clip as rc
 from robust_clip._src.errors import InputError
-from robust_clip.experiment import folds, task
+from robust_clip.experiment import folds, task, teaching
 from robust_clip.experiment.settings import Settings
 from tests import tiny_models as tiny
 
@@ -96,7 +96,31 @@ def test_fair_checks_calibrate_to_true_labels_and_suspects_do_not():
     suspects = train(checked=None, judge=X[:600]).suspects.row[:150]
     checked = dict(zip(suspects, NAMES[TRUTH[suspects]], strict=True))
     assert train(checked=checked).result["calibrated_to"] is None
-    assert train(checked=checked, clip="cl", tau=2).result["calibrated_to"] == "given labels"
+    for flags in ({"clip": "cl", "tau": 2}, {"calibrate": True}):
+        assert train(checked=checked, **flags).result["calibrated_to"] == "given labels"
+
+
+def test_the_group_of_a_calibrating_row_is_held_out_with_it():
+    visits = pd.DataFrame(np.repeat(X, 2, 0) + 0.5 * _RANDOM.randn(1800, 3)).add_prefix("x")
+    visits = visits.assign(label=NAMES[GIVEN.repeat(2)], patient=np.arange(1800) // 2)
+    checked = {2 * row: label for row, label in CHECKS.items()}
+    ready = prepare(visits, checked=checked, group="patient", model="linear")
+    data = teaching.with_targets(ready, ready.job, None)[1].data
+    assert len(data.calibration) == 28 and set(data.calibration.rows) <= set(checked)
+    assert_array_equal(data.calibration.labels, TRUTH[data.calibration.rows // 2])
+    assert set(data.held_out) == {*data.calibration.rows, *(data.calibration.rows + 1)}
+
+
+def test_checks_of_blank_rows_count_even_if_other_blank_rows_do_not():
+    blank = FRAME.assign(label=FRAME.label.where(FRAME.index >= 200))
+    assert prepare(blank, unlabelled=False).train.rows.tolist() == [*range(200, 600), *range(120)]
+
+
+def test_a_class_that_only_the_test_file_has_is_never_drawn_as_noise():
+    tests = TEST, TEST.assign(label=TEST.label.where(TEST.index > 602, "fox"))
+    usual, odd = (prepare(test_data=test, checked=None, noise_rate=0.3) for test in tests)
+    assert odd.dataset.classes[-1] == "fox"
+    assert_array_equal(odd.train.labels, usual.train.labels)
 
 
 def test_the_validation_split_is_checked_rows_that_nothing_else_sees():
@@ -140,6 +164,10 @@ def test_a_fit_workdir_gives_its_decisions_even_after_a_sort(files, command):
     for checked in ("fit", "fit/all_decisions.csv"):
         ready = prepare("sorted.csv", checked=checked, clean_label="truth")
         assert_array_equal(ready.judged.checked[::-1], np.append(TRUTH[:120], [-1] * 480))
+    assert_array_equal(
+        prepare("data.csv", checked="fit", noise_rate=0.3, ignore="truth").judged.checked[:120],
+        TRUTH[:120],
+    )
 
 
 def test_finished_folds_are_kept_and_other_checks_are_another_run(files, monkeypatch):
@@ -168,6 +196,7 @@ def test_a_sweep_compares_checks_with_none_and_says_so(files, caplog):
     (files / "checks.csv").chmod(0o600)
     flags = {"test_data": TEST, "ignore": "truth", "workdir": "sweep"} | QUICK
     plain, taught = rc.sweep("data.csv", checked="none,checks.csv", **flags)
+    assert "only by number" in taught.result["warnings"][0]
     assert plain.config["checked"] is None and plain.suspects is None
     assert "given true labels, through --checked" in caplog.text
     assert not (taught.workdir / "suspects.csv").stat().st_mode & 0o077

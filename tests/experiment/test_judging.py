@@ -74,7 +74,7 @@ def test_targets_are_computed_once_and_are_the_same_if_there_is_no_room_to_keep_
     judge.fit(Counted(), labels, 4)
     in_fitting, rows = sum(rows_read), np.array([5, 299, 0])
     rows_read.clear()
-    kept = judging.Judging(judging.Source({}, Counted), labels, tuple("abcd"))
+    kept = judging.Judging(judging.Source({}, Counted), labels, 4)
     kept.measures(None)
     targets = kept[rows]
     assert sum(rows_read) == in_fitting + 300

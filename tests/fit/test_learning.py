@@ -16,7 +16,7 @@ NAMES, TRUTH = np.array(["cat", "dog", "wolf"]), np.arange(900) % 3
 _RANDOM = np.random.RandomState(0)
 X = pd.DataFrame(3.5 * np.eye(3)[TRUTH] + _RANDOM.randn(900, 3)).round(4).add_prefix("x")
 GIVEN = np.where((TRUTH == 2) & (_RANDOM.rand(900) < 0.7), 1, TRUTH)[:600]
-WRONG = GIVEN != TRUTH[:600]
+WRONG = TRUTH[:600] != GIVEN
 
 pytestmark = pytest.mark.usefixtures("quick_fits")
 
@@ -57,6 +57,7 @@ def test_a_checked_sample_mends_the_model_and_the_ranking_and_the_page_says_how(
     assert precisions[1] > max(0.95, precisions[0])
     assert np.mean(suspects.suggested_label == NAMES[TRUTH[:600]]) > 0.96
     assert after.result["taught"] == {"checks": 100, "corrected": WRONG[rows].sum()}
+    assert after.result["out_of_fold_score"] > 0.95  # A second-likeliest class is no miss.
     first = after.result["confusions"][0]
     assert (first["true_label"], first["given_label"]) == ("wolf", "dog")
     assert first["checks"] == WRONG[rows].sum() and first["share"] == pytest.approx(0.7, abs=0.1)
