@@ -8,7 +8,6 @@ import numpy as np
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, Note
-from robust_clip._src.randomness import stream
 from robust_clip.data import records, sources, splits
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.features.featuriser import Featurised
@@ -20,6 +19,7 @@ from robust_clip.experiment import (
     checks,
     corruption,
     defaults,
+    dividing,
     fine_tuning,
     judging,
     provenance,
@@ -29,7 +29,7 @@ from robust_clip.experiment import (
 )
 from robust_clip.experiment.checks import Checks
 from robust_clip.experiment.loading import Begun, DataRequest, Loaded, read
-from robust_clip.experiment.related_rows import AUTOMATIC, ROW_BY_ROW, Related
+from robust_clip.experiment.related_rows import ROW_BY_ROW, Related
 from robust_clip.experiment.settings import Settings
 from robust_clip.experiment.warm_start import WarmStart
 from robust_clip.models.model import Weights
@@ -37,10 +37,8 @@ from robust_clip.runs.access import Access
 from robust_clip.runs.formats import Hashes, Source, TrainData
 from robust_clip.targets import TARGETS, Target
 from robust_clip.training import classifier
-from robust_clip.training.job import Data, Job, rows_to_hold_out
+from robust_clip.training.job import Data, Job
 from robust_clip.training.named_arrays import flatten
-
-_TEST_SHARE = 0.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -184,14 +182,14 @@ def prepare(
     if settings.scale == "none":
         dataset = _unscaled(settings, dataset)
     notes: list[Note] = [*dataset.notes, *defaults.ignored(asked, settings), *_on_leaks(dataset)]
-    settings, related = _with_groups(settings, dataset, loaded, notes)
+    settings, related = dividing.with_groups(settings, dataset, loaded, notes)
 
-    clean, test = _train_and_test(settings, dataset, target, related, notes)
+    clean, test = dividing.train_and_test(settings, dataset, target, related, notes)
     clean, labels = corruption.corrupt(settings, dataset, clean, notes)
     train, checked = clean.relabel(labels), None
     if settings.checked:
         checked = checks.read(settings, loaded, dataset, train, notes)
-    kept, validation = _train_and_validation(
+    kept, validation = dividing.train_and_validation(
         settings, dataset, target, train, related, checked, notes
     )
     train, corrupted = (
@@ -208,7 +206,9 @@ def prepare(
         raise InputError(f"Every training example has the label {only!r}; two classes are needed.")
     held_out: tuple[int, ...] = ()
     if settings.calibrate and not validation:
-        held_out = _for_calibration(settings, target, train, loaded, [] if checked else notes)
+        held_out = dividing.for_calibration(
+            settings, target, train, loaded, [] if checked else notes
+        )
 
     scoring = (None if dataset.test else test, None if dataset.validation else validation)
     held = [split for split in scoring if split]
@@ -221,7 +221,7 @@ def prepare(
         notes += checked.notes(train, None if dataset.test else test)
         takes_soft_labels = soft_labels.are_taken(settings, dataset, target, notes)
         if asked.reading.group != ROW_BY_ROW:
-            groups = _groups(loaded.related(settings.first_rows, len(extra) > 0), train)
+            groups = dividing.groups_of(loaded.related(settings.first_rows, len(extra) > 0), train)
     judged = None
     if settings.judge or checked:
         stored = begun.data["judge"] if begun and begun.same_judge else None
@@ -287,82 +287,6 @@ def _on_leaks(dataset: Dataset) -> list[Note]:
         "it, the scores are too high: name it in --ignore."
     )
     return [Caution(text)] if dataset.perfect else []
-
-
-def _with_groups(
-    settings: Settings, dataset: Featurised, loaded: Loaded, notes: list[Note]
-) -> tuple[Settings, Related | None]:
-    """Settles --group, and finds the rows that the test and validation splits keep together."""
-    related, group = None, settings.reading.group
-    if group != ROW_BY_ROW and (dataset.test is None or settings.validation_fraction):
-        related = loaded.related(settings.first_rows)
-        notes += [related.note] if related else []
-    if group in ((), AUTOMATIC):
-        # If nothing was found, this is the run that --group=none gives, and is pooled with it.
-        group = AUTOMATIC if related or dataset.featuriser.groups else ROW_BY_ROW
-    return settings.with_values(settings.values | {"group": group}), related
-
-
-def _groups(related: Related | None, split: Split) -> np.ndarray | None:
-    return related.codes[split.rows] if related else None
-
-
-def _train_and_test(
-    settings: Settings, dataset: Dataset, target: Target, related: Related | None, notes: list[Note]
-) -> tuple[Split, Split]:
-    clean, test, seed = dataset.train, dataset.test, settings.seed
-    if test is None:
-        strata, groups = target.strata(clean.labels), _groups(related, clean)
-        kept, held = splits.hold_out(strata, _TEST_SHARE, stream(seed, "test"), groups)
-        clean, test = clean.take(kept), clean.take(held)
-        share = "about a fifth, in whole groups" if related else "a stratified fifth"
-        notes.append(
-            f"The data has no test split, so {share} ({len(test):,} of "
-            f"{len(dataset.train):,} examples, chosen by --seed) is held out for testing."
-        )
-    if settings.test_size:
-        test = splits.balanced_sample(test, settings.test_size, stream(seed, "test sample"))
-    if settings.imbalance:
-        clean = splits.long_tail(clean, settings.imbalance, stream(seed, "imbalance"))
-    return clean, test
-
-
-def _train_and_validation(
-    settings: Settings,
-    dataset: Dataset,
-    target: Target,
-    train: Split,
-    related: Related | None,
-    checked: Checks | None,
-    notes: list[Note],
-) -> tuple[np.ndarray, Split | None]:
-    """The places in `train` that are learnt from, and the validation split."""
-    kept, validation, groups = np.arange(len(train)), dataset.validation, _groups(related, train)
-    if settings.validation_fraction and checked:
-        kept, held = checked.hold_out(train, settings, groups, notes)
-        validation = checked.mended(train.take(held))
-    elif share := settings.validation_fraction:
-        random = stream(settings.seed, "validation")
-        kept, held = splits.hold_out(target.strata(train.labels), share, random, groups)
-        validation = train.take(held)
-    return (kept[~checked.dropped[train.rows[kept]]] if checked else kept), validation
-
-
-def _for_calibration(
-    settings: Settings, target: Target, train: Split, loaded: Loaded, notes: list[Note]
-) -> tuple[int, ...]:
-    related = None if settings.reading.group == ROW_BY_ROW else loaded.related(settings.first_rows)
-    strata, random = target.strata(train.labels), stream(settings.seed, "calibration")
-    held = rows_to_hold_out(strata, random, _groups(related, train))
-    if held.size:
-        held = held[np.isin(train.rows[held], damage.readable(train.take(held))[0].rows)]
-        notes.append(
-            f"{len(held):,} training examples are not learnt from, but calibrate the "
-            "probabilities. --nocalibrate trains on them too."
-        )
-    else:
-        notes.append("No training example can be spared, so the probabilities are not calibrated.")
-    return tuple(held.tolist())
 
 
 def _unscaled(settings: Settings, dataset: Featurised) -> Featurised:
