@@ -192,10 +192,8 @@ def prepare(
     kept, validation = dividing.train_and_validation(
         settings, dataset, target, train, related, checked, notes
     )
-    train, corrupted = (
-        train.take(kept),
-        (labels != clean.labels).reshape(len(labels), -1).any(1)[kept],
-    )
+    corrupted = (labels != clean.labels).reshape(len(labels), -1).any(1)
+    train, corrupted = train.take(kept), corrupted[kept]
     # Scores need every process to agree on the examples. Training finds its damage as it goes.
     test, damaged = damage.readable(test)
     if validation:
