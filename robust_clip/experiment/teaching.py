@@ -59,9 +59,12 @@ def _with_calibration(task: Task, job: Job, judged: judging.Judging) -> tuple[Ta
     if fair.size:
         # The model would know a row from the others of its group.
         held = np.flatnonzero(np.isin(task.groups, task.groups[fair]))
+        related = (
+            f", nor are {len(held) - len(fair):,} related ones" if len(held) > len(fair) else ""
+        )
         _log.info(
-            f"{len(held):,} rows are not trained on, and {len(fair):,} checked ones among them "
-            "calibrate the probabilities. --nocalibrate trains on them too."
+            f"{len(fair):,} checked rows calibrate the probabilities. They are not trained on"
+            f"{related}. --nocalibrate trains on them too."
         )
         return to_truth, _with_data(
             job, held_out=tuple(held.tolist()), calibrating=tuple(fair.tolist())

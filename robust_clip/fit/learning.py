@@ -79,8 +79,8 @@ def learn(
         return Learnt(first, first, probabilities, audit)
     posterior = np.zeros(probabilities.shape, np.float32)
     posterior[rows] = found.targets()
-    # The model knows too little of some classes to overrule their labels.
-    is_open = audit.judged & ~audit.silenced & (checked < 0)
+    # A class that is never flagged is open too: to gain rows and lose none would swell it.
+    is_open = audit.judged & (checked < 0)
     _log.info("Fitting again, to what the checks have taught.")
     material = material._replace(groups=[first.validation.folds.groups])
     copies = _as_copies(material, posterior[dataset.train.rows], is_open[dataset.train.rows])

@@ -190,9 +190,11 @@ class Measuring:
 
     def more_rows(self) -> list[Need]:
         """For some widths of the interval, about how many more rows must be checked."""
+        found, widths = self.measurement, [points / 100 for points in _WIDTHS_IN_POINTS]
+        low, high = found.noise_rate_interval  # Other decisions may have narrowed it.
         return [
-            Need(width=points / 100, rows=self.measurement.more_rows_for(points / 100))
-            for points in _WIDTHS_IN_POINTS
+            Need(width=width, rows=0 if high - low <= width else found.more_rows_for(width))
+            for width in widths
         ]
 
     def summary(self, reviewed: Reviewed) -> Result:

@@ -125,6 +125,15 @@ def test_the_estimator_takes_checks_by_row_or_for_each_row():
         rc.RobustClassifier().fit(x, y, checked={0: "bird"})
 
 
+def test_a_class_that_the_model_cannot_recognise_does_not_swell():
+    """Its label is given at random, so the rows that have it belong to the other classes."""
+    random, truth = np.random.RandomState(0), np.arange(900) % 2
+    x = 3 * np.eye(2)[truth] + random.randn(900, 2)
+    y = np.where(random.rand(900) < 0.25, 2, truth)
+    model = rc.RobustClassifier().fit(x, y, checked=dict(enumerate(truth[:60])))
+    assert not model.flagged_[y == 2].any() and model.predict_proba(x)[:, 2].mean() < 0.1
+
+
 def test_checks_do_not_erase_a_rare_outcome_whose_labels_are_right():
     random = np.random.RandomState(0)
     x = random.randn(1500, 3)
