@@ -8,7 +8,7 @@ from matplotlib.ticker import NullLocator
 
 from robust_clip.reports import pages
 
-OURS, REPLACED = "--checked", "Replacing the labels"
+OURS, REPLACED = "Learning from the checks", "Replacing the labels"
 WITHOUT, TRUE = "Best without checks", "True labels"
 _TITLES = {
     "agnews": "AG News",

@@ -133,7 +133,7 @@ def linear(cells: Cells) -> Iterator[Row]:
         return {"accuracy": rivals.accuracy(run), "calibration_error": error}
 
     others: dict[str, tuple[Callable[..., float], Sequence[float]]] = {
-        "The checks alone": (rivals.alone, decays),
+        "The checks alone": (rivals.alone, (*decays, 300)),
         "Fine-tuning on them": (
             lambda *run: rivals.afterwards(*run, start()),  # type: ignore[call-arg]
             (1e-6, 1e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 1e-1)[-len(decays) - 2 :],
@@ -144,7 +144,7 @@ def linear(cells: Cells) -> Iterator[Row]:
         ),
     }
     if cells.experiment.flags.peer:
-        others["cleanlab"] = rivals.cleanlab, (1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1)
+        others["cleanlab"] = rivals.cleanlab, (1e-5, 1e-4, 1e-3, 1e-2, 0.1, 1, 10, 100)
     for checking in cells.checkings():
         scores = [
             cells.kept([OURS, *checking, draw], functools.partial(ours, checking, draw))
