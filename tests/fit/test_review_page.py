@@ -395,6 +395,7 @@ def test_a_measurement_outlasts_the_deletion_of_a_dropped_photograph(
     pathlib.Path("photos", pd.read_csv("run/rows_to_check.csv").item[0]).unlink()
     report.open().run("fit")
     assert "measured on 30 random rows" in report.open().text("measured")
+    report.click("Measure")
     assert report.text("progress").endswith("of 39; 29 decided")
 
 
