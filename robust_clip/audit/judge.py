@@ -17,6 +17,7 @@ import numpy as np
 
 from robust_clip.audit import blend, lesson
 from robust_clip.audit.arguments import NO_LABEL
+from robust_clip.audit.arrays import rows_to_one
 from robust_clip.audit.channel import Channel, choose_channel
 from robust_clip.audit.held_out_ridge import Features, HeldOutRidge, UnitRows, chunks
 from robust_clip.audit.lesson import Clues, Lesson
@@ -59,6 +60,11 @@ class Labelling:
     def mended(self) -> np.ndarray:
         return np.where(self.checked < 0, self.given, self.checked)
 
+    @functools.cached_property
+    def checked_labels(self) -> np.ndarray:
+        """The rows that have both a label and a check."""
+        return np.flatnonzero((self.checked >= 0) & (self.given >= 0))
+
     def sample(self, size: int) -> np.ndarray:
         """At most so many random rows that have a label."""
         return np.sort(np.random.RandomState(0).permutation(np.flatnonzero(self.given >= 0))[:size])
@@ -100,13 +106,10 @@ class Judge:
     def beliefs_and_targets(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The probability of each class before and after seeing each row's label and check."""
         known, scores = self.labelling, self.scores(rows)
-        given, checked, beliefs = (
-            known.given[rows],
-            known.checked[rows],
-            self.channel.beliefs(scores),
-        )
-        targets = beliefs * np.where(given[:, None] < 0, 1, self.channel.transition.T[given])
-        targets /= targets.sum(1, keepdims=True)
+        given, checked = known.given[rows], known.checked[rows]
+        beliefs = self.channel.beliefs(scores)
+        chance_of_label = np.where(given[:, None] < 0, 1, self.channel.transition.T[given])
+        targets = rows_to_one(beliefs * chance_of_label)
         for taught, own in ((self.of_labelled, given >= 0), (self.of_unlabelled, given < 0)):
             if taught and own.any():
                 targets[own] = taught.posterior(self._clues(rows[own], given[own], scores[own]))
@@ -120,7 +123,7 @@ class Judge:
         return np.concatenate([self.beliefs_and_targets(rows)[1] for rows in self.chunks()])
 
     def warnings(self) -> list[str]:
-        count = np.sum((self.labelling.checked >= 0) & (self.labelling.given >= 0))
+        count = len(self.labelling.checked_labels)
         if self.unused <= _MOST_UNUSED * count:
             return []
         return [
@@ -161,14 +164,12 @@ class Judge:
         confirm their label. Those must outnumber the overruled labels that the scores agree with.
         """
         given, checked = self.labelling.given, self.labelling.checked
-        rows = np.flatnonzero((checked >= 0) & (given >= 0))
+        rows = self.labelling.checked_labels
         beliefs, confirms = self.channel.beliefs(self.scores(rows)), given[rows] == checked[rows]
         if confirms.sum() <= np.sum(~confirms & (beliefs.argmax(1) == given[rows])):
             return rows[:0]
-        order, sizes = (
-            np.argsort(-beliefs[np.arange(len(rows)), given[rows]]),
-            1 + np.arange(len(rows)),
-        )
+        order = np.argsort(-beliefs[np.arange(len(rows)), given[rows]])
+        sizes = 1 + np.arange(len(rows))
         size = sizes[confirms[order].cumsum() >= _LEAST_CONFIRMED * sizes].max(initial=0)
         return np.sort(rows[order[:size]])
 
@@ -182,7 +183,7 @@ class Judge:
             if not lost.size:
                 break
             rows = rows[~np.isin(given[rows], lost)]
-        unused = int(np.sum((checked >= 0) & (given >= 0))) - len(rows)
+        unused = len(self.labelling.checked_labels) - len(rows)
         if (given < 0).any():
             rows = np.union1d(rows, np.flatnonzero((checked >= 0) & (given < 0)))
             without_labels = self._lesson(rows, np.full(len(rows), NO_LABEL))

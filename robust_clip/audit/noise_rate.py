@@ -58,6 +58,17 @@ class Posterior:
     suggested: np.ndarray
     joint: np.ndarray
 
+    @staticmethod
+    def of(shares: np.ndarray, labels: np.ndarray) -> "Posterior":
+        """From each row's probabilities of its true class, [rows, classes]."""
+        rows, others = np.arange(len(labels)), shares.astype(np.float64)
+        joint = (one_hot(labels, shares.shape[1]).T @ others).T
+        own = others[rows, labels]
+        others[rows, labels] = 0
+        # Summed, since 1 - own would round the most trusted rows into ties.
+        scores = np.minimum(others.sum(1), 1)
+        return Posterior(scores, np.where(own >= scores, labels, others.argmax(1)), joint)
+
 
 def _random_noise(mix: blend.Blend) -> np.ndarray:
     """The chance of each given class for each true one, if wrong labels are random."""
@@ -68,17 +79,15 @@ def _infer(evidence: Evidence, mix: blend.Blend, noise: np.ndarray) -> Posterior
     classes, scores, suggested = len(noise), [], []
     joint, by_label = np.zeros((classes, classes)), np.ascontiguousarray(noise.T)
     for block in evidence.blocks():
-        rows, labels, known = np.arange(len(block.labels)), block.labels, block.truth >= 0
+        labels, known = block.labels, block.truth >= 0
         prior = special.softmax(mix.logits([block.logits()]), axis=1)
         posterior = rows_to_one(prior * by_label[labels] + TINY)
         posterior[known] = block.truth[known, None] == np.arange(classes)
-        joint += one_hot(labels, classes).T @ posterior
-        own = posterior[rows, labels]
-        posterior[rows, labels] = 0
-        # Summed, since 1 - own would round the most trusted rows into ties.
-        scores.append(np.minimum(posterior.sum(1), 1))
-        suggested.append(np.where(own >= scores[-1], labels, posterior.argmax(1)))
-    return Posterior(np.concatenate(scores), np.concatenate(suggested), joint.T)
+        found = Posterior.of(posterior, labels)
+        joint += found.joint
+        scores.append(found.scores)
+        suggested.append(found.suggested)
+    return Posterior(np.concatenate(scores), np.concatenate(suggested), joint)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, log_notes
 from robust_clip.audit import arguments, judge
+from robust_clip.audit.arrays import rows_to_one
 
 # True labels by row number, or one for each row with None where it was not checked.
 Checks: TypeAlias = Mapping[int, Any] | ArrayLike
@@ -58,8 +59,7 @@ def posterior(
     names = np.arange(p.shape[1]) if classes is None else np.asarray(classes)
     found = judge.of_logits(arguments.log_of(p), given, by_row(checked, names, len(p)))
     log_notes(map(Caution, found.warnings()))
-    targets = found.targets().astype(np.float64)
-    return targets / targets.sum(1, keepdims=True)
+    return rows_to_one(found.targets().astype(np.float64))
 
 
 def by_row(checked: Checks | None, names: np.ndarray, size: int) -> np.ndarray:

@@ -262,6 +262,13 @@ class Dataset:
         """The rows of the training store that have no class."""
         return np.setdiff1d(np.arange(self.train.store.shape[0]), self.train.rows)
 
+    def given_labels(self) -> np.ndarray:
+        """A new array of each stored row's class as it was given, or -1 if it has none."""
+        train, noisy = self.train, self.noisy_labels
+        given = np.full(train.store.shape[0], -1, np.int32)
+        given[train.rows] = train.labels if noisy is None else noisy[train.rows]
+        return given
+
     def with_truth(self, truth: np.ndarray, source: str) -> "Dataset":
         """Takes the present labels as noisy, given the true class of each row of the store."""
         train, noisy = self.train, np.full(len(truth), -1, np.int32)

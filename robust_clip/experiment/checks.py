@@ -88,10 +88,7 @@ def read(
     settings: Settings, loaded: Loaded, dataset: Dataset, given: Split, notes: list[Note]
 ) -> Checks:
     """`dataset` has the run's classes, and `given` the labels that the run has drawn or read."""
-    raw = loaded.raw
-    labels = np.full(raw.train.store.shape[0], UNLABELLED)
-    rows = raw.train.rows
-    labels[rows] = raw.train.labels if raw.noisy_labels is None else raw.noisy_labels[rows]
+    raw, labels = loaded.raw, loaded.raw.given_labels()
     drawn = labels.copy()
     if not settings.positive:
         drawn[given.rows] = given.labels
@@ -101,7 +98,7 @@ def read(
     found[list(decided)] = list(decided.values())
     if settings.positive:  # A row whose true class is in neither group is dropped.
         group_of = np.full(len(raw.classes) + 1, UNLABELLED)
-        kept = rows.searchsorted(dataset.train.rows)
+        kept = raw.train.rows.searchsorted(dataset.train.rows)
         group_of[raw.train.labels[kept]] = dataset.train.labels
         found = group_of[found]
     return Checks(found, np.isin(np.arange(len(labels)), list(decided)) & (found < 0))

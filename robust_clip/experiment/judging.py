@@ -112,10 +112,8 @@ class Judging:
 
     def warnings(self) -> list[str]:
         found, labels = self._judge.warnings(), self.labels[self.labels >= 0]
-        agreement, commonest = (
-            self.measures(None)["judge_agreement"],
-            np.bincount(labels).max() / len(labels),
-        )
+        agreement = self.measures(None)["judge_agreement"]
+        commonest = np.bincount(labels).max() / len(labels)
         if agreement > commonest + 2 * np.sqrt(commonest * (1 - commonest) / len(labels)):
             return found
         return [

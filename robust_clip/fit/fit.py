@@ -166,9 +166,8 @@ def _read(
     if stored is None:
         return encode(read_labelled(settings), settings, None), False
     data, config = stored["data"], settings.to_json()
-    if (
-        not data["validation_examples"] and not settings.validation_data
-    ):  # It goes on without x_val.
+    # A fit that began without x_val goes on without it.
+    if not data["validation_examples"] and not settings.validation_data:
         settings = dataclasses.replace(settings, validation_data=split_files.NONE)
     labelled = read_labelled(settings)
     changed = {name for name in config if stored["config"][name] != config[name]}

@@ -12,8 +12,9 @@ from collections.abc import Callable
 import numpy as np
 
 from robust_clip.audit import arguments, judge
-from robust_clip.audit.arrays import one_hot
+from robust_clip.audit.arrays import rows_to_one
 from robust_clip.audit.label_errors import Audit
+from robust_clip.audit.noise_rate import Posterior
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.labels import UNLABELLED
 from robust_clip.fit import evidence
@@ -115,7 +116,7 @@ def _as_copies(material: Material, shares: np.ndarray, is_open: np.ndarray) -> M
     classes = np.argsort(-shares, axis=1)[:, :2]
     shares = np.take_along_axis(shares, classes, 1)
     shares[shares[:, 1] < _LEAST_SHARE, 1] = 0
-    shares /= shares.sum(1, keepdims=True)
+    shares = rows_to_one(shares)
     places, ranks = np.nonzero(shares)
     return Material(
         split.take(places).relabel(classes[places, ranks]),
@@ -129,15 +130,10 @@ def _as_copies(material: Material, shares: np.ndarray, is_open: np.ndarray) -> M
 def _ranked(audit: Audit, given: np.ndarray, posterior: np.ndarray) -> Audit:
     """The evidence, with the posterior's scores and suggestions in place of the auditor's."""
     rows = np.flatnonzero(audit.judged & (given != UNLABELLED))
-    labels, shares, each = given[rows], posterior[rows].astype(np.float64), np.arange(len(rows))
-    joint = (one_hot(labels, posterior.shape[1]).T @ shares).T
+    found = Posterior.of(posterior[rows], given[rows])
     scores, suggested = audit.scores.copy(), audit.suggested.copy()
-    own, shares[each, labels] = shares[each, labels], 0
-    # Summed, since 1 - own would round the most trusted rows into ties.
-    wrong = np.minimum(shares.sum(1), 1)
-    scores[rows] = np.where(audit.reviewed[rows], 0, wrong)
-    suggested[rows] = np.where(own >= wrong, labels, shares.argmax(1))
+    scores[rows], suggested[rows] = np.where(audit.reviewed[rows], 0, found.scores), found.suggested
     flagged = (scores > 1 / 2) & (suggested != given) & ~audit.silenced
     return dataclasses.replace(
-        audit, scores=scores, suggested=suggested, flagged=flagged, joint=joint
+        audit, scores=scores, suggested=suggested, flagged=flagged, joint=found.joint
     )

@@ -161,9 +161,7 @@ def read_labelled(settings: FitSettings) -> Labelled:
     )
     how = settings.data_dir, settings.label, None, _reading(settings)
     source = _separate(settings).attach(source, settings.dataset, *how)
-    rows = source.train.rows
-    given = np.full(source.train.store.shape[0], UNLABELLED, np.int32)
-    given[rows] = source.train.labels if source.noisy_labels is None else source.noisy_labels[rows]
+    rows, given = source.train.rows, source.given_labels()
     agreed = None
     if votes:
         agreed = votes.consensus(len(source.classes), _by_row({}, len(given)))
