@@ -47,7 +47,9 @@ def prepared(method: str, rows: int, classes: int, **flags: Any) -> task.Task:
 def peak(method: str, rows: int, classes: int, workdir: pathlib.Path, stops: bool) -> float:
     """The GB that the process has taken by the first epoch's checkpoint, or by the end."""
     runtime.use_compilation_cache()
-    ready, stepped = prepared(method, rows, classes, epochs=2), Recorder.stepped
+    # The plain run calibrates too, or the 80 MB of SciPy that it loads would count as the method's.
+    ready = prepared(method, rows, classes, epochs=2, calibrate=True)
+    stepped = Recorder.stepped
 
     def stop_after_an_epoch(recorder: Recorder, progress: Any, *rest: Any, **more: Any) -> None:
         if progress.history:
