@@ -23,6 +23,9 @@ from robust_clip.audit.arrays import TINY, one_hot
 _DECISIVE = 10.0
 # A factor on the logits that leaves only the likeliest class.
 _CERTAIN = 1e4
+# A full matrix can take hundreds of steps to settle. Its fit is given up if, after this many, it
+# has come less than this share of the way to the loss that would pay for its entries.
+_TRIAL_STEPS, _LEAST_PROGRESS = 20, 0.1
 
 
 class Channel(NamedTuple):
@@ -59,8 +62,8 @@ def choose_channel(scores: np.ndarray, labels: np.ndarray, log_shares: np.ndarra
     (size, count), spread = scores.shape, scores.std() or 1
     price = np.log(size) / 2  # Of one parameter.
 
-    def fitted(start: Channel, parameters: int) -> tuple[float, Channel]:
-        loss, channel = _maximize(scores, labels, log_shares, start)
+    def fitted(start: Channel, parameters: int, to_beat: float = np.inf) -> tuple[float, Channel]:
+        loss, channel = _maximize(scores, labels, log_shares, start, to_beat - parameters * price)
         # A class that is not likeliest to get its own label has lost its name.
         is_sound = (channel.transition.argmax(1) == np.arange(count)).all()
         return loss + parameters * price if is_sound else np.inf, channel
@@ -72,11 +75,11 @@ def choose_channel(scores: np.ndarray, labels: np.ndarray, log_shares: np.ndarra
     wrong = (np.sum(guess != labels) + 0.5) / (size + 1)
     even = np.where(np.eye(count), 1 - wrong, wrong / (count - 1))
     found.append(fitted(Channel("symmetric", 2 * plain.scale, plain.biases, even), 1))
-    entries = count * (count - 1)
-    if entries * price < min(cost for cost, _ in found):  # Otherwise a perfect fit would not pay.
+    entries, to_beat = count * (count - 1), min(cost for cost, _ in found)
+    if entries * price < to_beat:  # Otherwise a perfect fit would not pay.
         pairs = (one_hot(guess, count).T @ one_hot(labels, count)).toarray() + even
         start = Channel("by_class", 2 * plain.scale, plain.biases, pairs / pairs.sum(1)[:, None])
-        found.append(fitted(start, entries))
+        found.append(fitted(start, entries, to_beat))
     cost, channel = min(found, key=lambda pair: pair[0])
 
     # Where the classes lie far apart, every row has one of a few scores, and "none" can imitate
@@ -89,12 +92,12 @@ def choose_channel(scores: np.ndarray, labels: np.ndarray, log_shares: np.ndarra
 
 
 def _maximize(
-    scores: np.ndarray, labels: np.ndarray, log_shares: np.ndarray, start: Channel
+    scores: np.ndarray, labels: np.ndarray, log_shares: np.ndarray, start: Channel, needed: float
 ) -> tuple[float, Channel]:
     """The likeliest channel of one kind, and its negative log-likelihood.
 
     Each bias has a standard normal prior about the log of its class's share of the labels, which
-    holds it where a class has few rows.
+    holds it where a class has few rows. The search ends early if it is far from the `needed` loss.
     """
     (size, count), given = scores.shape, one_hot(labels, scores.shape[1])
     free, to_matrix, to_slope = _parametrize(start)
@@ -115,10 +118,22 @@ def _maximize(
         slopes = np.concatenate([[in_scale], in_logits.sum(0) + shifts, to_slope(in_matrix)])
         return (shifts @ shifts / 2 - np.log(likelihood).sum()) / size, slopes / size
 
+    losses: list[float] = []
+
+    def give_up_if_hopeless(intermediate_result: optimize.OptimizeResult) -> None:
+        losses.append(intermediate_result.fun * size)  # SciPy goes by this parameter's name.
+        gained, lacking = losses[0] - losses[-1], losses[0] - needed
+        if len(losses) == _TRIAL_STEPS and gained < _LEAST_PROGRESS * lacking:
+            raise StopIteration
+
     initial = np.concatenate([[np.log(start.scale)], start.biases - log_shares, free])
-    # The bounds only keep the exponentials finite.
     found = optimize.minimize(
-        loss, initial.clip(-30, 30), jac=True, method="L-BFGS-B", bounds=optimize.Bounds(-30, 30)
+        loss,
+        initial.clip(-30, 30),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=optimize.Bounds(-30, 30),  # They only keep the exponentials finite.
+        callback=give_up_if_hopeless,
     )
     return found.fun * size, channel_of(found.x)
 

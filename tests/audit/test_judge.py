@@ -54,6 +54,16 @@ def test_it_finds_which_class_is_mistaken_for_which():
     assert np.mean(targets.argmax(1) == truth) > 0.97 > np.mean(labels == truth) + 0.05
 
 
+@pytest.mark.parametrize("noise", ["symmetric", "by_class"])
+def test_a_large_matrix_is_given_up_only_if_it_cannot_pay(noise):
+    random, truth = np.random.RandomState(0), np.arange(6000) % 20
+    shifts = random.randint(1, 20, 6000) if noise == "symmetric" else 1
+    labels = np.where(random.rand(6000) < 0.15, (truth + shifts) % 20, truth)
+    found = judge.of_logits(3 * np.eye(20)[truth] + random.randn(6000, 20), labels, None)
+    assert found.channel.noise == noise
+    assert_allclose(found.channel.transition.diagonal(), 0.85, atol=0.08)
+
+
 @hypothesis.settings(max_examples=5)
 @hypothesis.given(st.integers(0, 99), st.sampled_from([5, 60]), st.sampled_from([0.05, 0.4]))
 def test_random_features_change_no_label_and_know_nothing(seed, width, rare):
