@@ -184,7 +184,7 @@ def audit(
     # A class that the model cannot find looks like noise, whether or not it is.
     lost = _unrecognised(evidence.labels, estimate.predicted, 1 - scores[judged], count)
     silenced[judged] = lost[given[judged]] | np.isin(given[judged], [label for _, label in crossed])
-    flagged[:] = (scores > 1 / 2) & (suggested != given) & ~silenced
+    flagged[:] = is_suspect(scores, suggested, given) & ~silenced
     found = dataclasses.replace(
         found,
         joint=estimate.posterior.joint,
@@ -203,6 +203,11 @@ _IN_SAMPLE = (
     "The model is unsure of many rows, yet agrees with nearly every label, so the probabilities "
     "may be in-sample. Each row's must come from a model that was not trained on it."
 )
+
+
+def is_suspect(scores: np.ndarray, suggested: np.ndarray, given: np.ndarray) -> np.ndarray:
+    """Whether each label is more likely wrong than right, and another class is suggested."""
+    return (scores > 1 / 2) & (suggested != given)
 
 
 def _refused(found: Audit, reason: str) -> Audit:

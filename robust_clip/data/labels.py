@@ -20,6 +20,11 @@ _LIST = re.compile(r"""\[\s*["'].*["']\s*,\s*["'].*["']\s*\]""", re.S)
 _JSON_OBJECT = re.compile(r"""\[*\s*\{\s*["'].*\}\s*\]*""", re.S)
 
 
+def names_or_blank(classes: Sequence[str]) -> np.ndarray:
+    """The names, to index by labels. The last is a blank, which UNLABELLED indexes."""
+    return np.array([*classes, ""], object)
+
+
 def encode(
     texts: Sequence[str], source: str, place: Callable[[np.ndarray], str]
 ) -> tuple[np.ndarray, tuple[str, ...], list[Note]]:

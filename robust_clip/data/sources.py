@@ -120,6 +120,11 @@ def _load(source: object, request: Request) -> Dataset:
     return module.load(dataclasses.replace(request, source=source))
 
 
+def asks_for_votes(label: str | None, votes: str | None) -> bool:
+    """Whether --votes is given, or --label has the form a:b:c."""
+    return bool(votes) or ":" in (label or "")
+
+
 def is_path(source: str) -> bool:
     """Whether a value of --dataset is the path of a file or folder, and not a name."""
     if source in PHOTO_SETS:

@@ -76,7 +76,7 @@ def read(
 ) -> tuple[Dataset, Votes | None]:
     """The data with any votes. With votes, each row that has one is labelled by the first."""
     request = Request("", data_dir, label, clean_label, reading, layout=Layout(as_given=as_given))
-    found = _items(source, request, bool(file)) if file or ":" in (label or "") else None
+    found = _items(source, request, bool(file)) if sources.asks_for_votes(label, file) else None
     if found is None:
         return sources.read(source, data_dir, label, clean_label, reading, as_given=as_given), None
     size = found.store.shape[0]

@@ -12,9 +12,9 @@ import numpy as np
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Note
 from robust_clip._src.randomness import stream
-from robust_clip.data import splits
+from robust_clip.data import sources, splits
 from robust_clip.data.dataset import Dataset, Examples, Split
-from robust_clip.data.labels import UNLABELLED
+from robust_clip.data.labels import UNLABELLED, names_or_blank
 from robust_clip.experiment import loading
 from robust_clip.experiment.loading import DataRequest, Loaded
 from robust_clip.experiment.settings import Settings
@@ -92,7 +92,7 @@ def read(
     drawn = labels.copy()
     if not settings.positive:
         drawn[given.rows] = given.labels
-    names = np.array([*raw.classes, ""], object)
+    names = names_or_blank(raw.classes)
     decided = _decided(settings, loaded, names[labels], names[drawn], notes)
     found = np.full(len(labels), UNLABELLED)
     found[list(decided)] = list(decided.values())
@@ -141,7 +141,7 @@ def _decided(
         (labels if has_fingerprints else drawn).tolist(),
         id_column,
         declared=bool(settings.reading.id),
-        voted=bool(settings.votes) or ":" in (settings.label or ""),
+        voted=sources.asks_for_votes(settings.label, settings.votes),
         earlier_columns=columns,
     )
     for file in files:

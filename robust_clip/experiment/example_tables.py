@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robust_clip._src.errors import InputError
-from robust_clip.data.labels import UNLABELLED
+from robust_clip.data.labels import UNLABELLED, names_or_blank
 from robust_clip.experiment.task import Task
 from robust_clip.reports import exports, suspects
 from robust_clip.runs import storage
@@ -36,7 +36,8 @@ def of_run(task: Task, job: Job, state: TrainState) -> dict[str, str]:
 def _suspects(
     task: Task, scores: np.ndarray, suggested: np.ndarray, belief: np.ndarray | None
 ) -> str:
-    train, classes, labelled = task.train, _class_names(task), task.train.labels != UNLABELLED
+    train, classes = task.train, names_or_blank(task.dataset.classes)
+    labelled = train.labels != UNLABELLED
     scores = np.where(labelled, scores, 0)  # A label that is not there cannot be wrong.
     id_heading, ids = task.dataset.ids or ("", None)
     notes = np.where(labelled, "", "no label")
@@ -63,7 +64,7 @@ def _suspects(
 
 def _history(task: Task, job: Job, state: TrainState) -> str:
     """examples.csv: what became of each example in training, in the data's order."""
-    train, classes = task.train, _class_names(task)
+    train, classes = task.train, names_or_blank(task.dataset.classes)
     visits, margins, clipped = np.asarray(state.examples).T
     visits = np.where(visits > 0, visits, np.nan)
     columns: dict[str, ArrayLike] = {
@@ -85,11 +86,6 @@ def _history(task: Task, job: Job, state: TrainState) -> str:
     return exports.as_csv([list(columns), *zip(*cells, strict=True)])
 
 
-def _class_names(task: Task) -> np.ndarray:
-    """The last is a blank, so that UNLABELLED indexes it."""
-    return np.array([*task.dataset.classes, ""], object)
-
-
 def _cell(value: object) -> object:
     """A float has the seven digits that training computes, and NaN is a blank."""
     if not isinstance(value, float):
@@ -101,7 +97,8 @@ def export_labels(task: Task, folder: storage.Folder) -> None:
     """Writes labels.csv, which `--noisy_labels` reads back."""
     # A validation split that came with the data has no rows of the training file.
     held = None if task.dataset.validation else task.validation
-    classes, parts = _class_names(task), {"train": task.train, "validation": held}
+    classes = names_or_blank(task.dataset.classes)
+    parts = {"train": task.train, "validation": held}
     rows = sorted(
         (int(row), name, classes[true], classes[given])
         for name, split in parts.items()

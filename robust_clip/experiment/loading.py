@@ -161,7 +161,7 @@ def labelled(request: DataRequest) -> Dataset:
     """The examples with their labels, which with several annotators are the consensus."""
     data_dir, label, clean_label = request.data_dir, request.label, request.clean_label
     source, reading, as_given = _value(request.dataset), request.reading, request.as_given
-    if not request.votes and ":" not in (label or ""):
+    if not sources.asks_for_votes(label, request.votes):
         return sources.read(source, data_dir, label, clean_label, reading, as_given=as_given)
     from robust_clip.data import votes  # noqa: PLC0415 - pandas is slow to import.
 

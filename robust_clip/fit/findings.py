@@ -8,9 +8,9 @@ import numpy as np
 from scipy import special
 
 from robust_clip.audit import Consensus, LabelErrors, combine_votes
-from robust_clip.audit.label_errors import Audit
+from robust_clip.audit.label_errors import Audit, is_suspect
 from robust_clip.data.dataset import Dataset, Ids, Split
-from robust_clip.data.labels import UNLABELLED
+from robust_clip.data.labels import UNLABELLED, names_or_blank
 from robust_clip.fit.evidence import judge, with_features
 from robust_clip.fit.identity import RowIndex
 from robust_clip.fit.learning import Learnt
@@ -81,7 +81,7 @@ class Findings:
                 )
 
     def suspects_csv(self) -> str:
-        names, rows = np.array([*self.classes, ""], object), np.arange(len(self.given))
+        names, rows = names_or_blank(self.classes), np.arange(len(self.given))
         agreed, index = self.consensus, self.index
         id_heading, ids = self.ids or ("", None)
         table = suspects.Suspects(
@@ -158,7 +158,7 @@ def _with_votes(found: Audit, agreed: Consensus, labels: np.ndarray) -> Audit:
         judged=judged,
         scores=scores,
         suggested=agreed.labels.copy(),
-        flagged=(scores > 1 / 2) & (agreed.labels != labels),
+        flagged=is_suspect(scores, agreed.labels, labels),
         joint=joint,
         can_judge=True,
         reasons=(*(found.reasons if found.can_judge else ()), *agreed.doubts),

@@ -13,7 +13,7 @@ import numpy as np
 
 from robust_clip.audit import arguments, judge
 from robust_clip.audit.arrays import rows_to_one
-from robust_clip.audit.label_errors import Audit
+from robust_clip.audit.label_errors import Audit, is_suspect
 from robust_clip.audit.noise_rate import Posterior
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.labels import UNLABELLED
@@ -133,7 +133,7 @@ def _ranked(audit: Audit, given: np.ndarray, posterior: np.ndarray) -> Audit:
     found = Posterior.of(posterior[rows], given[rows])
     scores, suggested = audit.scores.copy(), audit.suggested.copy()
     scores[rows], suggested[rows] = np.where(audit.reviewed[rows], 0, found.scores), found.suggested
-    flagged = (scores > 1 / 2) & (suggested != given) & ~audit.silenced
+    flagged = is_suspect(scores, suggested, given) & ~audit.silenced
     return dataclasses.replace(
         audit, scores=scores, suggested=suggested, flagged=flagged, joint=found.joint
     )

@@ -15,7 +15,7 @@ from robust_clip.data import votes as vote_files
 from robust_clip.data.dataset import Dataset, Ids, Split
 from robust_clip.data.features import pipeline, roles
 from robust_clip.data.features.featuriser import Featurised, Featuriser
-from robust_clip.data.labels import UNLABELLED
+from robust_clip.data.labels import UNLABELLED, names_or_blank
 from robust_clip.data.reading import Reading
 from robust_clip.data.tables.table import Table
 from robust_clip.data.votes import Votes
@@ -43,7 +43,7 @@ class Labelled:
     def index(
         self, settings: FitSettings, id_column: str | None, earlier_columns: Sequence[str] = ()
     ) -> RowIndex:
-        names = np.array([*self.source.classes, ""], object)
+        names = names_or_blank(self.source.classes)
         return RowIndex(
             self.source.examples,
             names[self.given].tolist(),
