@@ -64,20 +64,40 @@ class Trial:
     outputs: np.ndarray
 
 
+class Material(NamedTuple):
+    """What is learnt from. Arrays have a value for each row of `split`.
+
+    Attributes:
+      groups: Rows with the same code in any of these share a fold.
+      weights: How much each row counts.
+      scored: If a row has a copy for each class that it may have, which is that of the likeliest.
+    """
+
+    split: Split
+    num_classes: int
+    groups: Sequence[np.ndarray] = ()
+    weights: np.ndarray | None = None
+    scored: np.ndarray | None = None
+
+    @staticmethod
+    def of(dataset: Dataset) -> "Material":
+        rows = dataset.train.rows
+        groups = [codes[rows] for codes in dataset.groups]
+        weights = None if dataset.weights is None else dataset.weights[rows]
+        return Material(dataset.train, len(dataset.classes), groups, weights)
+
+
 class CrossValidation:
-    """The folds of one data set. `Material` explains its arguments."""
+    """The folds of one data set."""
 
     def __init__(
         self,
-        split: Split,
-        num_classes: int,
+        material: Material,
         objective: str = "accuracy",
         seed: int = 0,
         epochs: int | None = None,
-        groups: Sequence[np.ndarray] = (),
-        weights: np.ndarray | None = None,
-        scored: np.ndarray | None = None,
     ) -> None:
+        split, num_classes, groups, weights, scored = material
         self.raw, self.num_classes = split, num_classes
         self.scored = slice(None) if scored is None else scored
         self.target = TARGETS[objective](num_classes)
@@ -317,29 +337,6 @@ class Fitted:
     comparison: Comparison
 
 
-class Material(NamedTuple):
-    """What is learnt from. Arrays have a value for each row of `split`.
-
-    Attributes:
-      groups: Rows with the same code in any of these share a fold.
-      weights: How much each row counts.
-      scored: If a row has a copy for each class that it may have, which is that of the likeliest.
-    """
-
-    split: Split
-    num_classes: int
-    groups: Sequence[np.ndarray] = ()
-    weights: np.ndarray | None = None
-    scored: np.ndarray | None = None
-
-    @staticmethod
-    def of(dataset: Dataset) -> "Material":
-        rows = dataset.train.rows
-        groups = [codes[rows] for codes in dataset.groups]
-        weights = None if dataset.weights is None else dataset.weights[rows]
-        return Material(dataset.train, len(dataset.classes), groups, weights)
-
-
 def fit(
     material: Material,
     objective: str,
@@ -347,15 +344,12 @@ def fit(
     epochs: int | None,
     parts: RunDirectory | None = None,
 ) -> Fitted:
-    train, num_classes, groups, weights, scored = material
-    validation = CrossValidation(
-        train, num_classes, objective, seed, epochs, groups, weights, scored
-    )
+    validation = CrossValidation(material, objective, seed, epochs)
     trials = validation.run(parts)
     mix, outputs = validation.weigh(trials), [trial.outputs for trial in trials]
     # A blend for BER or AUC takes the classes to be equally common, and a verdict must not.
     plain = validation.weigh(trials, evenly=True) if validation.target.balanced else mix
-    logits = _pooled(plain.logits(outputs), validation.folds.groups, train.labels)
+    logits = _pooled(plain.logits(outputs), validation.folds.groups, material.split.labels)
     probabilities = special.softmax(logits, axis=1)
     return Fitted(
         validation.assemble(trials, mix), validation, probabilities, validation.compare(trials, mix)

@@ -48,8 +48,7 @@ class FitSettings:
         Text | None, Flag("A table of item, annotator and label, in place of the labels.")
     ] = None
     decisions: Annotated[
-        Text | None,
-        Flag("A file that report.html saved. It adds to earlier decisions."),
+        Text | None, Flag("A file that report.html saved. It adds to earlier decisions.")
     ] = None
 
     def to_json(self) -> Flags:

@@ -17,7 +17,7 @@ from robust_clip.data.dataset import Split
 from robust_clip.data.features.preprocessing import Preprocessing, find_quartiles, with_quartiles
 from robust_clip.estimator import RobustClassifier
 from robust_clip.fit import candidates
-from robust_clip.fit.cross_validation import CrossValidation
+from robust_clip.fit.cross_validation import CrossValidation, Material
 
 NAMES = np.array(["<b>ant</b>", "=bee", "cow"])
 TRUTH = np.arange(300) % 3
@@ -112,7 +112,7 @@ def test_predict_on_a_train_workdir_repeats_its_test_accuracy(command, blobs, tm
 def test_duplicates_share_a_fold_and_every_fold_has_every_class():
     random = np.random.RandomState(1)
     x = np.tile(random.randn(30, 2), (3, 1))
-    folds = CrossValidation(Split.whole(x, TRUTH[:90]), 3).folds.of_row
+    folds = CrossValidation(Material(Split.whole(x, TRUTH[:90]), 3)).folds.of_row
     assert_array_equal(folds.reshape(3, 30), np.tile(folds[:30], (3, 1)))
     assert all(np.bincount(TRUTH[:90][folds == fold]).tolist() == [6, 6, 6] for fold in range(5))
 
@@ -140,7 +140,8 @@ def test_only_continuous_features_are_cut_at_their_quartiles():
 def test_networks_that_trees_leave_far_behind_are_not_followed_up():
     x = np.random.RandomState(0).randn(4000, 30)
     y = np.searchsorted([-1, -0.6, -0.2, 0.2, 0.6, 1], x[:, 0]) % 2
-    tried = [trial.candidate for trial in CrossValidation(Split.whole(x, y), 2, epochs=3).run()]
+    trials = CrossValidation(Material(Split.whole(x, y), 2), epochs=3).run()
+    tried = [trial.candidate for trial in trials]
     assert [c for c in tried if isinstance(c, candidates.Candidate)] == list(candidates.FIRST)
     assert "boosted trees" in [candidate.name for candidate in tried]
 
@@ -152,7 +153,7 @@ def test_the_second_round_goes_where_the_danger_is(side):
     x = random.uniform(-1, 1, (1000, 2 if side == "loose" else 60))
     checkers = (np.floor(2 * x[:, :2]).sum(1) % 2).astype(int)
     y = checkers if side == "loose" else rc.noise.symmetric((x[:, 0] > 0).astype(int), 2, 0.3, 0)
-    tried = [trial.candidate for trial in CrossValidation(Split.whole(x, y), 2).run()]
+    tried = [trial.candidate for trial in CrossValidation(Material(Split.whole(x, y), 2)).run()]
     assert tuple(tried[4:-4]) == (
         candidates.MORE_LOOSE if side == "loose" else candidates.MORE_TIGHT
     )

@@ -18,7 +18,7 @@ from robust_clip.data.dataset import Split
 from robust_clip.data.features import pipeline
 from robust_clip.data.reading import Reading
 from robust_clip.fit import folds
-from robust_clip.fit.cross_validation import CrossValidation
+from robust_clip.fit.cross_validation import CrossValidation, Material
 
 RANDOM = np.random.RandomState(0)
 N = 400
@@ -82,7 +82,8 @@ def test_groups_are_found_or_declared_and_a_category_is_never_one():
     assert not encode(frame, categorical="customer_id").groups
     dataset = encode(frame, group="ward", ignore="z:customer_id", id="a:b")
     assert used(dataset) == ["x"] and dataset.ids[0] == "a:b"
-    found = CrossValidation(dataset.train, 2, groups=dataset.groups).folds.of_row.reshape(-1, 8)
+    material = Material(dataset.train, 2, dataset.groups)
+    found = CrossValidation(material).folds.of_row.reshape(-1, 8)
     assert (found == found[:, :1]).all() and len(np.unique(found)) == 5
     with pytest.raises(InputError, match=r"no column 'wart'.*Did you mean ward"):
         encode(frame, group="wart")

@@ -15,7 +15,7 @@ from robust_clip.data.dataset import Split
 from robust_clip.experiment import task
 from robust_clip.experiment.settings import Settings
 from robust_clip.fit.candidates import Candidate
-from robust_clip.fit.cross_validation import CrossValidation
+from robust_clip.fit.cross_validation import CrossValidation, Material
 from robust_clip.runs import recorder
 from robust_clip.training import calls, devices, feed, loop
 
@@ -126,7 +126,9 @@ def test_data_too_large_for_the_device_stays_on_the_host(accelerate):
 def test_folds_trained_together_equal_those_trained_alone(accelerate):
     random = np.random.RandomState(0)
     x = random.randn(93, 4)
-    folds = CrossValidation(Split.whole(x, (x[:, 0] > 0) + (x[:, 1] > 1) * 1), 3, epochs=4)
+    folds = CrossValidation(
+        Material(Split.whole(x, (x[:, 0] > 0) + (x[:, 1] > 1) * 1), 3), epochs=4
+    )
     candidate = [Candidate(clip=True, input_noise=0.3, swaps=0.2, lasso=1, quartiles=True)]
     (alone,) = folds.try_all(candidate)
     accelerate()
