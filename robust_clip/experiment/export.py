@@ -1,27 +1,22 @@
 """Writes a fine-tuned model as a folder that transformers loads."""
 
-import json
-import pathlib
-import shutil
 from collections.abc import Mapping
 
 import numpy as np
 import safetensors.numpy
 
 from robust_clip._src.errors import InputError
-from robust_clip.data.features.model_inputs import CropFeaturiser, ModelInputs, TokenFeaturiser
-from robust_clip.experiment import fine_tuning
+from robust_clip.data.features.model_inputs import ModelInputs
+from robust_clip.experiment import export_inputs, fine_tuning
 from robust_clip.experiment.trained import Run
 from robust_clip.models.model import Committee
 from robust_clip.models.pretrained import resnet
 from robust_clip.models.pretrained.embeddings import Patches, resize_positions
 from robust_clip.models.pretrained.fine_tuned import FineTuned
-from robust_clip.models.pretrained.hub import Snapshot
 from robust_clip.models.pretrained.transformer import HEAD, Config
 from robust_clip.runs import storage
 from robust_clip.training.classifier import Classifier
 
-_OF_THE_TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "*.model")
 # These describe the model that was started from, and would be false of this one.
 _OUTDATED = ("_name_or_path", "num_labels", "_num_labels", "torch_dtype", "finetuning_task")
 
@@ -61,13 +56,13 @@ def export(run: Run, output: str, weights: str = "last") -> list[str]:
     with storage.writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with storage.staged_in(folder.parent) as partial:
-            _write_json(partial / "config.json", config)
+            export_inputs.write_json(partial / "config.json", config)
             stored = safetensors.numpy.save(dict(arrays), {"format": "pt"})
             (partial / "model.safetensors").write_bytes(stored)
-            _write_preprocessing(partial, model.snapshot, inputs)
+            export_inputs.write(partial, model.snapshot, inputs)
             run._access.restrict(partial)
             partial.replace(folder)
-    return _left_to_the_caller(model.snapshot, inputs)
+    return export_inputs.left_to_the_caller(model.snapshot, inputs)
 
 
 def _arrays(
@@ -102,34 +97,3 @@ def _arrays(
     if (unused := checkpoint.tensor(mask_token)) is not None:
         arrays[mask_token] = unused
     return arrays, changes
-
-
-def _write_preprocessing(folder: pathlib.Path, snapshot: Snapshot, inputs: ModelInputs) -> None:
-    if isinstance(inputs, CropFeaturiser):
-        _write_json(folder / "preprocessor_config.json", inputs.crop.as_preprocessor())
-        return
-    assert isinstance(inputs, TokenFeaturiser)
-    for pattern in _OF_THE_TOKENIZER:
-        for file in filter(pathlib.Path.is_file, snapshot.folder.glob(pattern)):
-            shutil.copyfile(file, folder / file.name)
-    options = snapshot.read("tokenizer_config.json") | {"model_max_length": inputs.max_length}
-    _write_json(folder / "tokenizer_config.json", options)
-
-
-def _left_to_the_caller(snapshot: Snapshot, inputs: ModelInputs) -> list[str]:
-    notes = []
-    if isinstance(inputs, TokenFeaturiser) and inputs.prefix:
-        notes.append(f"Put {inputs.prefix!r} before each text, as the training did.")
-    if snapshot.read("sentence_bert_config.json").get("do_lower_case"):
-        notes.append("Give it texts in lower case, as the training did.")
-    if len(inputs.columns) > 1:
-        names = ", ".join(column.name for column in inputs.columns)
-        notes.append(f"Join the columns {names} into one text, with a line break between them.")
-    if inputs.deep:
-        low, high = inputs.deep
-        notes.append(f"Scale pictures of over 8 bits so that {low:g} is black and {high:g} white.")
-    return notes
-
-
-def _write_json(path: pathlib.Path, content: Config) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,42 @@
+"""The part of an export that prepares a model's inputs: its tokeniser or image processor."""
+
+import json
+import pathlib
+import shutil
+
+from robust_clip.data.features.model_inputs import CropFeaturiser, ModelInputs, TokenFeaturiser
+from robust_clip.models.pretrained.hub import Snapshot
+from robust_clip.models.pretrained.transformer import Config
+
+_OF_THE_TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "*.model")
+
+
+def write(folder: pathlib.Path, snapshot: Snapshot, inputs: ModelInputs) -> None:
+    if isinstance(inputs, CropFeaturiser):
+        write_json(folder / "preprocessor_config.json", inputs.crop.as_preprocessor())
+        return
+    assert isinstance(inputs, TokenFeaturiser)
+    for pattern in _OF_THE_TOKENIZER:
+        for file in filter(pathlib.Path.is_file, snapshot.folder.glob(pattern)):
+            shutil.copyfile(file, folder / file.name)
+    options = snapshot.read("tokenizer_config.json") | {"model_max_length": inputs.max_length}
+    write_json(folder / "tokenizer_config.json", options)
+
+
+def left_to_the_caller(snapshot: Snapshot, inputs: ModelInputs) -> list[str]:
+    notes = []
+    if isinstance(inputs, TokenFeaturiser) and inputs.prefix:
+        notes.append(f"Put {inputs.prefix!r} before each text, as the training did.")
+    if snapshot.read("sentence_bert_config.json").get("do_lower_case"):
+        notes.append("Give it texts in lower case, as the training did.")
+    if len(inputs.columns) > 1:
+        names = ", ".join(column.name for column in inputs.columns)
+        notes.append(f"Join the columns {names} into one text, with a line break between them.")
+    if inputs.deep:
+        low, high = inputs.deep
+        notes.append(f"Scale pictures of over 8 bits so that {low:g} is black and {high:g} white.")
+    return notes
+
+
+def write_json(path: pathlib.Path, content: Config) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
