@@ -1,9 +1,9 @@
 """Later noise-robust losses, to compare clipping with.
 
-Each is called like `optax.softmax_cross_entropy_with_integer_labels`: logits [..., K] and class
-indices [...] give losses [...], in float32 or wider. A label outside the classes gives NaN, a
-class may be ruled out with -inf, and every setting may be traced. The defaults are those that the
-authors use on CIFAR-10. Below, p is the softmax probability of the label.
+All but `asl`, which is for tags, are called like `optax.softmax_cross_entropy_with_integer_labels`:
+logits [..., K] and class indices [...] give losses [...], in float32 or wider. A label outside the
+classes gives NaN, a class may be ruled out with -inf, and every setting may be traced. The defaults
+are those that the authors use on CIFAR-10. Below, p is the softmax probability of the label.
 """
 
 import math
@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from robust_clip._src.margins import check_logits, margin
+from robust_clip._src.margins import binary_margin, check_logits, margin
 from robust_clip._src.numerics import divide_or_zero, expm1
 
-__all__ = ["anl", "logit_clip", "nce_agce", "nce_rce", "sce"]
+__all__ = ["anl", "asl", "logit_clip", "nce_agce", "nce_rce", "sce"]
 
 # Reverse cross-entropy needs a value for log 0. Wang et al. take -4.
 _LOG_ZERO = -4.0
@@ -126,6 +126,29 @@ def logit_clip(
     direction = z / unit / jnp.sqrt(jnp.where(clipped, squares, 1))
     z = jnp.where(clipped, direction * (jnp.divide(1, tau) if delta is None else delta), z)
     return jax.nn.softplus(-margin(jnp.where(possible, z, -jnp.inf), labels))
+
+
+def asl(
+    logits: ArrayLike, labels: ArrayLike, power: ArrayLike = 4.0, shift: ArrayLike = 0.05
+) -> jax.Array:
+    """The asymmetric loss for tags (Ridnik et al., 2021), with their defaults.
+
+    It is called like `optax.sigmoid_binary_cross_entropy`, with one logit and one label of 0 or 1
+    for each tag. With p = sigmoid(logit), a tag that is given costs -(1 - p) log p. One that is not
+    costs -q^power log(1 - q), with q = max(p - shift, 0). As in the authors' code, the weights
+    1 - p and q^power carry no gradient.
+
+    >>> rc.baselines.asl(jnp.zeros(2), jnp.array([1, 0])).round(4)  # log 2 / 2, -0.45^4 log 0.55
+    Array([0.3466, 0.0245], dtype=float32)
+    """
+    _check(power=power, shift=shift)
+    m = binary_margin(logits, labels)
+    given = jnp.equal(labels, 1)
+    # For a tag that is not given, sigmoid(m) is 1 - p, so 1 - q is sigmoid(m) + shift, up to 1.
+    shifts = jnp.where(given, 0, shift)
+    log_right = jnp.logaddexp(jax.nn.log_sigmoid(m), jnp.log(shifts))
+    weights = jnp.maximum(jax.nn.sigmoid(-m) - shifts, 0) ** jnp.where(given, 1, power)
+    return jax.lax.stop_gradient(weights) * jnp.where(log_right >= 0, 0, -log_right)
 
 
 class _Softmax(NamedTuple):

@@ -15,12 +15,14 @@ from robust_clip._src.numerics import Elementwise, expm1, widen
 
 __all__ = [
     "barrier_hinge",
+    "cdpo",
     "cross_entropy",
     "exponential",
     "generalized_cross_entropy",
     "hinge",
     "linear",
     "ramp",
+    "rdpo",
     "savage",
     "sigmoid",
     "squared",
@@ -165,6 +167,54 @@ def barrier_hinge(slope: float = 200.0, width: float = 50.0) -> Elementwise:
         return jnp.where(m < left, width - slope * (width + m), inner)
 
     return KnownKnees(loss, lambda tau: (jnp.where(tau < 1, width, left), width))
+
+
+def cdpo(flip_rate: float = 0.1) -> Elementwise:
+    """-(1 - e) log sigmoid(m) - e log sigmoid(-m): conservative DPO (Mitchell, 2023).
+
+    This is cross-entropy with a smoothed label. It is least at m = log((1 - e) / e), so it pulls
+    back a pair that is ordered more surely than that.
+
+    Args:
+      flip_rate: e, the share of pairs that are taken to be in the wrong order. Below 0.5.
+
+    >>> print(f"{rc.losses.cdpo(0.1)(jnp.log(9.0)):.4f}")  # -0.9 log 0.9 - 0.1 log 0.1
+    0.3251
+    """
+    _check_flip_rate(flip_rate)
+
+    def loss(margins: ArrayLike) -> jax.Array:
+        m = widen(margins)
+        return (1 - flip_rate) * jax.nn.softplus(-m) + flip_rate * jax.nn.softplus(m)
+
+    return loss
+
+
+def rdpo(flip_rate: float = 0.1) -> Elementwise:
+    """(-(1 - e) log sigmoid(m) + e log sigmoid(-m)) / (1 - 2e): robust DPO (Chowdhury et al. 2024).
+
+    If pairs are flipped at random with chance e, its mean is cross-entropy on the true order. It
+    is unbounded below.
+
+    Args:
+      flip_rate: e, the share of pairs that are taken to be in the wrong order. Below 0.5.
+
+    >>> print(f"{rc.losses.rdpo(0.1)(jnp.log(9.0)):.4f}")  # (-0.9 log 0.9 + 0.1 log 0.1) / 0.8
+    -0.1693
+    """
+    _check_flip_rate(flip_rate)
+
+    def loss(margins: ArrayLike) -> jax.Array:
+        m = widen(margins)
+        difference = (1 - flip_rate) * jax.nn.softplus(-m) - flip_rate * jax.nn.softplus(m)
+        return difference / (1 - 2 * flip_rate)
+
+    return loss
+
+
+def _check_flip_rate(flip_rate: float) -> None:
+    if not isinstance(flip_rate, jax.core.Tracer) and not 0 <= flip_rate < 0.5:
+        raise ValueError(f"flip_rate must be from 0 to below 0.5, got {flip_rate}.")
 
 
 @jax.custom_jvp

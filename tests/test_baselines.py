@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 import robust_clip as rc
+from robust_clip._src.loss_choices import LOSSES
 
-EVERY = pytest.mark.parametrize("name", rc.baselines.__all__)
+EVERY = pytest.mark.parametrize("name", sorted(set(rc.baselines.__all__) - {"asl"}))
 
 
 def exact(name, z, y):
@@ -83,3 +84,26 @@ def test_settings_may_be_traced_and_bad_ones_are_named():
     assert_allclose(continuous, np.logaddexp(0, 3.5), rtol=1e-6)
     with pytest.raises(ValueError, match="q must be positive"):
         rc.baselines.nce_agce(z, 0, q=0)
+
+
+@pytest.mark.parametrize(("power", "shift"), [(4.0, 0.05), (0.0, 0.2), (2.0, 0.0)])
+def test_asl_has_its_formula_and_its_weights_carry_no_gradient(power, shift):
+    z, y = np.tile([-9, -3.5, -1, 0, 2, 12], (2, 1)), np.repeat([[1], [0]], 6, 1)
+    p = 1 / (1 + np.exp(-z))
+    q = np.maximum(p - shift, 0)
+    values = np.where(y, -(1 - p) * np.log(p), -(q**power) * np.log1p(-q))
+    slopes = np.where(y, -((1 - p) ** 2), (q > 0) * q**power * p * (1 - p) / (1 - q))
+    loss = LOSSES["asl"].make({"asl_power": power, "asl_shift": shift})
+    assert_allclose(loss(np.stack([z * 0 + 1, z + 1], -1), y), values, rtol=1e-5, atol=1e-7)
+    gradient = jax.grad(lambda z: rc.baselines.asl(z, y, power, shift).sum())(z)
+    assert_allclose(gradient, slopes, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("shift", [0.0, 0.05])
+def test_asl_is_safe_at_extreme_logits_and_a_bad_label_is_nan(shift):
+    both = jax.jit(jax.vmap(jax.value_and_grad(rc.baselines.asl), (0, 0, None, None)))
+    z = jnp.array([1e4, -1e4, 1e4, -1e4, 0], jnp.float16)
+    values, gradients = both(z, jnp.array([1, 1, 0, 0, 2]), 4.0, shift)
+    sure_but_absent = -(0.95**4) * np.log(0.05) if shift else 1e4
+    assert_allclose(values, [0, 1e4, sure_but_absent, 0, np.nan], rtol=1e-5)
+    assert_allclose(gradients[:4], [0, -1, 0 if shift else 1, 0])

@@ -71,6 +71,8 @@ def test_reference_values(loss, values, slopes):
         ("squared", lambda z: (1 - z) ** 2),
         ("exponential", lambda z: np.exp(-z)),
         ("ce", lambda z: np.logaddexp(0, -z)),
+        ("cdpo", lambda z: 0.9 * np.logaddexp(0, -z) + 0.1 * np.logaddexp(0, z)),
+        ("rdpo", lambda z: (0.9 * np.logaddexp(0, -z) - 0.1 * np.logaddexp(0, z)) / 0.8),
         ("barrier_hinge", lambda z: np.max([-200 * (50 + z) + 50, 200 * (z - 50), 50 - z], 0)),
     ],
 )
@@ -118,6 +120,13 @@ def test_a_hopeless_example_has_a_bounded_loss_and_no_gradient():
         for value, gradient in (direct, on_logits(rc.partially_huberize(CE, 10.0), z, 0)):
             assert_allclose(value, 3.302585, rtol=1e-6)
             assert_array_equal(gradient, 0)
+
+
+def test_cdpo_is_least_at_the_odds_of_no_flip_and_rdpo_is_unbiased():
+    assert_allclose(jax.grad(rc.losses.cdpo(0.2))(np.log(4.0)), 0, atol=1e-7)
+    m = np.array([-30.0, -1.0, 0.0, 2.0])
+    mean = jax.jit(lambda e: (1 - e) * rc.losses.rdpo(e)(m) + e * rc.losses.rdpo(e)(-m))(0.3)
+    assert_allclose(mean, np.logaddexp(0, -m), rtol=1e-5)
 
 
 def test_gce_keeps_its_tail():
@@ -192,6 +201,8 @@ def test_binary_labels():
         (lambda: rc.l_clip("2"), "one number"),
         (lambda: rc.losses.generalized_cross_entropy(1.5), "between"),
         (lambda: rc.losses.barrier_hinge(slope=1), "above 1"),
+        (lambda: rc.losses.cdpo(-0.1), "below 0.5"),
+        (lambda: rc.losses.rdpo(0.5), "below 0.5"),
     ],
 )
 def test_misuse_names_the_remedy(call, remedy):

@@ -9,7 +9,7 @@ import jax
 
 from robust_clip import baselines, losses
 from robust_clip._src.composite import Composite
-from robust_clip._src.fields import Choice, Flag, Must, Positive, Share
+from robust_clip._src.fields import Choice, Flag, Must, NonNegative, Part, Positive, Share
 from robust_clip._src.margins import margin
 from robust_clip._src.numerics import Elementwise
 
@@ -55,6 +55,11 @@ _Weights = Annotated[
         lambda pair: len(pair) == 2 and all(0 <= x < math.inf for x in pair) and any(pair),
     ),
     Flag("alpha:beta, the weights of the loss's two terms."),
+]
+_FlipRate = Annotated[
+    float,
+    Must("a number from 0 to below 0.5", lambda x: 0 <= x < 0.5),
+    Flag("The share of pairs that the loss takes to be in the wrong order."),
 ]
 
 
@@ -105,6 +110,28 @@ def _logit_clip(
     return LogitLoss(baselines.logit_clip, (logit_tau, logit_delta))
 
 
+def _cdpo(flip_rate: _FlipRate = 0.1) -> Loss:
+    return MarginLoss(losses.cdpo, (flip_rate,))
+
+
+def _rdpo(flip_rate: _FlipRate = 0.1) -> Loss:
+    return MarginLoss(losses.rdpo, (flip_rate,))
+
+
+def _asl(
+    asl_power: Annotated[NonNegative, Flag("The focusing power of tags that are not given.")] = 4.0,
+    asl_shift: Annotated[Part, Flag("What is taken off the probability of those tags.")] = 0.05,
+) -> Loss:
+    return LogitLoss(_asl_of_two_logits, (asl_power, asl_shift))
+
+
+def _asl_of_two_logits(
+    logits: jax.Array, labels: jax.Array, power: float, shift: float
+) -> jax.Array:
+    """The trainer gives each tag two logits, for absent and present."""
+    return baselines.asl(logits[..., 1] - logits[..., 0], labels, power, shift)
+
+
 LOSSES: dict[str, Choice] = {
     "ce": Choice(lambda: CROSS_ENTROPY),
     "gce": Choice(_gce),
@@ -122,5 +149,8 @@ LOSSES: dict[str, Choice] = {
     "nce_agce": Choice(_nce_agce),
     "anl": Choice(_anl, recipe={"l1_penalty": 5e-5}),
     "logit_clip": Choice(_logit_clip),
+    "cdpo": Choice(_cdpo),
+    "rdpo": Choice(_rdpo),
+    "asl": Choice(_asl),
 }
 ALIASES = {"cross_entropy": "ce", "logistic": "ce", "generalized_cross_entropy": "gce"}
