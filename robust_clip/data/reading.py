@@ -58,6 +58,10 @@ class Reading:
     categorical: Annotated[
         ColumnNames, Flag("Columns to read as categories, such as postcodes.")
     ] = ()
+    text: Annotated[
+        ColumnNames,
+        Flag("The columns of text, as A or A:B. A fine-tuned model reads two as a pair."),
+    ] = ()
     encoder: Annotated[
         Text | None,
         Flag(

@@ -24,14 +24,19 @@ def write(folder: pathlib.Path, snapshot: Snapshot, inputs: ModelInputs) -> None
 
 
 def left_to_the_caller(snapshot: Snapshot, inputs: ModelInputs) -> list[str]:
-    notes = []
+    notes, is_pair = [], isinstance(inputs, TokenFeaturiser) and inputs.pair
     if isinstance(inputs, TokenFeaturiser) and inputs.prefix:
-        notes.append(f"Put {inputs.prefix!r} before each text, as the training did.")
+        where = "the first text of each pair" if is_pair else "each text"
+        notes.append(f"Put {inputs.prefix!r} before {where}, as the training did.")
     if snapshot.read("sentence_bert_config.json").get("do_lower_case"):
         notes.append("Give it texts in lower case, as the training did.")
-    if len(inputs.columns) > 1:
-        names = ", ".join(column.name for column in inputs.columns)
-        notes.append(f"Join the columns {names} into one text, with a line break between them.")
+    names = [column.name for column in inputs.columns]
+    if is_pair:
+        notes.append(f"Give the tokeniser {names[0]} as `text`, and {names[1]} as `text_pair`.")
+    elif len(names) > 1:
+        notes.append(
+            f"Join the columns {', '.join(names)} into one text, with a line break between them."
+        )
     if inputs.deep:
         low, high = inputs.deep
         notes.append(f"Scale pictures of over 8 bits so that {low:g} is black and {high:g} white.")

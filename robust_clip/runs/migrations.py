@@ -163,7 +163,7 @@ def succeeded(stored: formats.TrainDescription, step: int) -> _Json:
 
 
 _FLAGS_NEW_TO_FIT = (
-    *("no_label", "encoding", "header", "id", "ignore", "categorical", "encoder"),
+    *("no_label", "encoding", "header", "id", "ignore", "categorical", "text", "encoder"),
     *("group", "weight", "votes", "decisions", "test_data", "validation_data"),
 )
 
@@ -210,6 +210,8 @@ def _reading(stored: _Json) -> None:
 def _featuriser(stored: _Json) -> None:
     for terms in (stored.get("ngrams") or {}).values():
         _fill(terms, longest=5_000)  # The characters of each text that were read.
+    if "max_length" in (model := stored.get("pretrained", {})):
+        _fill(model, pair=False)  # Two columns of text were joined.
 
 
 # With the files, these fix a run's fingerprint.

@@ -10,10 +10,11 @@ import numpy as np
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, Note
 from robust_clip.data.dataset import Dataset, Examples, Ids, Rows
-from robust_clip.data.features import column_kinds, roles
+from robust_clip.data.features import column_kinds, leaks, roles
 from robust_clip.data.features.column_kinds import LeftOut, is_named_as_id
 from robust_clip.data.features.columns import select
 from robust_clip.data.features.featuriser import Column
+from robust_clip.data.names import fold
 from robust_clip.data.pictures.files import IMAGE_NAME, Pictures
 from robust_clip.data.reading import Reading
 from robust_clip.data.tables.table import Table, as_texts
@@ -34,7 +35,8 @@ def find(
     if kind == "picture":
         names = list(filter(None, [picture_column(table, declared)]))
     else:
-        names = _text_columns(table, [name for name in free if name not in declared.categorical])
+        undeclared = [name for name in free if name not in declared.categorical]
+        names = declared.text or _text_columns(dataset, undeclared)
     if not names:
         return None
     notes += [*table.notes, f"The {kind}s are in {listing(map(repr, names))}."]
@@ -48,7 +50,7 @@ def describe(examples: Examples) -> str:
     if isinstance(examples, Table):
         return (
             f"{examples.source} has {listing(map(repr, examples.columns))}. If it is one of these, "
-            "name the others in --ignore."
+            "name it in --text, or name the others in --ignore."
         )
     if isinstance(examples, Pictures):
         return "This data is pictures."
@@ -64,19 +66,38 @@ def ids_of(examples: Examples, name: str | None) -> Ids | None:
 def texts_of(
     examples: Examples, columns: Sequence[Column], notes: list[Note], source: str
 ) -> list[str]:
-    """Each row's text, for a model that reads nothing else."""
+    """Each row's text, for a model that reads nothing else. Several columns are joined."""
+    return joined_texts(_with_text(examples, columns, notes, source), columns)
+
+
+def pairs_of(
+    examples: Examples, columns: Sequence[Column], notes: list[Note], source: str
+) -> list[tuple[str, str]]:
+    """Each row's two texts, for a model that reads nothing else."""
+    first, second = texts_by_column(_with_text(examples, columns, notes, source), columns)
+    return list(zip(first, second, strict=True))
+
+
+def _with_text(
+    examples: Examples, columns: Sequence[Column], notes: list[Note], source: str
+) -> Table:
     if not isinstance(examples, Table):
         raise InputError(f"{source} does not suit this model, which reads text.")
-    texts = joined_texts(select(examples, columns), columns)
-    if blank := [row for row, text in enumerate(texts) if not text.strip()]:
+    table = select(examples, columns)
+    rows = zip(*texts_by_column(table, columns), strict=True)
+    if blank := [row for row, texts in enumerate(rows) if not any(map(str.strip, texts))]:
         notes.append(Caution(f"{examples.source} has no text in {examples.place(blank)}."))
-    return texts
+    return table
+
+
+def texts_by_column(table: Table, columns: Sequence[Column]) -> list[list[str]]:
+    return [as_texts(table.columns[c.name]).tolist() for c in columns if c.type == "text"]
 
 
 def joined_texts(table: Table, columns: Sequence[Column]) -> list[str]:
     """Each row's free text, with a line break between columns. Empty if no column is text."""
-    parts = [as_texts(table.columns[c.name]).tolist() for c in columns if c.type == "text"]
-    return ["\n".join(filter(None, row)) for row in zip(*parts, strict=True)]
+    rows = zip(*texts_by_column(table, columns), strict=True)
+    return ["\n".join(filter(None, row)) for row in rows]
 
 
 def pictures_of(
@@ -114,7 +135,8 @@ def paths_in(table: Table, columns: Sequence[Column]) -> list[pathlib.Path | Non
 def picture_column(table: Table, found: roles.Roles) -> str | None:
     """The first column of which most cells name pictures that exist."""
     for name, cells in table.columns.items():
-        if cells.dtype.kind == "f" or (name in found.left_out and name not in found.ids):
+        is_taken = name in found.text or (name in found.left_out and name not in found.ids)
+        if cells.dtype.kind == "f" or is_taken:
             continue
         sample = [text.strip() for text in cells[:200] if text.strip()]
         if sample and all(map(IMAGE_NAME.fullmatch, sample)):
@@ -141,17 +163,38 @@ def _are_pictures(examples: Pictures | Rows) -> bool:
     return len(shape) == 4 and shape[-1] in (1, 3, 4) and examples.dtype == np.uint8
 
 
-def _text_columns(table: Table, names: list[str]) -> list[str]:
-    """The columns of prose. Failing that, the only one of words, however short or repeated."""
-    quiet = dataclasses.replace(table, notes=[])
+def _text_columns(dataset: Dataset, names: list[str]) -> list[str]:
+    """The only two columns of words, however short or repeated. Or else those of prose.
+
+    Failing both, the only column of words, or the one that is called `text`.
+    """
+    table = dataclasses.replace(dataset.train.store_as(Table), notes=[])
     numerals = {name: table.numerals(name) for name in names}
-    kinds = {name: column_kinds.decide(quiet, name, numerals[name], ".", False) for name in names}
-    if prose := [name for name, kind in kinds.items() if kind == LeftOut.TEXT]:
-        return prose
+    kinds = {name: column_kinds.decide(table, name, numerals[name], ".", False) for name in names}
+    prose = [name for name, kind in kinds.items() if kind == LeftOut.TEXT]
     words = [
         name
         for name, kind in kinds.items()
         if kind != LeftOut.FILE_NAMES and not is_named_as_id(name)
         if np.mean(np.isnan(numerals[name].read(".")) & ~numerals[name].blank) > 0.5
     ]
-    return words if len(words) == 1 else [name for name in words if name.lower() == "text"]
+    short = [name for name in words if _may_be_paired(dataset, name, kinds[name], bool(prose))]
+    if len(pair := [name for name in names if name in prose or name in short]) == 2:
+        return pair
+    return prose or (words if len(words) == 1 else [n for n in words if n.lower() == "text"])
+
+
+def _may_be_paired(dataset: Dataset, name: str, kind: Column | str, beside_prose: bool) -> bool:
+    """Whether a column of short cells is more than codes, dates, or the label over again."""
+    table, train = dataset.train.store_as(Table), dataset.train
+    if not isinstance(kind, Column):
+        return kind == LeftOut.IDS and not beside_prose
+    if kind.type != "category" or name in table.categories or leaks.may_be_group(name):
+        return False
+    if {fold(value) for value in kind.values if value} <= set(map(fold, dataset.classes)):
+        return False  # Another annotator's labels, or the true ones.
+    codes = roles.codes_of(table.columns[name])[train.rows].astype(float)
+    versions = [train.labels]
+    if dataset.noisy_labels is not None:
+        versions.append(dataset.noisy_labels[train.rows])
+    return all(leaks.examine(codes, labels, False) != leaks.RECODING for labels in versions)

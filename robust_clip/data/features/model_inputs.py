@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from robust_clip._src.errors import InputError
-from robust_clip._src.notes import Note
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data.dataset import Dataset, Examples, Rows
 from robust_clip.data.features import media, roles, tokens
 from robust_clip.data.features.column_kinds import is_named_as_id
@@ -46,10 +46,15 @@ class ModelInputs(Featuriser):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TokenFeaturiser(ModelInputs):
-    """A table's text, with `prefix` before it, as at most `max_length` token ids."""
+    """A table's text, with `prefix` before it, as at most `max_length` token ids.
+
+    Attributes:
+      pair: Whether its two columns are the segments of a pair. Otherwise columns are joined.
+    """
 
     max_length: int
     prefix: str
+    pair: bool = False
 
     @property
     def scaling(self) -> Scaling:
@@ -57,10 +62,11 @@ class TokenFeaturiser(ModelInputs):
 
     def transform(self, examples: Examples, notes: list[Note], source: str) -> Rows:
         tokenizer = tokens.Tokenizer(self.model.snapshot, self.max_length, self.prefix)
-        return tokenizer(media.texts_of(examples, self.columns, notes, source), notes)
+        read = media.pairs_of if self.pair else media.texts_of
+        return tokenizer(read(examples, self.columns, notes, source), notes)
 
     def to_json(self) -> dict[str, object]:
-        options = {"max_length": self.max_length, "prefix": self.prefix}
+        options = {"max_length": self.max_length, "prefix": self.prefix, "pair": self.pair}
         return super().to_json() | {"pretrained": {**self.model.to_json(), **options}}
 
     @classmethod
@@ -71,6 +77,7 @@ class TokenFeaturiser(ModelInputs):
             model=hub.Pinned(model["name"], model["revision"]),
             max_length=model["max_length"],
             prefix=model["prefix"],
+            pair=model["pair"],
         )
 
 
@@ -123,8 +130,18 @@ def _learn(
             model=hub.Pinned.of(snapshot),
             max_length=tokens.max_length(snapshot, reading.max_length),
             prefix=tokens.usual_prefix(snapshot) if reading.prefix is None else reading.prefix,
+            pair=len(columns) == 2,
             input_type=np.dtype(np.int32),
         )
+        if len(columns) == 2:
+            notes.append("The two are encoded as a pair. To choose others, or one, use --text.")
+        elif len(columns) > 2:
+            notes.append(
+                Caution(
+                    f"The {len(columns)} columns of text are joined, so the model cannot tell them "
+                    "apart, and a long one may crowd out the rest. --text=A:B reads two as a pair."
+                )
+            )
     else:
         if isinstance(model, Checkpoint):
             crop = Crop.of(model, reading.image_size)

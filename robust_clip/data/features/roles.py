@@ -22,6 +22,7 @@ class Roles:
       left_out: By column, the reason.
       groups: The columns whose equal values tie rows together.
       ignored: Those of --ignore, whose values are never shown.
+      text: Those of --text, in its order.
     """
 
     left_out: dict[str, str]
@@ -29,6 +30,7 @@ class Roles:
     groups: list[str]
     weight: str | None
     ignored: list[str]
+    text: list[str]
 
     @property
     def ids(self) -> list[str]:
@@ -37,11 +39,16 @@ class Roles:
 
 
 def declared(table: Table, reading: Reading) -> Roles:
-    flags = ("categorical", "ignore", "weight", "group", "id")
+    flags = ("categorical", "ignore", "weight", "group", "id", "text")
     named = {flag: find_all(table, getattr(reading, flag), flag) for flag in flags}
     for flag in ("weight", "id"):
         if len(named[flag]) > 1:
             raise InputError(f"--{flag} takes one column, not {listing(map(repr, named[flag]))}.")
+    if len(set(named["text"])) < len(named["text"]):
+        raise InputError("--text names a column twice.")
+    for flag in ("categorical", "ignore", "weight"):
+        if both := [name for name in named["text"] if name in named[flag]]:
+            raise InputError(f"Column {both[0]!r} is in both --text and --{flag}. Choose one.")
     reasons = {
         "ignore": "asked",
         "weight": "the weights",
@@ -49,8 +56,12 @@ def declared(table: Table, reading: Reading) -> Roles:
         "id": LeftOut.DECLARED_ID,
     }
     left_out = {name: why for flag, why in reasons.items() for name in named[flag]}
+    # A question that several rows share is both a text and a group.
+    left_out = {name: why for name, why in left_out.items() if name not in named["text"]}
     weight = next(iter(named["weight"]), None)
-    return Roles(left_out, named["categorical"], named["group"], weight, named["ignore"])
+    return Roles(
+        left_out, named["categorical"], named["group"], weight, named["ignore"], named["text"]
+    )
 
 
 def separated(table: Table, names: ColumnNames) -> tuple[str, ...]:
@@ -108,7 +119,8 @@ def add_groups(roles: Roles, table: Table, labels: np.ndarray, set_aside: bool =
 
 
 def _features(roles: Roles, table: Table) -> list[str]:
-    return [name for name in table.columns if name not in roles.left_out]
+    """The columns whose role is still open."""
+    return [name for name in table.columns if name not in roles.left_out and name not in roles.text]
 
 
 def _ties_rows(roles: Roles, table: Table, name: str, labels: np.ndarray) -> bool:

@@ -3,7 +3,6 @@
 # The library is an extra.
 # ruff: noqa: PLC0415
 
-import itertools
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -14,7 +13,7 @@ from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Caution, Note
 from robust_clip.data.sequences import Sequences
 from robust_clip.models.pretrained.checkpoint import Checkpoint
-from robust_clip.models.pretrained.embeddings import PADDING, Tokens
+from robust_clip.models.pretrained.embeddings import PADDING, SECOND_SEGMENT, Tokens
 from robust_clip.models.pretrained.hub import Snapshot
 from robust_clip.models.pretrained.tensors import Unsupported
 
@@ -89,40 +88,89 @@ def start_of(text: str, max_length: int) -> str:
     return text if len(text) <= most else re.sub(r"\s{100,}", " ", text)[:most]
 
 
+def marks_segments(snapshot: Snapshot) -> bool:
+    """Whether transformers would tell the model which text of a pair each token is from."""
+    options, config = snapshot.read("tokenizer_config.json"), snapshot.read("config.json")
+    usual = "BertTokenizer" if config.get("model_type") == "bert" else ""
+    is_bert = (options.get("tokenizer_class") or usual).startswith("BertTokenizer")
+    inputs = options.get("model_input_names", ["token_type_ids"] if is_bert else [])
+    return "token_type_ids" in inputs and config.get("type_vocab_size", 2) > 1
+
+
 class Tokenizer:
-    """Puts `prefix` before each text, and keeps its first `max_length` tokens, markers included."""
+    """Puts `prefix` before each text or pair, and keeps `max_length` tokens, markers included."""
 
     def __init__(self, snapshot: Snapshot, max_length: int, prefix: str) -> None:
         self._tokenizer, self._prefix = open_tokenizer(snapshot), prefix
         self._lowers = snapshot.read("sentence_bert_config.json").get("do_lower_case")
-        if max_length <= (markers := self._tokenizer.num_special_tokens_to_add(False)):
-            raise InputError(
-                f"--max_length={max_length} leaves no room beside the model's {markers} markers."
-            )
-        self._tokenizer.enable_truncation(max_length)
         self._name, self.max_length = snapshot.name, max_length
         self._vocabulary = snapshot.read("config.json").get("vocab_size", np.inf)
+        self._second = SECOND_SEGMENT if marks_segments(snapshot) else 0
+        self._room(texts=1)
 
-    def __call__(self, texts: Sequence[str], notes: list[Note] | None = None) -> Sequences:
-        """The ids. `notes` is told how many texts were cut."""
+    def __call__(
+        self, texts: Sequence[str] | Sequence[tuple[str, str]], notes: list[Note] | None = None
+    ) -> Sequences:
+        """The ids of texts or of pairs. `notes` is told how many were cut."""
         ids, lengths, cut = [], list[int](), 0
         for start in range(0, len(texts), _CHUNK):
-            starts = (start_of(text, self.max_length) for text in texts[start : start + _CHUNK])
-            found = self._tokenizer.encode_batch(list(map(self._prepare, starts)))
-            ids.append(np.fromiter(itertools.chain(*(text.ids for text in found)), np.int32))
-            lengths += map(len, found)
-            cut += sum(bool(text.overflowing) for text in found)
-        values = np.concatenate(ids)
-        if values.max(initial=0) >= self._vocabulary:
-            raise InputError(f"The tokeniser of {self._name} has more tokens than its weights do.")
+            prepared = list(map(self._prepare, texts[start : start + _CHUNK]))
+            found = self._tokenizer.encode_batch(prepared)
+            kept = list(map(self._ids, found))
+            ids.append(np.concatenate(kept))
+            lengths += map(len, kept)
+            cut += sum(len(whole) > self.max_length for whole in found)
         if notes is not None:
+            what = "texts" if isinstance(texts[0], str) else "pairs"
             note = (
-                f"{cut:,} of {len(texts):,} texts are cut to {self.max_length} tokens "
+                f"{cut:,} of {len(texts):,} {what} are cut to {self.max_length} tokens "
                 "(--max_length)."
             )
             notes.append(Caution(note) if 2 * cut > len(texts) else note)
-        return Sequences.of(values, np.array(lengths), self.max_length, PADDING)
+        return Sequences.of(np.concatenate(ids), np.array(lengths), self.max_length, PADDING)
 
-    def _prepare(self, text: str) -> str:
-        text = (self._prefix + text).encode(errors="replace").decode()  # A lone surrogate.
-        return text.lower() if self._lowers else text
+    def _prepare(self, text: str | tuple[str, str]) -> str | tuple[str, str]:
+        def clean(prefix: str, text: str) -> str:
+            text = prefix + start_of(text, self.max_length)
+            text = text.encode(errors="replace").decode()  # A lone surrogate.
+            return text.lower() if self._lowers else text
+
+        if isinstance(text, str):
+            return clean(self._prefix, text)
+        return clean(self._prefix, text[0]), clean("", text[1])
+
+    def _ids(self, whole: "tokenizers.Encoding") -> np.ndarray:
+        """The library could cut a pair, but would also build every pair of the pieces left over."""
+        ids = np.array(whole.ids, np.int32)
+        if ids.max(initial=0) >= self._vocabulary:
+            raise InputError(f"The tokeniser of {self._name} has more tokens than its weights do.")
+        if self._second:
+            ids[np.array(whole.type_ids) > 0] += self._second
+        room = self._room(whole.n_sequences)
+        if len(ids) <= self.max_length:
+            return ids
+        owners = np.array(whole.sequence_ids, float)  # A marker's is NaN.
+        places = [np.flatnonzero(owners == text) for text in (0, 1)]
+        counts = _longest_first(len(places[0]), len(places[1]), room)
+        lost = [own[count:] for own, count in zip(places, counts, strict=True)]
+        return np.delete(ids, np.concatenate(lost))
+
+    def _room(self, texts: int) -> int:
+        """How many tokens are left for one text, or for two."""
+        markers = self._tokenizer.num_special_tokens_to_add(texts == 2)
+        if self.max_length < markers + texts:
+            raise InputError(
+                f"--max_length={self.max_length} leaves no room beside the model's {markers} "
+                "markers."
+            )
+        return int(self.max_length - markers)
+
+
+def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:
+    """How many tokens each text keeps, if the longer loses one until both fit.
+
+    >>> _longest_first(40, 5, room=29), _longest_first(40, 40, room=29)
+    ((24, 5), (14, 15))
+    """
+    shorter = min(first, second, room // 2)
+    return (shorter, room - shorter) if first <= second else (room - shorter, shorter)

@@ -10,14 +10,18 @@ from robust_clip.models.pretrained.dropout import dropout
 
 # The id that fills a text up to its batch's length. No vocabulary has it.
 PADDING = -1
+# Added to the ids of a pair's second segment, so that one array is all that a model takes. It is
+# above any vocabulary, and the sums are exact even in float32.
+SECOND_SEGMENT = 2**22
 _ZEROS = nn.initializers.zeros
 
 
 class Tokens(nn.Module):
-    """The sum of each token's vector and its position's.
+    """The sum of each token's vector, its position's and its segment's.
 
     Attributes:
-      segments: How many kinds of segment the model knows, or 0. Every text is of the first kind.
+      segments: How many kinds of segment the model knows, or 0. A token is of the first kind
+        unless its id has `SECOND_SEGMENT` added.
       skipped_id: RoBERTa numbers positions from after its own padding id, and skips that id.
     """
 
@@ -36,6 +40,8 @@ class Tokens(nn.Module):
 
     @nn.compact
     def __call__(self, ids: jax.Array, seeds: jax.Array | None) -> jax.Array:
+        is_second = ids >= SECOND_SEGMENT
+        ids = jnp.where(is_second, ids - SECOND_SEGMENT, ids)
         places = jnp.arange(ids.shape[1])[None]
         if self.skipped_id is not None:
             counted = (ids != self.skipped_id) & (ids != PADDING)
@@ -43,7 +49,8 @@ class Tokens(nn.Module):
         x = self.param("words", _ZEROS, (self.vocabulary, self.width))[jnp.maximum(ids, 0)]
         x += self.param("positions", _ZEROS, (self.positions, self.width))[places]
         if self.segments:
-            x += self.param("segments", _ZEROS, (self.segments, self.width))[0]
+            kinds = self.param("segments", _ZEROS, (self.segments, self.width))
+            x += jnp.where(is_second[..., None], kinds[min(1, self.segments - 1)], kinds[0])
         return dropout(normalize(x, self.epsilon, "norm"), self.dropout, seeds, 0)
 
 
