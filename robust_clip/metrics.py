@@ -1,9 +1,13 @@
 """Exact metrics over a whole set, on the host."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-__all__ = ["auc", "balanced_accuracy", "best_threshold"]
+from robust_clip._src import entities
+
+__all__ = ["auc", "average_precision", "balanced_accuracy", "best_threshold", "entity_f1"]
 
 
 def balanced_accuracy(predictions: ArrayLike, labels: ArrayLike) -> float:
@@ -44,6 +48,34 @@ def best_threshold(scores: ArrayLike, labels: ArrayLike) -> float:
     gain = np.cumsum(negatives) * positives.sum() - np.cumsum(positives) * negatives.sum()
     best = int(np.argmax(gain))
     return float(values[best : best + 2].mean())
+
+
+def average_precision(scores: ArrayLike, labels: ArrayLike) -> float:
+    """The mean, over the positives, of the precision among all that score at least as high.
+
+    >>> rc.metrics.average_precision([0.9, 0.8, 0.7, 0.6], [1, 0, 0, 1])
+    0.75
+    """
+    _, positives, negatives = (counts[::-1] for counts in _counts_by_score(scores, labels))
+    precision = positives.cumsum() / (positives + negatives).cumsum()
+    return float(positives @ precision / positives.sum()) if positives.any() else float("nan")
+
+
+def entity_f1(predictions: Sequence[Sequence[str]], labels: Sequence[Sequence[str]]) -> float:
+    """2 right / (predicted + true), over the entities that each sentence's word labels mark.
+
+    An entity is right if its kind and both its ends are, as in the CoNLL evaluation and seqeval.
+
+    >>> rc.metrics.entity_f1([["B-PER", "O", "B-LOC"]], [["B-PER", "I-PER", "B-LOC"]])
+    0.5
+    """
+    if list(map(len, predictions)) != list(map(len, labels)):
+        raise ValueError("Need one prediction for each label of each sentence.")
+    predicted, true = (
+        {(row, entity) for row, names in enumerate(sentences) for entity in entities.find(names)}
+        for sentences in (predictions, labels)
+    )
+    return 2 * len(predicted & true) / max(len(predicted) + len(true), 1)
 
 
 def _counts_by_score(

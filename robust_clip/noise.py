@@ -1,17 +1,19 @@
 """Label noise. Each function draws once for a whole data set, so each example keeps its label."""
 
 import types
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from robust_clip._src import entities as marks
 from robust_clip._src.errors import InputError
 from robust_clip._src.randomness import stream
 
 __all__ = [
     "CIFAR10_PAIRS",
     "MNIST_PAIRS",
+    "entities",
     "instance",
     "mutual_contamination",
     "pair",
@@ -79,6 +81,35 @@ def transition(labels: ArrayLike, matrix: ArrayLike, seed: int) -> np.ndarray:
     for true, row in enumerate(matrix.cumsum(1)):
         given[labels == true] = np.searchsorted(row / row[-1], draws[labels == true], "right")
     return given
+
+
+def entities(
+    sentences: Sequence[Sequence[str]], rate: float, seed: int, only_missing: bool = False
+) -> list[list[str]]:
+    """Changes each whole entity, with probability `rate`, to one of the other kinds or to none.
+
+    This is symmetric noise (Menon, sec. 2) with an entity as the example. With `only_missing` it
+    always becomes none, which is the commonest mistake of people and of gazetteers. No label is
+    written that the sentences lack, but for O.
+
+    >>> rc.noise.entities([["B-PER", "I-PER", "O"]], rate=1.0, seed=0, only_missing=True)
+    [['O', 'O', 'O']]
+    """
+    noisy = [list(labels) for labels in sentences]
+    found = [(labels, entity) for labels in noisy for entity in marks.find(labels)]
+    name_of = {marks.parts(label): label for labels in noisy for label in labels}
+    kinds = sorted({entity.kind for _, entity in found})
+    changed = stream(seed, "flip").random_sample(len(found)) < _check_rate(rate)
+    draws = stream(seed, "shift").random_sample(len(found))
+    for index in np.flatnonzero(changed):
+        labels, (kind, start, stop) = found[index]
+        places = [known[0] for known in map(marks.parts, labels[start:stop]) if known]
+        options = [[marks.OUTSIDE] * len(places)]
+        for other in () if only_missing else kinds:
+            if other != kind and all((place, other) in name_of for place in places):
+                options.append([name_of[place, other] for place in places])
+        labels[start:stop] = options[int(draws[index] * len(options))]
+    return noisy
 
 
 def instance(
