@@ -14,7 +14,7 @@ from script import Experiment, SweepFlags, matching, percent
 from robust_clip._src.fields import Count, Flag, Text
 from robust_clip.cli import runtime
 from robust_clip.reports import pages, summary
-from robust_clip.targets import TARGETS
+from robust_clip.targets import OBJECTIVES
 
 LOSSES = ("barrier_hinge", "unhinged", "sigmoid", "ce", "hinge", "squared", "savage")
 
@@ -59,7 +59,7 @@ def main(arguments: list[str]) -> None:
         problem = {"pi": float(pi), "pi_prime": float(pi_prime), "objective": objective}
         mine, metric = (
             matching(runs, dataset=task["dataset"], **problem),
-            f"test_{TARGETS[objective].metric}",
+            f"test_{OBJECTIVES[objective].metric}",
         )
         panels[f"{name}, ({pi}, {pi_prime})", metric] = mine
         for loss in common["loss"].split(","):

@@ -19,7 +19,7 @@ from robust_clip.data.datasets.download import Remote, cache_folder, download, l
 from robust_clip.reports import pages
 from robust_clip.reports.summary import Group
 from robust_clip.runs import storage
-from robust_clip.targets import TARGETS
+from robust_clip.targets import OBJECTIVES
 
 
 class Source(NamedTuple):
@@ -73,7 +73,7 @@ def main(arguments: list[str]) -> None:
     runs, rows = experiment.sweep("poster_table", configs), []
     for name, file in files.items():
         for objective in ("ber", "auc"):
-            metric, trials, line = f"test_{TARGETS[objective].metric}", [], []
+            metric, trials, line = f"test_{OBJECTIVES[objective].metric}", [], []
             for theirs in experiment.published("poster_table"):
                 cell = matching(runs, dataset=file, objective=objective, loss=theirs["loss"])
                 if cell and (theirs["dataset"], theirs["objective"]) == (name, objective):

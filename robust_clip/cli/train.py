@@ -13,7 +13,13 @@ from robust_clip.training import cluster
 _USAGE = "robust-clip train --dataset=NAME --workdir=FOLDER [flags]"
 _MOST_RECALLS = 30
 _ALSO_SHOWN = (
-    *("test_log_loss", "test_calibration_error", "disputed_fraction", "realized_noise_rate"),
+    *(
+        "test_macro_f1",
+        "test_log_loss",
+        "test_calibration_error",
+        "disputed_fraction",
+        "realized_noise_rate",
+    ),
     *("judge_accuracy", "judge_estimated_accuracy"),
 )
 

@@ -3,13 +3,14 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import (
     TYPE_CHECKING,
     Any,
     Literal,
     NamedTuple,
     Protocol,
+    Self,
     TypeAlias,
     TypeVar,
     cast,
@@ -22,7 +23,9 @@ from robust_clip._src.blocks import rows_per_block
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note
 from robust_clip.data import soft_labels
+from robust_clip.data.labels import any_of_row
 from robust_clip.data.sequences import Sequences
+from robust_clip.targets import TARGETS
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_matrix
@@ -72,6 +75,35 @@ class MixedRows:
         return np.concatenate([self.dense[rows], self.sparse[rows].toarray()], 1)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pairs:
+    """Rows of two items each, [rows, 2, ...]. An item that many rows share is stored once.
+
+    Attributes:
+      items: The features of the items.
+      index: Which of them each row has, [rows, 2].
+    """
+
+    items: Rows
+    index: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.index.shape, *self.items.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.items.dtype
+
+    @property
+    def raw(self) -> bool:
+        """Whether reading a row decodes nothing."""
+        return isinstance(self.items, np.ndarray | Sequences)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self.items[self.index[rows].ravel()].reshape(len(rows), *self.shape[1:])
+
+
 @dataclasses.dataclass(frozen=True)
 class Split:
     """Some rows of a feature store, with their classes. Taking a part copies no features.
@@ -90,8 +122,8 @@ class Split:
 
     @staticmethod
     def labelled(store: Examples, labels: np.ndarray) -> "Split":
-        """The rows that have a class; a negative label means none."""
-        return Split.whole(store, labels).take(labels >= 0)
+        """The rows that have a label; a negative one means none."""
+        return Split.whole(store, labels).take(any_of_row(labels >= 0))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -130,7 +162,17 @@ class Split:
     @property
     def lengths(self) -> np.ndarray | None:
         """If the examples differ in length, the least that a batch which holds each one needs."""
-        return self.store.batch_lengths[self.rows] if isinstance(self.store, Sequences) else None
+        store = self.store
+        if isinstance(store, Pairs) and isinstance(store.items, Sequences):
+            return store.items.batch_lengths[store.index[self.rows]].max(1)
+        return store.batch_lengths[self.rows] if isinstance(store, Sequences) else None
+
+    def items(self) -> "Split":
+        """The distinct items of its pairs, in their store's order. Other examples are the items."""
+        if not isinstance(self.store, Pairs):
+            return self
+        rows = np.unique(self.store.index[self.rows])
+        return Split(self.store.items, rows, np.zeros(len(rows), np.int32))
 
     def by_length(self) -> np.ndarray:
         """The order in which the examples are read with least padding."""
@@ -139,6 +181,10 @@ class Split:
 
     def trimmed(self, which: np.ndarray) -> "Split":
         """The same examples, filled up only to the length that those in `which` need."""
+        if isinstance(pairs := self.store, Pairs):
+            items = Split(pairs.items, pairs.index[self.rows[which]].ravel(), self.labels)
+            trimmed = items.trimmed(np.arange(len(items))).store
+            return Split(Pairs(trimmed, pairs.index), self.rows, self.labels)
         if not isinstance(self.store, Sequences):
             return self
         length = self.store.batch_lengths[self.rows[which]].max()
@@ -178,6 +224,8 @@ class Layout:
       text_labels: Whether a caller gave labels as text, so that "1" is to be predicted as text.
       as_given: Whether arrays keep their shape, and are not read as vectors or images.
       channel_added: Whether images had no channel axis of their own.
+      target: The value of --target, unless each example has one class.
+      multi_hot: Whether tags were given as rows of 0 and 1, so that they are predicted so.
     """
 
     kind: Literal["table", "array", "images"] | None = None
@@ -186,6 +234,8 @@ class Layout:
     text_labels: bool = False
     as_given: bool = False
     channel_added: bool = False
+    target: str | None = None
+    multi_hot: bool = False
 
     def to_json(self) -> dict[str, object]:
         stored = {name: value for name, value in vars(self).items() if value}
@@ -207,9 +257,9 @@ class Dataset:
     From a reader, a store holds `Examples`. In the subclass `Featurised`, it holds features.
 
     Attributes:
-      train: The training examples, labelled by index into `classes`.
+      train: The training examples, labelled by index into `classes`, or as `layout.target` has it.
       test: The source's own test split, if it has one.
-      classes: The name of each class. Of two, the second is the positive one.
+      classes: The name of each class or tag. Of two classes, the second is the positive one.
       notes: Every choice made in reading, in sentences for the user.
       ids: Those of the rows of the training store.
       noisy_labels: If the source has true labels too, `train` holds those, and this the given
@@ -265,17 +315,37 @@ class Dataset:
     def given_labels(self) -> np.ndarray:
         """A new array of each stored row's class as it was given, or -1 if it has none."""
         train, noisy = self.train, self.noisy_labels
-        given = np.full(train.store.shape[0], -1, np.int32)
+        given = np.full((train.store.shape[0], *train.labels.shape[1:]), -1, np.int32)
         given[train.rows] = train.labels if noisy is None else noisy[train.rows]
         return given
 
     def with_truth(self, truth: np.ndarray, source: str) -> "Dataset":
         """Takes the present labels as noisy, given the true class of each row of the store."""
-        train, noisy = self.train, np.full(len(truth), -1, np.int32)
-        if (missing := train.rows[truth[train.rows] < 0]).size:
+        train, noisy = self.train, np.full(truth.shape, -1, np.int32)
+        lacking = any_of_row((truth[train.rows] < 0) & (train.labels >= 0))
+        if (missing := train.rows[lacking]).size:
             raise InputError(f"{source} has no label in row {missing[0]}; scoring needs them all.")
         noisy[train.rows] = train.labels
         return dataclasses.replace(self, train=train.relabel(truth[train.rows]), noisy_labels=noisy)
+
+    def with_labels(self, change: Callable[[Split], np.ndarray]) -> Self:
+        """With the labels that `change` gives for each split, and for any noisy labels."""
+        train, noisy = self.train, self.noisy_labels
+        test, validation = (s and s.relabel(change(s)) for s in (self.test, self.validation))
+        return dataclasses.replace(
+            self,
+            train=train.relabel(change(train)),
+            test=test,
+            validation=validation,
+            noisy_labels=None if noisy is None else change(Split.whole(train.store, noisy)),
+        )
+
+    def with_strata(self) -> Self:
+        """With one class for each example, for what looks at how the columns go with the labels."""
+        if self.layout.target is None:
+            return self
+        target = TARGETS[self.layout.target].of(self.classes)
+        return self.with_labels(lambda split: target.strata(split.labels))
 
     def with_shares(self, shares: np.ndarray | None) -> "Dataset":
         """With any soft labels that a reader found, whose columns are the classes 0, 1, ..."""

@@ -25,6 +25,11 @@ def names_or_blank(classes: Sequence[str]) -> np.ndarray:
     return np.array([*classes, ""], object)
 
 
+def any_of_row(marks: np.ndarray) -> np.ndarray:
+    """From a mark for each label, whether each example has one. It may have several labels."""
+    return np.asarray(marks.any(1)) if marks.ndim > 1 else marks
+
+
 def encode(
     texts: Sequence[str], source: str, place: Callable[[np.ndarray], str]
 ) -> tuple[np.ndarray, tuple[str, ...], list[Note]]:
@@ -151,8 +156,8 @@ def several_classes(labels: Sequence[str]) -> Caution:
     """The warning for labels that each name more than one class."""
     return Caution(
         f"Labels such as {_quoted(labels[:2])} join several classes, and each combination "
-        "is read as a class of its own. A row can have only one class here, so keep one, or make a "
-        "yes-or-no column for each."
+        "is read as a class of its own. To learn each by itself, give `train` --target=tags. For "
+        "`fit`, keep one, or make a yes-or-no column for each."
     )
 
 

@@ -7,7 +7,7 @@ import pathlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from robust_clip._src.errors import InputError, suggestion
+from robust_clip._src.errors import Incompatible, InputError, suggestion
 from robust_clip._src.notes import Note
 from robust_clip.data import no_label
 from robust_clip.data.dataset import Dataset, Examples, Layout
@@ -72,14 +72,16 @@ def read(
     reading: Reading = DEFAULT_READING,
     *,
     as_given: bool = False,
+    target: str | None = None,
 ) -> Dataset:
     """Reads a named data set, `tfds:NAME`, `list:FILE`, a path, or data that is in memory.
 
     With `as_given`, arrays keep their shape, as --scale=none has it for a user's model. Otherwise
-    they are read as vectors or images.
+    they are read as vectors or images. `target` is the value of --target, unless it is `class`.
     """
-    request = Request("", data_dir, label, clean_label, reading, layout=Layout(as_given=as_given))
-    return no_label.apply(_load(source, request), reading.no_label)
+    layout = Layout(as_given=as_given, target=target)
+    dataset = _load(source, Request("", data_dir, label, clean_label, reading, layout=layout))
+    return dataset if target else no_label.apply(dataset, reading.no_label)
 
 
 def read_examples(
@@ -109,15 +111,32 @@ def has_validation(source: object) -> bool:
 
 
 def _load(source: object, request: Request) -> Dataset:
+    target = request.layout.target
+    if target and (request.labelled or target != "tags"):  # Any example may be given tags.
+        reader = importlib.import_module(f"robust_clip.data.datasets.{target}")
+        return reader.load(_table_or_arrays(source, request), request)
     if not isinstance(source, str):
         return memory.load(source, request)
     if _is_users_own(source, request.data_dir):
         path = existing(source, f"{request.split}_data" if request.split else "dataset")
-        reader = next(reader for reader in READERS if reader.path and reader.path(path))
+        found = next(reader for reader in READERS if reader.path and reader.path(path))
     else:
-        reader = next(reader for reader in READERS if reader.knows(source))
-    module = importlib.import_module(f"robust_clip.data.datasets.{reader.module}")
+        found = next(reader for reader in READERS if reader.knows(source))
+    module = importlib.import_module(f"robust_clip.data.datasets.{found.module}")
     return module.load(dataclasses.replace(request, source=source))
+
+
+def _table_or_arrays(source: object, request: Request) -> object:
+    """What the reader of a --target takes: data in memory, a table's path, or opened arrays."""
+    if not isinstance(source, str):
+        return source
+    flag = f"{request.split}_data" if request.split else "dataset"
+    if not is_path(source) or holds_images(path := existing(source, flag)):
+        raise Incompatible(
+            f"--{flag}={source} has one class for each example. --target={request.layout.target} "
+            "needs a table or arrays. A table may name a picture for each row that it tags."
+        )
+    return arrays.Arrays(path, request.layout.as_given) if holds_arrays(path) else path
 
 
 def asks_for_votes(label: str | None, votes: str | None) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, Note, about
-from robust_clip.data import no_label, soft_labels, sources
+from robust_clip.data import list_labels, no_label, soft_labels, sources
 from robust_clip.data.dataset import Dataset, MixedRows, Split
 from robust_clip.data.datasets import Request, SplitName
 from robust_clip.data.features.featuriser import Featurised, Featuriser
@@ -135,6 +135,8 @@ def _with_split(
     dataset: Dataset, name: SplitName, found: Dataset, file: object, reading: Reading
 ) -> Dataset:
     source, split = file if isinstance(file, str) else f"{name}_data", found.test or found.train
+    if dataset.layout.target:
+        return _with_lists(dataset, name, found, source)
     blanks = {tidy(reading.no_label)} if reading.no_label else set()
     if found.classes == (no_label.USUAL,):  # As a competition withholds its answers.
         blanks |= {no_label.USUAL} - set(dataset.classes)
@@ -168,6 +170,46 @@ def _with_split(
         classes=tuple(classes),
         unseen_classes=dataset.unseen_classes + len(classes) - len(dataset.classes),
         soft_labels=dataset.shares_under(range(len(dataset.classes)), len(classes)),
+        test=split if name == "test" else dataset.test,
+        validation=split if name == "validation" else dataset.validation,
+    )
+
+
+def _with_lists(dataset: Dataset, name: SplitName, found: Dataset, source: str) -> Dataset:
+    """As `_with_split`, for tags, words and pairs."""
+    split, notes, known = found.test or found.train, list(found.notes), dataset.classes
+    codes = np.array([class_of(text, known) for text in found.classes], np.int32)
+    unknown = [text for text, code in zip(found.classes, codes, strict=True) if code < 0]
+    if dataset.layout.multi_hot != found.layout.multi_hot and unknown:
+        raise InputError(f"Only one of {source} and the training data has its tags as 0s and 1s.")
+    if found.layout.multi_hot and len(found.classes) != len(known):
+        raise InputError(
+            f"{source} has {len(found.classes)} tags in a row, and the training data {len(known)}."
+        )
+    if unknown:
+        problem = (
+            f"{source} has labels that the training data ({listing(map(repr, known))}) lacks: "
+            f"{listing(map(repr, unknown))}."
+        )
+        if 2 * len(unknown) > len(found.classes):
+            raise InputError(f"{problem} They are matched by name, so write them alike.")
+        notes.append(Caution(f"{problem} A model cannot learn them, so they count as its errors."))
+    codes[codes < 0] = len(known) + np.arange(len(unknown))
+    classes = (*known, *unknown)
+    if dataset.layout.target == "tags":
+        dataset = dataset.with_labels(lambda s: np.pad(s.labels, [(0, 0), (0, len(unknown))]))
+        labels = np.zeros((len(split), len(classes)), np.int32)
+        for column, code in enumerate(codes):  # Two spellings may be one tag.
+            labels[:, code] = np.where(labels[:, code] == 1, 1, split.labels[:, column])
+    else:
+        labels = np.where(split.labels < 0, UNLABELLED, codes[split.labels])
+    if dataset.layout.target == "tokens":
+        list_labels.check_marks(classes, f"{source}, with the training data,")
+    split = split.relabel(labels)
+    return dataclasses.replace(
+        _noted(dataset, [about(source, note) for note in notes]),
+        classes=classes,
+        unseen_classes=dataset.unseen_classes + len(unknown),
         test=split if name == "test" else dataset.test,
         validation=split if name == "validation" else dataset.validation,
     )

@@ -18,10 +18,12 @@ from robust_clip.experiment import fine_tuning, user_choices
 from robust_clip.experiment.defaults import architecture, choice, method_choice, problem
 from robust_clip.experiment.settings import Settings
 from robust_clip.experiment.user_code import Supplied
-from robust_clip.methods._protocol import AnyMethod, calls_model, gives_margins
+from robust_clip.methods._protocol import AnyMethod, calls_model, gives_margins, takes_any_label
+from robust_clip.models import MODELS
+from robust_clip.models.item_wise import ItemWise
 from robust_clip.models.model import Committee, Model, Weights
 from robust_clip.models.pretrained.transformer import HEAD
-from robust_clip.targets import Combination, Target
+from robust_clip.targets import Combination, Preference, Target, Tokens
 from robust_clip.training import classifier, dry_run, schedules
 from robust_clip.training.job import Data, Job
 from robust_clip.training.mixup import Mixup
@@ -35,7 +37,11 @@ AVERAGE_DECAY = 0.99
 def model(values: Values, featuriser: Featuriser, target: Target, networks: int) -> Model:
     """The network for these inputs and outputs, which is all that predicting needs."""
     built = architecture(values["model"]).make(values, problem(featuriser, target))
-    return Committee.of(_in_dtype(built, values["dtype"]), networks)
+    built = _in_dtype(built, values["dtype"])
+    # A pretrained model, or the user's, reads a sentence whole. The others read one word.
+    reads_one_word = isinstance(target, Tokens) and values["model"] in MODELS
+    is_item_wise = reads_one_word or isinstance(target, Preference)
+    return Committee.of(ItemWise.of(built) if is_item_wise else built, networks)
 
 
 def job(
@@ -49,8 +55,14 @@ def job(
     values, network = settings.values, architecture(settings.model)
     loss = choice("loss", settings.loss).make(values)
     if isinstance(settings.loss, Supplied):
-        user_choices.check_loss(settings.loss, loss, target.num_classes)
+        user_choices.check_loss(settings.loss, loss, target.num_values)
     method = _method(settings, dataset, loss)
+    if settings.target and not takes_any_label(method):
+        raise Incompatible(
+            f"--method={settings.method} needs one class for each example. With "
+            f"--target={settings.target}, use supervised, adaptive, elr or sop, or a method of "
+            "your own that has only one network and `apply`."
+        )
     optimizer = Optimizer(
         rule=choice("optimizer", settings.optimizer).make(values),
         clip=choice("clip", settings.clip).make(values),
@@ -115,8 +127,13 @@ def job(
 
 
 def check_data(settings: Settings, dataset: Featurised, target: Target) -> None:
-    shape, classes = dataset.train.example_shape, dataset.classes
+    shape, classes = dataset.train.items().example_shape, dataset.classes
     smallest = architecture(settings.model).smallest_image
+    if isinstance(target, Tokens) and settings.model in MODELS and (smallest or len(shape) != 2):
+        raise Incompatible(
+            f"With --target=tokens, --model={settings.model} cannot read this data. mlp and linear "
+            "take [sentences, words, features]. For ids, give a --model of your own."
+        )
     target.check_classes(classes)
     if len(classes) > 2 and settings.pi is not None:
         raise Incompatible(

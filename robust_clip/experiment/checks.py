@@ -14,13 +14,14 @@ from robust_clip._src.notes import Note
 from robust_clip._src.randomness import stream
 from robust_clip.data import sources, splits
 from robust_clip.data.dataset import Dataset, Examples, Split
-from robust_clip.data.labels import UNLABELLED, names_or_blank
+from robust_clip.data.labels import UNLABELLED, any_of_row, names_or_blank
 from robust_clip.experiment import loading
 from robust_clip.experiment.loading import DataRequest, Loaded
 from robust_clip.experiment.settings import Settings
 from robust_clip.experiment.user_code import Supplied
 from robust_clip.runs import storage
 from robust_clip.runs.run_directory import RunDirectory
+from robust_clip.targets import Target
 
 if TYPE_CHECKING:
     from robust_clip.fit.decisions import Decision
@@ -33,7 +34,7 @@ class Checks:
     """What a reviewer has found, for each row of the training store.
 
     Attributes:
-      truth: Its true class, or UNLABELLED if that is not known.
+      truth: Its true labels, or UNLABELLED where one is not known.
       dropped: Whether it fits no class.
     """
 
@@ -43,18 +44,28 @@ class Checks:
     def of(self, split: Split) -> np.ndarray:
         return self.truth[split.rows]
 
+    def covers(self, split: Split) -> np.ndarray:
+        """Whether each row has been checked, in whole or in part."""
+        return any_of_row(self.of(split) >= 0)
+
     def mended(self, split: Split) -> Split:
         return split.relabel(np.where(self.of(split) < 0, split.labels, self.of(split)))
 
     def hold_out(
-        self, train: Split, settings: Settings, groups: np.ndarray | None, notes: list[Note]
+        self,
+        train: Split,
+        target: Target,
+        settings: Settings,
+        groups: np.ndarray | None,
+        notes: list[Note],
     ) -> tuple[np.ndarray, np.ndarray]:
         """The places in `train` that stay, and the checked ones that are to validate."""
-        places, share = np.flatnonzero(self.of(train) >= 0), settings.validation_fraction
+        places, share = np.flatnonzero(self.covers(train)), settings.validation_fraction
         groups = np.arange(len(train)) if groups is None else groups
         try:
             random = stream(settings.seed, "validation")
-            held = places[splits.hold_out(self.of(train)[places], share, random, groups[places])[1]]
+            strata = target.strata(self.of(train)[places])
+            held = places[splits.hold_out(strata, share, random, groups[places])[1]]
         except ValueError as error:
             raise InputError(
                 "With --checked, --validation_fraction is a share of the checked rows that have "
@@ -70,16 +81,16 @@ class Checks:
     def notes(self, train: Split, test: Split | None) -> list[Note]:
         """`test` is the test split, if that is a part of the same file."""
         truth = self.of(train)
-        if not (count := np.sum(truth >= 0)):
+        if not (count := self.covers(train).sum()):
             raise InputError("--checked gives a class to none of the rows that are trained on.")
-        corrected = np.sum((truth >= 0) & (train.labels >= 0) & (truth != train.labels))
+        corrected = any_of_row((truth >= 0) & (train.labels >= 0) & (truth != train.labels)).sum()
         said: list[Note] = [
             f"Checked training rows: {count:,}, of which {corrected:,} had a wrong label."
         ]
         tested = test.rows if test else np.zeros(0, int)
         if dropped := self.dropped.sum() - self.dropped[tested].sum():
             said.append(f"Rows that --checked drops: {dropped:,}.")
-        if unused := np.sum((self.truth[tested] >= 0) | self.dropped[tested]):
+        if unused := np.sum(any_of_row(self.truth[tested] >= 0) | self.dropped[tested]):
             said.append(f"Checks that fall in the test split, and are not used: {unused:,}.")
         return said
 
@@ -88,6 +99,10 @@ def read(
     settings: Settings, loaded: Loaded, dataset: Dataset, given: Split, notes: list[Note]
 ) -> Checks:
     """`dataset` has the run's classes, and `given` the labels that the run has drawn or read."""
+    if settings.target:
+        from robust_clip.experiment import list_checks
+
+        return Checks(*list_checks.read(settings, dataset))
     raw, labels = loaded.raw, loaded.raw.given_labels()
     drawn = labels.copy()
     if not settings.positive:

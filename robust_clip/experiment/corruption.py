@@ -13,13 +13,14 @@ from robust_clip.data import splits
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.experiment.settings import Settings
+from robust_clip.targets import Target
 
 SOURCES = ("noise", "noise_rate", "pi", "noisy_labels", "clean_label")
 _USUAL_PAIRS = {"mnist": noise.MNIST_PAIRS, "cifar10": noise.CIFAR10_PAIRS}
 
 
 def corrupt(
-    settings: Settings, dataset: Dataset, clean: Split, notes: list[Note]
+    settings: Settings, dataset: Dataset, target: Target, clean: Split, notes: list[Note]
 ) -> tuple[Split, np.ndarray]:
     """The examples to train on, with their true labels, and the labels that they are given."""
     size, count = settings.train_size, len(dataset.classes) - dataset.unseen_classes
@@ -33,9 +34,10 @@ def corrupt(
         return clean.take(rows), labels
     rows = np.arange(len(clean))
     if size:
-        rows = np.sort(
-            splits.stratified_order(clean.labels, stream(settings.seed, "subset"))[:size]
+        order = splits.stratified_order(
+            target.strata(clean.labels), stream(settings.seed, "subset")
         )
+        rows = np.sort(order[:size])
     if settings.noisy_labels:
         from robust_clip.data import noise_files  # noqa: PLC0415 - pandas is slow to import.
 
@@ -45,10 +47,12 @@ def corrupt(
         notes += more
         return clean.take(rows), labels
     # Drawn before the subset is taken, so that an example's label does not depend on its size.
-    return clean.take(rows), _draw(settings, dataset, clean, notes)[rows]
+    return clean.take(rows), _draw(settings, dataset, target, clean, notes)[rows]
 
 
-def _draw(settings: Settings, dataset: Dataset, clean: Split, notes: list[Note]) -> np.ndarray:
+def _draw(
+    settings: Settings, dataset: Dataset, target: Target, clean: Split, notes: list[Note]
+) -> np.ndarray:
     classes, rate, seed = len(dataset.classes), settings.noise_rate, settings.seed
     if dataset.noisy_labels is not None:
         if rate or settings.noise != "symmetric":
@@ -59,11 +63,14 @@ def _draw(settings: Settings, dataset: Dataset, clean: Split, notes: list[Note])
 
         matrix = noise_files.read_matrix(settings.noise, dataset.classes, settings.reading.encoding)
         return noise.transition(clean.labels, matrix, seed)
+    if not rate:
+        if settings.noise != "symmetric":
+            notes.append(f"--noise={settings.noise} has no effect without --noise_rate.")
+        return clean.labels
+    if target.noises:
+        return target.corrupt(clean.labels, settings.noise, rate, seed)
     if settings.noise == "symmetric":
         return noise.symmetric(clean.labels, classes, rate, seed)
-    if not rate:
-        notes.append(f"--noise={settings.noise} has no effect without --noise_rate.")
-        return clean.labels
     if settings.noise == "pair":
         pairs = _USUAL_PAIRS.get(settings.dataset.removeprefix("tfds:")) if classes == 10 else None
         flips = (f"{dataset.classes[a]} to {dataset.classes[b]}" for a, b in (pairs or {}).items())

@@ -13,7 +13,7 @@ from robust_clip.methods._choices import METHODS, MethodChoice
 from robust_clip.models import MODELS
 from robust_clip.models.model import FLOAT32, Architecture, Problem
 from robust_clip.models.pretrained.fine_tuned import PRETRAINED
-from robust_clip.targets import Target
+from robust_clip.targets import Preference, Target, Tokens
 from robust_clip.training import devices
 
 # At these values a setting does nothing, so the run is the one without it.
@@ -30,6 +30,7 @@ _OFF = {
     "mixup": 0,
     "scale": "standard",
     "strong_augment": False,
+    "target": "class",
 }
 _OF_THE_RATE = ("learning_rate", "schedule", "warmup_steps", "warmup_share", "head_rate")
 
@@ -66,6 +67,7 @@ def problem(featuriser: Featuriser, target: Target) -> Problem:
         featuriser.layout.channel_added,
         FLOAT32 if featuriser.input_type is None else featuriser.input_type,
         featuriser.pretrained.snapshot if featuriser.pretrained else None,
+        featuriser.window,
     )
 
 
@@ -123,6 +125,8 @@ def _with_recipes(asked: Settings, dataset: Featurised, target: Target) -> dict[
     recipe |= {**model.recipe, **model.recipe_for(problem(dataset.featuriser, target))}
     optimizer = given.get("optimizer", recipe["optimizer"])
     recipe |= {**choice("loss", given["loss"]).recipe, **choice("optimizer", optimizer).recipe}
+    if isinstance(target, Tokens | Preference):  # Augmentation varies an example that is one input.
+        recipe["augment"] = False
     values = recipe | given
     if "learning_rate" not in given:
         rate = recipe.get("learning_rates", {}).get(optimizer, recipe["learning_rate"])
@@ -144,7 +148,9 @@ def _idle(asked: Settings, values: Values) -> dict[str, str]:
 
 
 def _default_model(asked: Settings, dataset: Featurised, target: Target) -> str:
-    shape = dataset.train.example_shape
+    shape = dataset.featuriser.shape
+    if isinstance(target, Tokens):
+        return "mlp"
     if dataset.featuriser.streams:  # Streamed photographs. Up to 64 pixels suit CIFAR's stem.
         return "resnet50_imagenet" if shape[0] > 64 else "resnet18"
     if len(shape) < 3 or min(shape[:2]) < (MODELS["cnn"].smallest_image or 0):

@@ -68,7 +68,7 @@ def train_and_validation(
     """The places in `train` that are learnt from, and the validation split."""
     kept, validation, groups = np.arange(len(train)), dataset.validation, groups_of(related, train)
     if settings.validation_fraction and checked:
-        kept, held = checked.hold_out(train, settings, groups, notes)
+        kept, held = checked.hold_out(train, target, settings, groups, notes)
         validation = checked.mended(train.take(held))
     elif share := settings.validation_fraction:
         random = stream(settings.seed, "validation")

@@ -6,7 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robust_clip._src.errors import InputError
-from robust_clip.data.labels import UNLABELLED, names_or_blank
+from robust_clip.data.labels import UNLABELLED, any_of_row
+from robust_clip.experiment import label_names
 from robust_clip.experiment.task import Task
 from robust_clip.reports import exports, suspects
 from robust_clip.runs import storage
@@ -28,7 +29,7 @@ def of_run(task: Task, job: Job, state: TrainState) -> dict[str, str]:
         found = task.judged.verdicts
         files[suspects.FILE] = _suspects(task, found.doubt, found.suggested, found.belief)
     elif hasattr(job.method, "suspects"):
-        scores, suggested = job.method.suspects(state.method, task.train.labels)
+        scores, suggested = job.method.suspects(state.method, task.train.labels.ravel())
         files[suspects.FILE] = _suspects(task, np.asarray(scores), np.asarray(suggested), None)
     return files
 
@@ -36,25 +37,34 @@ def of_run(task: Task, job: Job, state: TrainState) -> dict[str, str]:
 def _suspects(
     task: Task, scores: np.ndarray, suggested: np.ndarray, belief: np.ndarray | None
 ) -> str:
-    train, classes = task.train, names_or_blank(task.dataset.classes)
-    labelled = train.labels != UNLABELLED
-    scores = np.where(labelled, scores, 0)  # A label that is not there cannot be wrong.
+    """A line for each example; or if it has several labels, for each of those."""
+    train, names = task.train, label_names.values(task.dataset)
+    lined = train.labels >= 0 if train.labels.ndim > 1 else np.ones(len(train), bool)
+
+    def by_line(values: np.ndarray) -> np.ndarray:
+        return values.reshape(lined.shape)[lined]
+
+    given, suggested, rows = by_line(train.labels), by_line(suggested), np.nonzero(lined)[0]
+    labelled = given != UNLABELLED
+    scores = np.where(labelled, by_line(scores), 0)  # A label that is not there cannot be wrong.
+    belief = None if belief is None else by_line(belief)
     id_heading, ids = task.dataset.ids or ("", None)
     notes = np.where(labelled, "", "no label")
     if task.checks:  # As in `fit`, a row that has been decided is no suspect.
-        truth = task.checks.of(train)
-        decided = np.where(truth == train.labels, "confirmed", "corrected")
+        truth = by_line(task.checks.of(train))
+        decided = np.where(truth == given, "confirmed", "corrected")
         scores, notes = np.where(truth < 0, scores, 0), np.where(truth < 0, notes, decided)
     table = suspects.Suspects(
-        row=train.rows,
-        given_label=classes[train.labels],
-        suggested_label=classes[suggested],
+        row=train.rows[rows],
+        given_label=names[given],
+        suggested_label=names[suggested],
         score=scores,
-        flagged=(scores > 1 / 2) & (suggested != train.labels),
-        id=None if ids is None else [ids[row] for row in train.rows],
+        flagged=(scores > 1 / 2) & (suggested != given),
+        id=None if ids is None else [ids[row] for row in train.rows[rows]],
+        **label_names.parts(task.raw, train),
         note=notes.tolist(),
         belief=None if belief is None else np.where(labelled, belief, 0),
-        clean_label=classes[task.truth(train)] if task.knows_truth else None,
+        clean_label=names[by_line(task.truth(train))] if task.knows_truth else None,
     )
     # A judge that finds no noise scores every row 0, and its belief still ranks them.
     keys = (-scores,) if belief is None else (belief, -scores)
@@ -64,19 +74,21 @@ def _suspects(
 
 def _history(task: Task, job: Job, state: TrainState) -> str:
     """examples.csv: what became of each example in training, in the data's order."""
-    train, classes = task.train, names_or_blank(task.dataset.classes)
+    train, labelled = task.train, task.train.labels != UNLABELLED
     visits, margins, clipped = np.asarray(state.examples).T
     visits = np.where(visits > 0, visits, np.nan)
     columns: dict[str, ArrayLike] = {
         "row": train.rows,
-        "given_label": classes[train.labels],
-        "mean_margin": np.where(train.labels == UNLABELLED, np.nan, margins / visits),
+        "given_label": label_names.of_rows(task.dataset, train, train.labels),
+        "mean_margin": np.where(any_of_row(labelled), margins / visits, np.nan),
         "clipped_fraction": clipped / visits,
     }
-    if hasattr(job.method, "columns"):
-        columns |= job.method.columns(state.method)
+    of_method = job.method.columns(state.method) if hasattr(job.method, "columns") else {}
+    for name, values in of_method.items():
+        by_label = np.reshape(values, labelled.shape)
+        columns[name] = by_label.mean(1, where=labelled) if labelled.ndim > 1 else by_label
     if task.knows_truth:
-        columns["clean_label"] = classes[task.truth(train)]
+        columns["clean_label"] = label_names.of_rows(task.dataset, train, task.truth(train))
     if task.dataset.ids:
         heading, ids = task.dataset.ids
         heading = f"your_{heading}" if heading in columns else heading
@@ -97,15 +109,14 @@ def export_labels(task: Task, folder: storage.Folder) -> None:
     """Writes labels.csv, which `--noisy_labels` reads back."""
     # A validation split that came with the data has no rows of the training file.
     held = None if task.dataset.validation else task.validation
-    classes = names_or_blank(task.dataset.classes)
-    parts = {"train": task.train, "validation": held}
-    rows = sorted(
-        (int(row), name, classes[true], classes[given])
-        for name, split in parts.items()
-        if split is not None
-        for row, true, given in zip(split.rows, task.truth(split), split.labels, strict=True)
-    )
-    text = exports.as_csv([("row", "split", "clean_label", "given_label"), *rows])
+    parts, rows = {"train": task.train, "validation": held}, list[tuple[int, str, str, str]]()
+    for name, split in ((name, split) for name, split in parts.items() if split):
+        true, given = (
+            label_names.of_rows(task.dataset, split, labels)
+            for labels in (task.truth(split), split.labels)
+        )
+        rows += zip(split.rows.tolist(), [name] * len(split), true, given, strict=True)
+    text = exports.as_csv([("row", "split", "clean_label", "given_label"), *sorted(rows)])
     path = folder / "labels.csv"
     if path.exists() and path.read_bytes() != text.encode():
         raise InputError(f"{path} exists and holds something else. Move it, and export again.")

@@ -11,9 +11,11 @@ import numpy as np
 from robust_clip._src.errors import InputError
 from robust_clip._src.randomness import stream
 from robust_clip.data import splits
+from robust_clip.data.labels import any_of_row
 from robust_clip.data.pictures.damage import Damage
 from robust_clip.runs.formats import PARTS
 from robust_clip.runs.run_directory import RunDirectory
+from robust_clip.targets import Tags
 from robust_clip.training import cluster, loop
 from robust_clip.training.job import Job
 from robust_clip.training.named_arrays import unflatten
@@ -23,27 +25,29 @@ FOLDS = 3
 
 
 def logits(job: Job, groups: np.ndarray, directory: RunDirectory | None) -> np.ndarray:
-    """[rows, classes]. A workdir keeps each fold as it finishes, so that a stopped run goes on."""
-    labels = job.data.train.labels
+    """As the target has them. A workdir keeps each fold, so that a stopped run goes on."""
+    labels, target = job.data.train.labels, job.target
     group = np.unique(groups, return_inverse=True)[1]
-    strata = splits.class_of_each_group(labels + 1, group)
+    strata = splits.class_of_each_group(target.strata(labels) + 1, group)
     order = stream(job.seed, "folds").permutation(len(strata))
     # Dealing out the groups class by class gives every fold its share of each.
     fold_of = (np.argsort(order[np.argsort(strata[order], kind="stable")]) % FOLDS)[group]
-    if len(np.unique(fold_of[labels >= 0])) < FOLDS:
+    if len(np.unique(fold_of[any_of_row(labels >= 0)])) < FOLDS:
         raise InputError(
             f"--checked needs {FOLDS} or more groups of rows, to score each by the others. Name a "
             "--judge, or smaller groups."
         )
     parts = directory.below(PARTS) if directory else None
-    found = np.zeros((len(labels), job.target.num_classes), np.float32)
+    owners = target.examples_of_logits(labels)
+    tags = (target.num_names,) if isinstance(target, Tags) else ()
+    found = np.zeros((len(owners), *tags, target.num_values), np.float32)
     for fold in range(FOLDS):
-        held, name = fold_of == fold, f"fold{fold}.npy"
+        held, name = fold_of[owners] == fold, f"fold{fold}.npy"
         if cluster.share(bool(parts and (parts.path / name).exists())):
             saved = np.load(io.BytesIO((parts.path / name).read_bytes())) if parts else found[held]
             found[held] = cluster.share_arrays(saved)
             continue
-        found[held] = _held_out_logits(job, held, f"fold {fold + 1} of {FOLDS}")
+        found[held] = _held_out_logits(job, fold_of == fold, f"fold {fold + 1} of {FOLDS}")
         if parts:
             np.save(buffer := io.BytesIO(), found[held])
             parts.write(name, buffer.getvalue())
@@ -52,7 +56,7 @@ def logits(job: Job, groups: np.ndarray, directory: RunDirectory | None) -> np.n
 
 def _held_out_logits(job: Job, held: np.ndarray, title: str) -> np.ndarray:
     """From the epoch that agrees best with the fold's labels, before the model learns the noise."""
-    data, labelled = job.data, job.data.train.labels >= 0
+    data, labelled = job.data, any_of_row(job.data.train.labels >= 0)
     rest = labelled & ~held
     of_fold = dataclasses.replace(
         data,

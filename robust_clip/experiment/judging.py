@@ -90,8 +90,17 @@ class Judging:
         return self._judge.keeps_labels
 
     @property
+    def noise(self) -> str:
+        """The kind of noise matrix that explains the labels."""
+        return self._judge.channel.noise
+
+    @property
     def distrusts_checks(self) -> bool:
-        return bool(self._judge.warnings())
+        return bool(self.on_checks())
+
+    def on_checks(self) -> list[str]:
+        """A warning if too many checks teach nothing."""
+        return self._judge.warnings()
 
     def measures(self, truth: np.ndarray | None) -> Result:
         """What result.json says of the judge. Without the true labels, it has only estimates."""
@@ -106,12 +115,12 @@ class Judging:
             "judge_estimated_accuracy": float(found.guess_chance.mean(dtype=float)),
             "judge_agreement": float(np.mean(found.guess == self.labels[labelled])),
             "judge_target_accuracy": accuracy(found.suggested),
-            "judge_noise": self._judge.channel.noise,
+            "judge_noise": self.noise,
             "judge_noise_rate": float(found.doubt.mean(dtype=float)),
         }
 
     def warnings(self) -> list[str]:
-        found, labels = self._judge.warnings(), self.labels[self.labels >= 0]
+        found, labels = self.on_checks(), self.labels[self.labels >= 0]
         agreement = self.measures(None)["judge_agreement"]
         commonest = np.bincount(labels).max() / len(labels)
         if agreement > commonest + 2 * np.sqrt(commonest * (1 - commonest) / len(labels)):

@@ -13,6 +13,7 @@ class Keywords(TypedDict, Generic[Else], total=False):
     test_data: object
     validation_data: object
     data_dir: Name | Else
+    target: Literal["class", "tags", "tokens", "preference"] | Else
     label: Name | Else
     votes: Name | Else
     clean_label: Name | Else
@@ -24,6 +25,7 @@ class Keywords(TypedDict, Generic[Else], total=False):
     group: Name | Sequence[Name] | Else
     weight: Name | Sequence[Name] | Else
     categorical: Name | Sequence[Name] | Else
+    text: Name | Sequence[Name] | Else
     encoder: Name | Else
     prefix: Name | Else
     max_length: int | Else
@@ -81,6 +83,9 @@ class Keywords(TypedDict, Generic[Else], total=False):
     agce_q: float | Else
     logit_delta: float | Else
     logit_tau: float | Else
+    flip_rate: float | Else
+    asl_power: float | Else
+    asl_shift: float | Else
     clip: Literal["none", "global", "per_example", "l", "cl"] | Else
     global_tau: float | Else
     tau: float | Literal["auto"] | Else

@@ -44,6 +44,8 @@ def as_begun(asked: Settings, stored: TrainDescription) -> Begun | None:
     then, now, data = stored["config"], asked.to_json(), stored["data"]
     if any(then.get(name) != now[name] for name in READING):
         return None
+    if then.get("target") != asked.other_target:
+        return None
     was_pretrained = pipeline.restore(data["encoding"], data["example_shape"]).pretrained
     model = pretrained_name(str(then["model"])) if was_pretrained else None
     if model != pretrained_name(asked.model):
@@ -56,6 +58,7 @@ class DataRequest(NamedTuple):
 
     Attributes:
       as_given: Whether arrays keep their shape, as --scale=none has it for a user's model.
+      target: The value of --target, unless it is `class`.
       pretrained: The NAME of --model=hf:NAME.
       begun: The stored featuriser and its shape, as JSON.
     """
@@ -70,6 +73,7 @@ class DataRequest(NamedTuple):
     init_from: str | None
     reading: Reading
     as_given: bool
+    target: str | None
     pretrained: str | None
     begun: str | None
 
@@ -86,6 +90,7 @@ class DataRequest(NamedTuple):
             asked.init_from,
             asked.reading,
             asked.scale == "none" and asked.user_model is not None,
+            asked.other_target,
             pretrained_name(asked.model),
             json.dumps([begun.data["encoding"], begun.data["example_shape"]]) if begun else None,
         )
@@ -137,10 +142,10 @@ def read(request: DataRequest) -> Loaded:
     separate = split_files.SplitFiles(_value(request.test_data), _value(request.validation_data))
     raw = separate.attach(labelled(request), source, *how)
     warm_start = WarmStart.read(request.init_from) if request.init_from else None
-    groups, notes = related_rows.group_columns(raw, request.reading)
+    groups, notes = related_rows.group_columns(raw.with_strata(), request.reading)
     raw = dataclasses.replace(raw, notes=(*raw.notes, *notes))
     reading = dataclasses.replace(request.reading, group=groups)
-    if not request.pretrained and (earlier := _table_of(warm_start, raw)):
+    if not (request.pretrained or request.target) and (earlier := _table_of(warm_start, raw)):
         dataset = pipeline.featurise_like(earlier, raw, reading)
     else:
         begun = pipeline.restore(*json.loads(request.begun)) if request.begun else None
@@ -161,8 +166,9 @@ def labelled(request: DataRequest) -> Dataset:
     """The examples with their labels, which with several annotators are the consensus."""
     data_dir, label, clean_label = request.data_dir, request.label, request.clean_label
     source, reading, as_given = _value(request.dataset), request.reading, request.as_given
-    if not sources.asks_for_votes(label, request.votes):
-        return sources.read(source, data_dir, label, clean_label, reading, as_given=as_given)
+    if request.target or not sources.asks_for_votes(label, request.votes):
+        how = data_dir, label, clean_label, reading
+        return sources.read(source, *how, as_given=as_given, target=request.target)
     from robust_clip.data import votes  # noqa: PLC0415 - pandas is slow to import.
 
     raw, cast = votes.read(source, data_dir, label, request.votes, reading, clean_label, as_given)

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.lib import recfunctions
 
 from robust_clip._src.errors import listing
-from robust_clip.data.dataset import Dataset, Examples, Rows, Split
+from robust_clip.data.dataset import Dataset, Examples, Pairs, Rows, Split
 from robust_clip.data.features.featuriser import Featurised
 from robust_clip.data.features.preprocessing import Preprocessing
 from robust_clip.data.pictures.crops import Crop, CroppedRows
@@ -100,14 +100,51 @@ def find(raw: Dataset, dataset: Featurised) -> Related | None:
         columns = raw.train.store_as(Table).columns
         declared = [roles.codes_of(columns[name])[rows] for name in names]
         reasons.append(f"rows with the same {' or '.join(map(repr, names))}")
+    if isinstance(dataset.train.store, Pairs):
+        return _of_pairs(raw, rows, declared, reasons)
     split, terms = _compared(raw.examples, dataset)
     found = grouping.find(split, terms, declared, max(_FEW_COPIES, _COMMON_SHARE * len(rows)))
-    of_row = found.of_row
     if found.repeats:
         reasons.append(f"identical rows ({found.repeats:,} repeat another)")
     if found.near_copies:
         reasons.append(f"near-copies ({found.near_copies:,} rows)")
-    if (count := len(np.unique(of_row))) == len(rows):
+    return _related(raw, rows, found.of_row, reasons)
+
+
+def _of_pairs(
+    raw: Dataset, rows: np.ndarray, declared: list[np.ndarray], reasons: list[str]
+) -> Related | None:
+    """A model remembers an item's reward, so pairs that share one stay together if they can."""
+    from scipy import sparse
+
+    from robust_clip.data.features import grouping, pairs
+
+    items, index = pairs.items_of(raw.examples)
+    index, prompts = index[rows], []
+    if isinstance(items, Rows):
+        every = Split.whole(_Vectors(items), np.zeros(items.shape[0]))
+        index = np.unique(grouping.digests(every, None), return_inverse=True)[1][index]
+    else:
+        prompts = pairs.prompt_codes(items, index)
+    graph = sparse.coo_matrix((np.ones(len(index)), index.T), (items.shape[0],) * 2)
+    linked = sparse.csgraph.connected_components(graph, directed=False)[1][index[:, 0]]
+    same = np.unique(np.sort(index), axis=0, return_inverse=True)[1]
+    options = {"pairs with the same prompt": prompts, "pairs that share an item": [linked]}
+    for reason, codes in options.items():
+        of_row = grouping.joined([*declared, *codes], len(rows))
+        if codes and np.bincount(of_row).max() <= _LARGEST_GROUP * len(rows):
+            return _related(raw, rows, of_row, [*reasons, reason])
+    of_row = grouping.joined([*declared, same], len(rows))
+    found = _related(raw, rows, of_row, [*reasons, "pairs of the same two items"], always=True)
+    assert found
+    note = "Shared items join too many pairs, so the test pairs have items that were trained on."
+    return Related(found.codes, f"{note} {found.note}")
+
+
+def _related(
+    raw: Dataset, rows: np.ndarray, of_row: np.ndarray, reasons: list[str], always: bool = False
+) -> Related | None:
+    if (count := len(np.unique(of_row))) == len(rows) and not always:
         return None
     codes = np.full(raw.train.store.shape[0], -1)
     codes[rows] = of_row

@@ -14,7 +14,7 @@ import numpy as np
 
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note, log_notes
-from robust_clip.data.dataset import Dataset, Examples, Rows, Split
+from robust_clip.data.dataset import Dataset, Examples, Pairs, Rows, Split
 from robust_clip.data.datasets import arrays
 from robust_clip.data.features.featuriser import Column, Featurised, Featuriser
 from robust_clip.data.features.scaling import Scaling
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 # The judge decomposes a square matrix of this side, which takes minutes and a few gigabytes.
 MAX_WIDTH = 8192
+_OWN_FEATURES = "The judge uses the model's own features, as they are before it is trained."
+_SAME_FEATURES = "The judge uses the same features as the model."
 
 
 def find(
@@ -53,20 +55,82 @@ def find(
     """
     judge, featuriser = settings.judge, dataset.featuriser
     reading = dataclasses.replace(settings.reading, group=tuple(featuriser.groups or ()))
+    if settings.target == "tokens":
+        return _of_words(settings, loaded.raw, featuriser, train, stored, notes)
+    if isinstance(pairs := train.store, Pairs):
+        from robust_clip.data.features.pairs import as_items
+
+        raw, reading = as_items(loaded.raw, reading)
+        items = _of_examples(settings, raw, featuriser, train.items(), reading, stored, notes)
+        index = train.items().rows.searchsorted(pairs.index[train.rows])
+        read = items.read
+        return items._replace(read=lambda: _Differences(read(), index)) if read else items
     if judge and (isinstance(judge, Supplied) or judge.lower().endswith(".npy")):
         used = dataset.train
         if settings.unlabelled:
             used = used.with_unlabelled(loaded.unlabelled(settings.first_rows)).in_order()
         return _of_array(judge, used, train)
-    if judge:
-        return _of_named_encoder(judge, loaded.raw, train, reading, stored, notes)
+    return _of_examples(settings, loaded.raw, featuriser, train, reading, stored, notes)
+
+
+def _of_examples(
+    settings: Settings,
+    raw: Dataset,
+    featuriser: Featuriser,
+    train: Split,
+    reading: Reading,
+    stored: dict[str, Any] | None,
+    notes: list[Note],
+) -> Source:
+    if settings.judge:
+        return _of_named_encoder(settings.judge, raw, train, reading, stored, notes)
     if featuriser.pretrained and not resnet.describes(featuriser.pretrained.snapshot):
-        notes.append("The judge uses the model's own features, as they are before it is trained.")
-        return _of_own_encoder(featuriser, loaded.raw.examples, train, reading)
+        notes.append(_OWN_FEATURES)
+        return _of_own_encoder(featuriser, raw.examples, train, reading)
     is_frozen = settings.model == "linear" or reading.encoder not in (None, "none")
     if is_frozen and math.prod(train.example_shape) <= MAX_WIDTH:
-        notes.append("The judge uses the same features as the model.")
+        notes.append(_SAME_FEATURES)
         return Source({"scores": "inputs"}, lambda: _Standardised(train, Scaling.fit(train)))
+    return _of_folds(notes)
+
+
+def _of_words(
+    settings: Settings,
+    raw: Dataset,
+    featuriser: Featuriser,
+    train: Split,
+    stored: dict[str, Any] | None,
+    notes: list[Note],
+) -> Source:
+    """Its features have a row for each word that has a label."""
+    from robust_clip.data.features import words
+    from robust_clip.data.tables.table import Table
+
+    is_of_words = isinstance(featuriser, words.WordFeaturiser)
+    if settings.judge and not is_of_words:
+        raise InputError(f"--judge={settings.judge} names an encoder, which needs lists of words.")
+    if not settings.judge and not featuriser.pretrained:
+        if not is_of_words and settings.model != "linear":
+            return _of_folds(notes)
+        notes.append(_SAME_FEATURES)
+        return Source({"scores": "inputs"}, lambda: words.of_labelled(train, train))
+    assert isinstance(featuriser, words.WordFeaturiser)
+    encoder = dataclasses.replace(featuriser, is_frozen=True)
+    if settings.judge and stored:
+        encoder = words.WordFeaturiser.from_json(stored, ())
+    elif settings.judge:
+        encoder = words.WordFeaturiser.of(raw, settings.judge, None, is_frozen=True)
+    named = f"The judge is {encoder.model.name}, revision {encoder.model.revision[:12]}."
+    notes.append(named if settings.judge else _OWN_FEATURES)
+
+    def read() -> Rows:
+        states = encoder.transform(raw.train.store_as(Table).take(train.rows), [], "The data")
+        return words.of_labelled(Split.whole(states, np.zeros(len(train))), train)
+
+    return Source(encoder.to_json(), read)
+
+
+def _of_folds(notes: list[Note]) -> Source:
     notes.append(
         f"The model is first trained on {folds.FOLDS} folds, to score the labels. A --judge is "
         "quicker, and often better."
@@ -167,6 +231,26 @@ class _Standardised:
     def __getitem__(self, which: np.ndarray) -> np.ndarray:
         x = self.scaling.on_host(self.split.features(which).astype(np.float64))
         return x.reshape(len(which), self.shape[1])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Differences:
+    """For each pair, its first item's features less its second's."""
+
+    items: Rows
+    index: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.index), self.items.shape[1]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.items.dtype
+
+    def __getitem__(self, which: np.ndarray) -> np.ndarray:
+        first, second = self.index[which].T
+        return self.items[first] - self.items[second]
 
 
 @dataclasses.dataclass(frozen=True)

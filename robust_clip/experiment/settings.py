@@ -40,7 +40,7 @@ from robust_clip.methods._choices import METHODS
 from robust_clip.methods.elr_plus import StrongAugment
 from robust_clip.models import MODELS
 from robust_clip.models.pretrained.fine_tuned import PREFIX
-from robust_clip.targets import TARGETS
+from robust_clip.targets import OBJECTIVES, TARGETS
 from robust_clip.training.clips import CLIPS, Tau
 from robust_clip.training.optimizers import OPTIMIZERS
 from robust_clip.training.schedules import SCHEDULES
@@ -133,12 +133,20 @@ class Settings:
     data_dir: Annotated[
         Text | None, Flag("Folder, or gs:// URL, that holds or will receive a named set.")
     ] = None
+    target: Annotated[
+        str | None,
+        one_of(*TARGETS),
+        Flag(
+            "What a row's label is: one class (the default), a list of tags, a class for each of "
+            "its tokens, or a preference between its two items."
+        ),
+    ] = None
     label: Annotated[
         Text | None,
         Flag(
             "Label column (default label) or array (default y_train); or a:b:c, one for each "
-            "annotator. For cifar10, one of CIFAR-10N's: worst, aggregate, annotator1 to 3. For "
-            "cifar100, CIFAR-100N's: noisy."
+            "annotator or tag. For cifar10, one of CIFAR-10N's: worst, aggregate, annotator1 to "
+            "3. For cifar100, CIFAR-100N's: noisy."
         ),
     ] = None
     votes: Annotated[
@@ -184,7 +192,11 @@ class Settings:
 
     # Their labels.
     noise: Annotated[
-        Text, Flag("symmetric, pair, instance, or the file of a transition matrix.")
+        Text,
+        Flag(
+            "symmetric, pair, instance, or the file of a transition matrix. For tags and tokens, "
+            "symmetric or missing."
+        ),
     ] = "symmetric"
     noise_rate: Annotated[Share, Flag("Chance that a training label is corrupted.")] = 0.0
     noisy_labels: Annotated[Text | None, Flag("A CSV or .npy of your own labels to train on.")] = (
@@ -249,7 +261,7 @@ class Settings:
     ] = "float32"
 
     # What it learns by.
-    objective: Annotated[str, one_of(*TARGETS), Flag("What to optimise.")] = "accuracy"
+    objective: Annotated[str, one_of(*OBJECTIVES), Flag("What to optimise.")] = "accuracy"
     method: Annotated[str, _choice_or_code("method"), Flag("The way of training.")] = "supervised"
     mixup: Annotated[
         NonNegative | None, Flag("Blend pairs of examples, in Beta(mixup, mixup) shares.")
@@ -348,8 +360,13 @@ class Settings:
         return Settings.of(**{**stored, **self.given})
 
     @property
+    def other_target(self) -> str | None:
+        """The value of --target, unless each example has one class."""
+        return None if self.target == "class" else self.target
+
+    @property
     def noise_is_matrix(self) -> bool:
-        return self.noise not in ("symmetric", "pair", "instance")
+        return self.noise not in ("symmetric", "pair", "instance", "missing")
 
     @property
     def distorts_probabilities(self) -> bool:

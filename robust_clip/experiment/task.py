@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from robust_clip import targets
 from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution, Note
 from robust_clip.data import records, sources, splits
@@ -22,9 +23,11 @@ from robust_clip.experiment import (
     dividing,
     fine_tuning,
     judging,
+    list_judging,
     provenance,
     score_sources,
     soft_labels,
+    target_rules,
     unlabelled,
 )
 from robust_clip.experiment.checks import Checks
@@ -35,7 +38,7 @@ from robust_clip.experiment.warm_start import WarmStart
 from robust_clip.models.model import Weights
 from robust_clip.runs.access import Access
 from robust_clip.runs.formats import Hashes, Source, TrainData
-from robust_clip.targets import TARGETS, Target
+from robust_clip.targets import Target
 from robust_clip.training import classifier
 from robust_clip.training.job import Data, Job
 from robust_clip.training.named_arrays import flatten
@@ -46,6 +49,7 @@ class Task:
     """Resolved settings and their data. Training and validation labels are the noisy ones.
 
     Attributes:
+      raw: The data as it was read, and `dataset` as features.
       source: Hashes of the examples and of any noisy labels that were read, whatever the seed.
       fingerprint: A hash of the data and of the labels that this run drew.
       train: Any rows with no label that the run learns from come last, and have UNLABELLED.
@@ -63,6 +67,7 @@ class Task:
     """
 
     settings: Settings
+    raw: Dataset
     dataset: Featurised
     target: Target
     source: Source
@@ -140,7 +145,7 @@ class Task:
         A row with no label has UNLABELLED.
         """
         source = self.dataset.train
-        of_row = np.full(source.store.shape[0], UNLABELLED, source.labels.dtype)
+        of_row = np.full((source.store.shape[0], *source.labels.shape[1:]), UNLABELLED, np.int32)
         of_row[source.rows] = source.labels
         return of_row[split.rows]
 
@@ -174,9 +179,10 @@ def prepare(
     asked: Settings, load: Callable[[DataRequest], Loaded] = read, begun: Begun | None = None
 ) -> Task:
     """Reads the data, as `begun` if given, and makes every check that can precede training."""
+    target_rules.check(asked)
     loaded = load(DataRequest.of(asked, begun))
     dataset = _chosen_rows(asked, loaded.dataset)
-    target = TARGETS[asked.objective](len(dataset.classes))
+    target = targets.of_settings(asked.values).of(dataset.classes)
     settings = defaults.resolve(asked, dataset, target)
     assembly.check_data(settings, dataset, target)
     if settings.scale == "none":
@@ -185,21 +191,20 @@ def prepare(
     settings, related = dividing.with_groups(settings, dataset, loaded, notes)
 
     clean, test = dividing.train_and_test(settings, dataset, target, related, notes)
-    clean, labels = corruption.corrupt(settings, dataset, clean, notes)
+    clean, labels = corruption.corrupt(settings, dataset, target, clean, notes)
     train, checked = clean.relabel(labels), None
     if settings.checked:
         checked = checks.read(settings, loaded, dataset, train, notes)
     kept, validation = dividing.train_and_validation(
         settings, dataset, target, train, related, checked, notes
     )
-    corrupted = (labels != clean.labels).reshape(len(labels), -1).any(1)
-    train, corrupted = train.take(kept), corrupted[kept]
+    train, corrupted = train.take(kept), (labels != clean.labels)[kept]
     # Scores need every process to agree on the examples. Training finds its damage as it goes.
     test, damaged = damage.readable(test)
     if validation:
         validation, more = damage.readable(validation)
         damaged += more
-    if train.labels.min() == train.labels.max():
+    if not settings.target and train.labels.min() == train.labels.max():
         only = dataset.classes[train.labels.min()]
         raise InputError(f"Every training example has the label {only!r}; two classes are needed.")
     held_out: tuple[int, ...] = ()
@@ -211,7 +216,8 @@ def prepare(
     scoring = (None if dataset.test else test, None if dataset.validation else validation)
     held = [split for split in scoring if split]
     settings, extra = unlabelled.choose(asked, settings, loaded, held, checked, notes)
-    train, corrupted = train.with_unlabelled(extra), np.pad(corrupted, (0, len(extra)))
+    train = train.with_unlabelled(extra)
+    corrupted = np.r_[corrupted, np.zeros_like(train.labels[len(corrupted) :], bool)]
 
     shares = soft_labels.of_run(settings, dataset, target, train, notes)
     groups, takes_soft_labels = None, True
@@ -225,9 +231,10 @@ def prepare(
         stored = begun.data["judge"] if begun and begun.same_judge else None
         source = score_sources.find(settings, loaded, dataset, train, stored, notes)
         truth = checked.of(train) if checked else None
-        judged = judging.Judging(source, train.labels, target.num_classes, truth)
+        judged = list_judging.of(source, train.labels, target, truth)
     task = Task(
         settings=settings,
+        raw=loaded.raw,
         dataset=dataset,
         target=target,
         source=provenance.source(asked, loaded, checked),
@@ -301,7 +308,7 @@ def _unscaled(settings: Settings, dataset: Featurised) -> Featurised:
 
 def _refuse_what_may_be_ids(settings: Settings, job: Job) -> None:
     train = job.data.train
-    is_picture = train.store.dtype == np.uint8 and len(train.example_shape) == 3
+    is_picture = train.store.dtype == np.uint8 and len(train.items().example_shape) == 3
     if not settings.user_model or is_picture:
         return
     names = flatten(classifier.shapes(job.model, train.example_shape))

@@ -6,6 +6,7 @@ import logging
 import numpy as np
 
 from robust_clip._src.randomness import stream
+from robust_clip.data.labels import any_of_row
 from robust_clip.experiment import folds, judging
 from robust_clip.experiment.task import Task
 from robust_clip.runs.run_directory import RunDirectory
@@ -91,9 +92,16 @@ def _fair_sample(task: Task, judged: judging.Judging) -> np.ndarray:
     Suspects are harder than other rows, and would make the model seem less reliable than it is.
     """
     assert task.checks
-    random, is_checked = stream(task.settings.seed, "calibration"), task.checks.of(task.train) >= 0
-    places = random.permutation(np.flatnonzero(task.train.labels >= 0))
-    places = places[np.argsort(judged.verdicts.belief[places], kind="stable")]
+    random, is_checked = stream(task.settings.seed, "calibration"), task.checks.covers(task.train)
+    labelled, belief = task.train.labels >= 0, judged.verdicts.belief
+    if belief.ndim > 1:
+        belief = belief.mean(1, where=labelled)
+        # A row that is checked only in part has labels that may be wrong.
+        is_checked &= ~any_of_row(labelled & (task.checks.of(task.train) < 0))
+    places = random.permutation(np.flatnonzero(any_of_row(labelled)))
+    places = places[np.argsort(belief[places], kind="stable")]
+    if not is_checked.any():
+        return places[:0]
     strata = [part[is_checked[part]] for part in np.array_split(places, _STRATA)]
     _, group, sizes = np.unique(task.groups, return_inverse=True, return_counts=True)
     room = most_held_out(len(places)) / sizes[group][is_checked].mean()

@@ -11,7 +11,7 @@ import jax
 from robust_clip._src.errors import InputError, RunError
 from robust_clip._src.fields import as_text
 from robust_clip._src.notes import Caution, cautions, log_notes
-from robust_clip.data.labels import UNLABELLED
+from robust_clip.data.labels import UNLABELLED, any_of_row
 from robust_clip.data.pictures import damage
 from robust_clip.experiment import example_tables, fine_tuning, teaching
 from robust_clip.experiment.loading import as_begun
@@ -154,19 +154,25 @@ def _sound_result(directory: RunDirectory, tables: list[str]) -> Result | None:
 
 def _overview(task: Task) -> str:
     settings, classes = task.settings.values, task.dataset.classes
-    shown = "model objective method loss clip tau optimizer learning_rate epochs"
+    shown = "target model objective method loss clip tau optimizer learning_rate epochs"
     values = " ".join(
         f"{k}={as_text(settings[k])}" for k in shown.split() if settings[k] is not None
     )
     positive = f" ({classes[1]!r} is positive)" if len(classes) == 2 else ""
-    relabelled = f", {task.noise_rate:.1%} of them relabelled" if task.knows_truth else ""
-    labelled = int((task.train.labels != UNLABELLED).sum())
+    names = {
+        "tags": f"; {len(classes)} tags",
+        "tokens": f"; {len(classes)} classes",
+        "preference": "",
+    }.get(settings["target"], f"; {len(classes)} classes{positive}")
+    which = "them" if task.train.labels.ndim == 1 else "their labels"
+    relabelled = f", {task.noise_rate:.1%} of {which} relabelled" if task.knows_truth else ""
+    labelled = int(any_of_row(task.train.labels != UNLABELLED).sum())
     others = (
         f", and {len(task.train) - labelled:,} with no label" if task.settings.unlabelled else ""
     )
     return (
-        f"{labelled:,} training examples{relabelled}{others}; {len(task.test):,} test examples; "
-        f"{len(classes)} classes{positive}.\n{values}, on {jax.device_count()} "
+        f"{labelled:,} training examples{relabelled}{others}; {len(task.test):,} test examples"
+        f"{names}.\n{values}, on {jax.device_count()} "
         f"{jax.default_backend().upper()} device(s)."
     )
 
@@ -235,7 +241,7 @@ def _result(task: Task, job: Job, trained: loop.Trained) -> Result:
         result |= task.judged.measures(task.truth(task.train) if task.knows_truth else None)
         result["warnings"] += task.judged.warnings()
     if task.checks:
-        result["checked_examples"] = int((task.checks.of(task.train) >= 0).sum())
+        result["checked_examples"] = int(task.checks.covers(task.train).sum())
         result["calibration_examples"] = len(job.data.calibration or ())
         if not task.dataset.test and not task.knows_truth:
             result["warnings"].append(_UNCHECKED_TEST)

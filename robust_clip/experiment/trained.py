@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 
+from robust_clip import targets
 from robust_clip._src.errors import InputError
 from robust_clip._src.fields import Flag, one_of
 from robust_clip._src.notes import log_notes
-from robust_clip.data.dataset import Ids, Layout
+from robust_clip.data.dataset import Layout
 from robust_clip.data.features import pipeline
 from robust_clip.data.features.featuriser import Featuriser
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.reading import DEFAULT_READING, Reading
 from robust_clip.experiment import assembly
+from robust_clip.experiment.predictions import Predictions
 from robust_clip.experiment.settings import Settings
 from robust_clip.experiment.user_code import Supplied
 from robust_clip.models import MODELS
@@ -27,7 +29,6 @@ from robust_clip.runs import checkpoints, migrations, storage
 from robust_clip.runs.access import ANYONE, Access
 from robust_clip.runs.formats import FitDescription, Result, TrainDescription
 from robust_clip.runs.run_directory import RunDirectory
-from robust_clip.targets import TARGETS
 from robust_clip.training import classifier
 from robust_clip.training.classifier import Classifier
 from robust_clip.training.loop import Metrics
@@ -78,7 +79,7 @@ class Run:
         self.workdir = directory.path if directory else None
         self._description, self._data, self._model = description, description["data"], model
         self._arrays, self._tables = arrays, tables or {}
-        self._target = TARGETS[str(self.config["objective"])](len(self._data["classes"]))
+        self._target = targets.of_settings(self.config).of(self._data["classes"])
         self._classifiers: dict[str, Classifier] = {}
 
     @property
@@ -113,20 +114,29 @@ class Run:
         return None if table is None else migrations.suspects(table)
 
     def predict_logits(self, x: object, weights: str = "last") -> np.ndarray:
-        """The model's raw outputs, for an array, a DataFrame, or anything that --dataset names."""
-        return self._logits(x, None, weights)[0]
+        """The model's raw outputs, for an array, a DataFrame, or anything that --dataset names.
+
+        They have a column for each class or tag, or for a pair its two rewards. For tokens, each
+        sentence has an array [words, classes] of its own, here and in `predict_proba`.
+        """
+        return self._predictions(x, None, weights).outputs()
 
     def predict_proba(self, x: object, weights: str = "last") -> np.ndarray:
         """Each class's probability: the softmax of `predict_logits` times the run's `logit_scale`.
 
         A run whose `calibrated_to` is None has no such scale. After clipping or a symmetric loss,
-        its values rank the classes but are not probabilities.
+        its values rank the classes but are not probabilities. A tag's is a sigmoid.
         """
-        return self._scores(x, None, weights)[0]
+        return self._predictions(x, None, weights).probabilities()
 
     def predict(self, x: object, weights: str = "last") -> np.ndarray:
-        """The likeliest label of each example. `weights` is as for `robust-clip predict`."""
-        return self.classes[self._target.predict(self.predict_proba(x, weights))]
+        """The likeliest label of each example. `weights` is as for `robust-clip predict`.
+
+        For tags and tokens that is a list, or a row of 0s and 1s if the tags were given so. For a
+        pair it is the side that wins, or "tie".
+        """
+        multi_hot = Layout.from_json(self._data["encoding"]).multi_hot
+        return self._predictions(x, None, weights).labels(self.classes, multi_hot)
 
     def __repr__(self) -> str:
         shown = {k: self.config.get(k) for k in ("dataset", "model", "method", "loss", "clip")}
@@ -147,18 +157,12 @@ class Run:
         """A new one each time, so that a pretrained model's folder is checked for changes."""
         return pipeline.restore(self._data["encoding"], self._data["example_shape"])
 
-    def _scores(
-        self, x: object, data_dir: str | None, weights: str, reading: Reading = DEFAULT_READING
-    ) -> tuple[np.ndarray, Ids | None]:
-        logits, ids = self._logits(x, data_dir, weights, reading)
-        return self._target.probabilities(self._logit_scale(weights) * logits), ids
-
     def _logit_scale(self, weights: str) -> float:
         return self.result.get(f"{_prefix(weights)}logit_scale", 1)
 
-    def _logits(
+    def _predictions(
         self, x: object, data_dir: str | None, weights: str, reading: Reading = DEFAULT_READING
-    ) -> tuple[np.ndarray, Ids | None]:
+    ) -> Predictions:
         featuriser = self._featuriser()
         predictor: Classifier | Ensemble
         if self._description["command"] == "fit":
@@ -169,7 +173,8 @@ class Run:
         source = os.fspath(x) if isinstance(x, os.PathLike) else x
         split, notes, ids = pipeline.read_features(source, data_dir, featuriser, reading)
         log_notes(notes)
-        return predictor.logits(split), ids
+        scale = self._logit_scale(weights)
+        return Predictions(self._target, predictor.logits(split), scale, split.labels, ids)
 
     def _check_kept(self, weights: str) -> None:
         if weights not in WEIGHTS:
@@ -191,7 +196,7 @@ class Run:
         self._check_kept(weights)
         if weights not in self._classifiers:
             model = self._network(featuriser)
-            shapes = classifier.shapes(model, featuriser.shape)
+            shapes = classifier.shapes(model, tuple(self._data["example_shape"]))
             if weights == "last":
                 found = unflatten(shapes, self._final_arrays())
             else:
@@ -237,9 +242,14 @@ class Run:
             return None
         written = map(exports.inert, self._data["classes"])
         label_of = dict(zip(written, self.classes.tolist(), strict=True))
-        labels = dict.fromkeys(("given_label", "clean_label", "suggested_label"), label_of.get)
+        readers: dict[str, Callable[[str], object]] = {"word": str, "tag": label_of.get}
+        target = self.config.get("target")
+        # A tag is present or absent, and a row's list of words' labels is JSON.
+        if target != "tags" and (target, name) != ("tokens", "examples.csv"):
+            labels = ("given_label", "clean_label", "suggested_label")
+            readers = (readers if target else {}) | dict.fromkeys(labels, label_of.get)
         return pd.read_csv(
-            io.StringIO(text), converters=labels, keep_default_na=False, na_values=""
+            io.StringIO(text), converters=readers, keep_default_na=False, na_values=""
         )
 
 
@@ -280,10 +290,5 @@ def predictions_csv(
     reading: Reading = DEFAULT_READING,
 ) -> str:
     """CSV text with a row for each example, in order: `prediction`, then `p_CLASS` per class."""
-    (scores, ids), classes = run._scores(source, data_dir, weights, reading), run._data["classes"]
-    rows = [["prediction", *(f"p_{name}" for name in classes)]] + [
-        [classes[run._target.predict(row)], *(float(f"{p:.9g}") for p in row)] for row in scores
-    ]
-    if ids:  # A folder has no order that a user could line these rows up with.
-        rows = [[*row, name] for row, name in zip(rows, [ids[0], *ids[1]], strict=True)]
-    return exports.as_csv(rows)
+    found = run._predictions(source, data_dir, weights, reading)
+    return exports.as_csv(found.table(run._data["classes"]))

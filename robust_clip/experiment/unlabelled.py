@@ -37,6 +37,8 @@ def choose(
       notes: Is told what becomes of the rows with no label.
     """
     rows, values = loaded.unlabelled(settings.first_rows), settings.values
+    if settings.target:  # Their readers have named the ties and the rows with no label.
+        return settings.with_values(values | {"unlabelled": None}), rows[:0]
     rows = rows[~checks.dropped[rows]] if checks else rows
     unknown = rows[checks.truth[rows] < 0] if checks else rows
     if len(unknown) and (why := _reason_not_to(asked, settings, loaded.dataset)):

@@ -30,6 +30,7 @@ from robust_clip.models.model import (
     blank_inputs,
 )
 from robust_clip.models.user_model import UserModel
+from robust_clip.targets import Preference, Tokens
 from robust_clip.training import dry_run, optimizers
 from robust_clip.training.job import Job
 
@@ -98,10 +99,9 @@ def _once(supplied: Supplied, build: Callable[..., T]) -> Callable[..., T]:
 def _model(supplied: Supplied, problem: Problem) -> UserModel:
     module = supplied.value
     if not isinstance(module, nn.Module):
-        with supplied.blame(
-            f"calling it with the number of outputs, {problem.target.num_classes}, failed"
-        ):
-            module = module(problem.target.num_classes)
+        width = problem.target.width
+        with supplied.blame(f"calling it with the number of outputs, {width}, failed"):
+            module = module(width)
     if not isinstance(module, nn.Module):
         raise supplied.mistake(
             f"it must give a flax.linen.Module, and gave a {type(module).__name__}."
@@ -130,13 +130,21 @@ def _checked(supplied: Supplied, model: UserModel, problem: Problem) -> UserMode
         for random in (None, Randomness(key, jax.random.split(key, _ROWS))):
             outputs = jax.eval_shape(alone.outputs, variables, x, random)[0]
             shape = getattr(outputs, "shape", f"a {type(outputs).__name__}")
-            one_score = [(_ROWS,), (_ROWS, 1)] if problem.target.num_classes == 2 else []
-            if shape not in ((_ROWS, problem.target.num_classes), *one_score):
+            if shape not in (allowed := _output_shapes(problem)):
                 raise supplied.mistake(
-                    f"for x of shape {given} it must give logits of shape "
-                    f"{(_ROWS, problem.target.num_classes)}, and gave {shape}."
+                    f"for x of shape {given} it must give logits of shape {allowed[0]}, and gave "
+                    f"{shape}."
                 )
     return dataclasses.replace(model, batch_norm="batch_stats" in variables, examples_per_call=2048)
+
+
+def _output_shapes(problem: Problem) -> list[tuple[int, ...]]:
+    """The usual one first. Where one score will do, an example's may have no axis of its own."""
+    target, dtype = problem.target, problem.input_type
+    if isinstance(target, Tokens):
+        places = (dtype[0].shape if dtype.names else problem.example_shape)[0]
+        return [(_ROWS, places, target.width), (_ROWS, places, target.outputs)]
+    return [(_ROWS, target.width), *([(_ROWS,), (_ROWS, 1)] if target.outputs == 1 else [])]
 
 
 def _loss(supplied: Supplied) -> Loss:
@@ -243,13 +251,15 @@ def check_method(supplied: Supplied, job: Job) -> None:
 def _logits_shape(job: Job) -> tuple[int, ...]:
     networks = getattr(job.method, "networks", 1)
     copies = (networks,) if networks > 1 else ()
-    return job.plan.batch_size, *copies, job.target.num_classes
+    return job.plan.batch_size, *copies, job.setup.num_classes
 
 
 def _try_apply(job: Job, state: State) -> Tree:
     method: Tree = job.method
     logits, rows = jnp.zeros(_logits_shape(job)), jnp.zeros(job.plan.batch_size, jnp.int32)
     batch = Batch(rows, rows, jnp.int32(0), jnp.ones(len(rows), bool), jax.random.key(0))
+    if job.data.train.labels.ndim > 1 or isinstance(job.target, Preference):
+        batch = dataclasses.replace(batch, judged_as=rows)
     result = jax.eval_shape(method.apply, logits, batch, state)
     if isinstance(result, tuple) and hasattr(result[0], "shape"):
         jax.eval_shape(jax.grad(lambda z: method.apply(z, batch, state)[0].sum()), logits)

@@ -34,7 +34,7 @@ from robust_clip.data.features.scaling import Scaling
 from robust_clip.methods import Supervised
 from robust_clip.models import MODELS, mlp
 from robust_clip.models.model import Model, Problem
-from robust_clip.targets import TARGETS, Target
+from robust_clip.targets import OBJECTIVES, Target
 from robust_clip.training import calls, clips, loop, optimizers, schedules
 from robust_clip.training.job import Data, Job
 from robust_clip.training.named_arrays import Arrays, flatten
@@ -198,7 +198,7 @@ def job(
     steps, size = budget.steps * (2 if candidate.long else 1), len(split)
     optimizer = optimizers.Optimizer(
         optimizers.adam,
-        clips.CL if TARGETS[budget.objective].balanced else _AUTO_OR_NONE,
+        clips.CL if OBJECTIVES[budget.objective].balanced else _AUTO_OR_NONE,
         penalty=None if budget.pictures else mlp.group_lasso,
         penalty_strength=candidate.lasso * 0.1 / math.sqrt(size),
         weight_decay=candidate.decay * 3 / size,
@@ -225,7 +225,7 @@ def job(
         candidate.input_noise,
     )
     data = Data(repeated, scaling=scaling, perturbation=perturbation)
-    target = TARGETS[budget.objective](num_classes)
+    target = OBJECTIVES[budget.objective](num_classes)
     model = network(budget.architecture, target)
     return Job(model, Supervised(), optimizer, data, schedule, target, budget.seed)
 

@@ -24,7 +24,7 @@ from robust_clip.fit.candidates import Candidate
 from robust_clip.fit.folds import FOLDS, divide
 from robust_clip.fit.learners import Learner
 from robust_clip.runs.run_directory import RunDirectory
-from robust_clip.targets import TARGETS, Auc
+from robust_clip.targets import OBJECTIVES, Auc
 from robust_clip.training import devices
 from robust_clip.training.named_arrays import Arrays
 
@@ -100,7 +100,7 @@ class CrossValidation:
         split, num_classes, groups, weights, scored = material
         self.raw, self.num_classes = split, num_classes
         self.scored = slice(None) if scored is None else scored
-        self.target = TARGETS[objective](num_classes)
+        self.target = OBJECTIVES[objective](num_classes)
         if isinstance(self.target, Auc) and num_classes != 2:
             raise InputError(f"The auc objective needs two classes, not {num_classes}. Use ber.")
         self.weights = None if weights is None else weights / weights.mean()

@@ -7,7 +7,7 @@ from robust_clip._src import fields
 from robust_clip._src.fields import Count, Flag, Seed, Text, one_of
 from robust_clip.data.reading import ColumnNames, Reading
 from robust_clip.runs.formats import Flags
-from robust_clip.targets import TARGETS
+from robust_clip.targets import OBJECTIVES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class FitSettings:
         Text | None, Flag("The column or array of labels; or a:b:c, one for each annotator.")
     ] = None
     reading: FitReading = dataclasses.field(default_factory=FitReading)
-    objective: Annotated[str, one_of(*TARGETS), Flag("What to optimise.")] = "accuracy"
+    objective: Annotated[str, one_of(*OBJECTIVES), Flag("What to optimise.")] = "accuracy"
     epochs: Annotated[Count | None, Flag("Passes over the training set.")] = None
     seed: Annotated[Seed, Flag("Fixes the folds, the training and the random sample.")] = 0
     votes: Annotated[

@@ -25,6 +25,7 @@ class Setup:
       seed: For anything that the method draws at random.
       held_out: The rows that the trainer keeps for calibration. They are in the batches, so that
         their labels can be judged, but their losses are ignored.
+      num_judged: How many classes `Batch.judged_as` ranges over, if not `num_classes`.
 
     >>> rc.methods.Setup(num_examples=1000, num_classes=10, steps_per_epoch=8, steps=240).seed
     0
@@ -36,6 +37,7 @@ class Setup:
     steps: int
     seed: int = 0
     held_out: tuple[int, ...] = ()
+    num_judged: int | None = None
 
 
 def _no_views(kind: str, draw: int = 0) -> View:
@@ -57,6 +59,8 @@ class Batch:
       key: A random key for this step, the same on every device.
       view: In `objective`, `view(kind)` is the model's input: "plain" is not augmented, "weak" is
         augmented as --augment says, and "strong" heavily. `view(kind, 1)` is a second draw.
+      judged_as: The class among whose labels each is to be judged, if that is not the label itself.
+        Tag h with the value y has 2h + y, and all preferences have 0.
 
     >>> rc.methods.Batch(labels=jnp.array([2, 0]), rows=jnp.array([17, 4]), step=0).mask
     True
@@ -70,6 +74,7 @@ class Batch:
     view: Callable[..., View] = dataclasses.field(
         default=_no_views, repr=False, metadata={"static": True}
     )
+    judged_as: jax.Array | None = None
 
 
 class Net(Protocol):
@@ -164,6 +169,12 @@ def gives_margins(method: object) -> TypeGuard[MarginMethod]:
 def takes_unlabelled(method: object) -> bool:
     """Whether it has a loss for a row with no label, whose label is -1."""
     return getattr(method, "takes_unlabelled", False)
+
+
+def takes_any_label(method: object) -> bool:
+    """Whether it needs only one network's logits, so a tag, word or pair can be its example."""
+    needs_more = calls_model(method) or hasattr(method, "end_epoch")
+    return not needs_more and getattr(method, "networks", 1) == 1
 
 
 def calls_model(method: object) -> TypeGuard[ModelMethod]:

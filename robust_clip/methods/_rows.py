@@ -16,11 +16,12 @@ def at_labels(values: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def clip_weights(
-    rule: TauRule, state: ClassClipState, logits: jax.Array, labels: jax.Array, counted: jax.Array
+    rule: TauRule, state: ClassClipState, logits: jax.Array, batch: Batch, counted: jax.Array
 ) -> tuple[jax.Array, ClassClipState]:
     """Each label's weight under the automatic tau, and the state after the `counted` rows."""
-    margins = margin(logits, labels)
-    observed = Observed(margins, jax.nn.log_sigmoid(margins), labels, counted, logits)
+    margins = margin(logits, batch.labels)
+    classes = batch.labels if batch.judged_as is None else batch.judged_as
+    observed = Observed(margins, jax.nn.log_sigmoid(margins), classes, counted, logits)
     caps, state = rule.weigh(state, observed)
     return caps.clip(max=1), state
 

@@ -85,7 +85,7 @@ class Adaptive:
         if setup.held_out and self.probe_share:  # No more rows need be kept from the model.
             probe = np.isin(np.arange(size), setup.held_out)
         return AdaptiveState(
-            clip=tau_rule.start(setup.num_classes),
+            clip=tau_rule.start(setup.num_judged or setup.num_classes),
             steps=jnp.float32(setup.steps),
             probe=jnp.asarray(probe),
             agreement=jnp.zeros((2, 2), jnp.float32),
@@ -107,7 +107,7 @@ class Adaptive:
         probing = progress < self.probe_until
         held = real & state.probe[batch.rows] & probing
         rule = dataclasses.replace(self.rule, floor=self.rule.floor * (1 - state.firmness))
-        weights, clip = clip_weights(rule, state.clip, logits, labels, real & ~held)
+        weights, clip = clip_weights(rule, state.clip, logits, batch, real & ~held)
         state = self._measure(state, log_p, real & ~held, held, rate, probing)
 
         stored = _beliefs.Beliefs(state.beliefs, state.believed)

@@ -93,7 +93,7 @@ class Consistent:
         log_softmax = jax.nn.log_softmax(logits)
         log_p, rate = at_labels(log_softmax, batch.labels), self.rule.rate(batch.step)
         real = batch.mask & ~jnp.isnan(log_p)
-        weights, clip = clip_weights(self.rule, state.clip, logits, batch.labels, real)
+        weights, clip = clip_weights(self.rule, state.clip, logits, batch, real)
         no_label = batch.labels == -1
         weights, log_p = (jnp.where(no_label, 0, values) for values in (weights, log_p))
         seen = real | (batch.mask & no_label)

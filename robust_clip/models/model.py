@@ -26,7 +26,7 @@ Dropout = Annotated[Part, Flag("Dropout rate after each hidden dense layer.")]
 Width = Annotated[Count, Flag("Channels in the first stage.")]
 
 
-def fold_each(keys: jax.Array, number: int) -> jax.Array:
+def fold_each(keys: jax.Array, number: int | jax.Array) -> jax.Array:
     """For each example's key, another that is independent of it."""
     return jax.vmap(jax.random.fold_in, (0, None))(keys, number)
 
@@ -50,7 +50,10 @@ def blank_inputs(rows: int, example_shape: tuple[int, ...], dtype: np.dtype) -> 
     """The shapes of some inputs. A type with named fields stands for a dict of arrays."""
     if dtype.names is None:
         return jax.ShapeDtypeStruct((rows, *example_shape), jax.dtypes.canonicalize_dtype(dtype))
-    return {name: blank_inputs(rows, dtype[name].shape, dtype[name].base) for name in dtype.names}
+    return {
+        name: blank_inputs(rows, (*example_shape, *dtype[name].shape), dtype[name].base)
+        for name in dtype.names
+    }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -198,12 +201,13 @@ class Problem:
     """What a network and its recipe may depend on.
 
     Attributes:
-      example_shape: [features], or [height, width, channels].
+      example_shape: [features], or [height, width, channels]. Of a pair, that of one item.
       target: What a label is, and so how many outputs there are.
       axis_name: The device axis that splits each batch, if any.
       channel_added: Whether the data had no channel axis of its own.
       input_type: That of the inputs, as they will reach the network.
       pretrained: For --model=hf:NAME, the model that the data was prepared for.
+      window: If that model is to give an output for each token, the most that it reads at once.
     """
 
     example_shape: tuple[int, ...]
@@ -212,6 +216,7 @@ class Problem:
     channel_added: bool = False
     input_type: np.dtype = FLOAT32
     pretrained: Snapshot | None = None
+    window: int | None = None
 
     @property
     def colour(self) -> bool:

@@ -8,19 +8,20 @@ from typing import Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 
+from robust_clip import targets
 from robust_clip._src.errors import InputError
 from robust_clip._src.fields import as_text
 from robust_clip.models.pretrained.fine_tuned import PREFIX
 from robust_clip.runs import migrations, storage
 from robust_clip.runs.formats import Flags, Hashes, PlannedRun, Result, Value
 from robust_clip.runs.run_directory import RunDirectory
-from robust_clip.targets import TARGETS
 from robust_clip.training.loop import Metrics
 
 # These make the problem. Every other setting is a part of the method that is tried on it.
 DATA_FLAGS = (
     *("dataset", "data", "test_data", "validation_data", "positive", "negative", "imbalance"),
     *("first_rows", "train_size", "test_size", "validation_fraction", "group", "objective"),
+    "target",
 )
 NOISE_FLAGS = (
     *("label", "votes", "clean_label", "noise", "noise_rate", "noisy_labels", "labels"),
@@ -38,7 +39,7 @@ _WEIGHTS = {
 METRICS = {
     f"{prefix}test_{target.metric}": target.heading + remark
     for prefix, remark in _WEIGHTS.items()
-    for target in TARGETS.values()
+    for target in (*targets.OBJECTIVES.values(), *targets.TARGETS.values())
 }
 
 
@@ -121,7 +122,7 @@ class Entry:
     @property
     def metric(self) -> str:
         """The measure that it was trained for, such as "accuracy"."""
-        return TARGETS[str(self.config["objective"])].metric
+        return targets.of_settings(self.config).metric
 
     @functools.cached_property
     def outcome(self) -> State:

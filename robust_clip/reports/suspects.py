@@ -34,6 +34,9 @@ class Suspects:
       flagged: Whether it is worth a review: its score is over 1/2, and another class is suggested.
         `fit` withholds a flag that it has reason to doubt.
       id: The user's own name for the row.
+      tag: With --target=tags, which tag the line is about. Its labels are `present` and `absent`.
+      position: With --target=tokens, which of the row's words the line is about, from 0.
+      word: That word.
       note: Why the row is not judged as the others are, or "".
       belief: The probability of `given_label` from the features alone, before the label is seen.
       confidence: With votes, the estimated chance that their consensus is right.
@@ -50,6 +53,9 @@ class Suspects:
     score: np.ndarray
     flagged: np.ndarray
     id: Texts | None = None
+    tag: Texts | None = None
+    position: np.ndarray | None = None
+    word: Texts | None = None
     note: Texts
     belief: np.ndarray | None = None
     confidence: np.ndarray | None = None
@@ -64,7 +70,8 @@ class Suspects:
         every = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         every["flagged"] = np.where(self.flagged, "true", "false")
         # An id may be called `item`, since that column says the same where there is no id.
-        if id_heading in every.keys() - {"id", "item"}:
+        absent = {name for name in ("tag", "position", "word") if every[name] is None}
+        if id_heading in every.keys() - {"id", "item", *absent}:
             id_heading = f"your_{id_heading}"
         columns = {name: values for name, values in every.items() if values is not None}
         headings = [id_heading if name == "id" else name for name in columns]

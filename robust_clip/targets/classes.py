@@ -33,9 +33,6 @@ class Classes(Target):
         classes = jnp.indices(labels.soft.shape)[1]
         return Terms(margin(logits, None), classes, labels.weights[:, None] * labels.soft)
 
-    def example_means(self, values: jax.Array, labels: Labels) -> jax.Array:
-        return values if labels.soft is None else (labels.soft * values).sum(1)
-
     def decision_logits(self, outputs: np.ndarray, threshold: float) -> np.ndarray:
         return super().decision_logits(as_scores(outputs), threshold)
 

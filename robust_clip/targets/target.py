@@ -2,14 +2,14 @@
 
 An example has one label or several, so labels are integers of shape [examples, ...]. Each label
 takes one of a few values, and the logits, [examples, ..., values], have a column for each value.
-A class has no axis in place of the dots. A word's class would have one, of words. A negative label
-is padding. The shapes after the axis of examples are the same for every batch of a run.
+A class has no axis in place of the dots, and tags and words have one. A negative label is padding.
+The shapes after the axis of examples are the same for every batch of a run.
 """
 
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -96,6 +96,9 @@ class Target(abc.ABC):
       heading: What reports call that metric.
       balanced: Whether every class counts the same, however rare it is.
       takes_soft_labels: Whether it can learn from the soft labels that some data has.
+      noises: The values of --noise that `corrupt` draws. Those of classes need more than labels,
+        so the experiment draws them.
+      own_losses: The values of --loss that serve no other target.
     """
 
     num_names: int
@@ -103,8 +106,20 @@ class Target(abc.ABC):
     heading: ClassVar[str] = "Accuracy"
     balanced: ClassVar[bool] = False
     takes_soft_labels: ClassVar[bool] = True
+    noises: ClassVar[tuple[str, ...]] = ()
+    own_losses: ClassVar[tuple[str, ...]] = ()
 
     # Before a run.
+
+    @classmethod
+    def of(cls, names: Sequence[str]) -> Self:
+        """The target for data whose labels have these names."""
+        return cls(len(names))
+
+    @property
+    def num_values(self) -> int:
+        """How many values one label can take."""
+        return self.num_names
 
     @property
     def num_classes(self) -> int:
@@ -116,6 +131,11 @@ class Target(abc.ABC):
         """The width of the model's last layer. Two classes share one score, as in both papers."""
         return 1 if self.num_classes == 2 else self.num_classes
 
+    @property
+    def width(self) -> int:
+        """That of a pretrained model's last layer, or a user's: a column for each name."""
+        return self.num_names
+
     def check_classes(self, names: Sequence[str]) -> None:  # noqa: B027 - by default, any will do.
         """Raises `Incompatible` if it cannot serve data that has these classes."""
 
@@ -125,6 +145,10 @@ class Target(abc.ABC):
     @abc.abstractmethod
     def strata(self, labels: np.ndarray) -> np.ndarray:
         """One class for each example. A split gives each of its parts a fair share of each."""
+
+    def corrupt(self, labels: np.ndarray, kind: str, rate: float, seed: int) -> np.ndarray:
+        """The labels after simulated noise of one of its `noises`."""
+        raise NotImplementedError
 
     # In the step, on each device's part of a batch. `axis_name` reaches the other devices' parts.
 
@@ -142,7 +166,11 @@ class Target(abc.ABC):
 
     def one_hot(self, labels: jax.Array) -> jax.Array:
         """Hard labels in the form of soft ones, so that they can be blended or smoothed."""
-        return jax.nn.one_hot(labels, self.num_classes)
+        return jax.nn.one_hot(labels, self.num_values)
+
+    def judged_as(self, labels: jax.Array) -> jax.Array | None:
+        """Each label's class for the automatic clip, or None if that is the label itself."""
+        return None
 
     @abc.abstractmethod
     def terms(
@@ -154,15 +182,19 @@ class Target(abc.ABC):
         that loss's values, which the step passes through.
         """
 
-    @abc.abstractmethod
     def example_means(self, values: jax.Array, labels: Labels) -> jax.Array:
         """From a number for each of these labels' terms to one for each example, for the logs."""
+        return values if labels.soft is None else (labels.soft * values).sum(1)
 
     def predict(self, logits: Array) -> Array:
         """The likeliest value of each label."""
         return logits.argmax(-1)
 
     # On the host, for a whole split.
+
+    def examples_of_logits(self, labels: np.ndarray) -> np.ndarray:
+        """The example to which each row of the split's logits belongs."""
+        return np.arange(len(labels))
 
     def threshold(self, outputs: Callable[[], np.ndarray], labels: np.ndarray) -> float | None:
         """Where the outputs change their verdict, if training does not put that at 0.

@@ -87,9 +87,20 @@ def stacks(model: Model, scaling: Scaling, split: Split) -> Iterator[Inputs]:
 def read(
     readout: Readout, network: Network, weights: Weights, inputs: Iterable[Inputs], split: Split
 ) -> np.ndarray:
-    """What a replicated model gives for each row of a split's `stacks`, on every process."""
-    found = np.stack([devices.fetch(readout(network, weights, x)) for x in inputs])
-    return found.reshape(-1, *found.shape[3:])[np.argsort(split.by_length())]
+    """What a replicated model gives for each row of a split's `stacks`, on every process.
+
+    Where it gives something for each place in a row, only the places with a label are kept.
+    """
+    order, parts, done = split.by_length(), [], 0
+    for x in inputs:
+        found = devices.fetch(readout(network, weights, x))
+        found = found.reshape(-1, *found.shape[2:])[: max(len(order) - done, 0)]
+        rows, done = order[done : done + len(found)], done + len(found)
+        is_by_place = split.labels.ndim == 2 and found.ndim == 3
+        parts.append(found[split.labels[rows, : found.shape[1]] >= 0] if is_by_place else found)
+    if is_by_place:
+        order = order.repeat((split.labels >= 0).sum(1)[order])
+    return np.concatenate(parts)[np.argsort(order, kind="stable")]
 
 
 def features(split: Split, scaling: Scaling, rows: np.ndarray) -> Inputs:

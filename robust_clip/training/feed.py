@@ -17,6 +17,7 @@ import numpy as np
 
 from robust_clip._src.randomness import stream
 from robust_clip.data.dataset import Split
+from robust_clip.data.labels import UNLABELLED
 from robust_clip.data.records import as_inputs
 from robust_clip.data.sequences import group_by_length
 from robust_clip.models.model import Inputs
@@ -72,7 +73,8 @@ class _Stacker:
         size, count = len(data.train), jax.device_count()
         # The batch is padded until the devices have equal shares.
         self._places = np.arange(math.ceil(job.plan.batch_size / count) * count, dtype=np.int32)
-        self._corrupted = np.zeros(size, bool) if data.corrupted is None else data.corrupted
+        no_noise = np.zeros(data.train.labels.shape, bool)
+        self._corrupted = no_noise if data.corrupted is None else data.corrupted
         self._held_out = np.isin(np.arange(size), data.held_out)
         self._resident_rows = None
         if resident:
@@ -103,7 +105,10 @@ class _Stacker:
         x = self._inputs(train, rows)
 
         mask = devices.local_share((starts + places < size) & (places < plan.batch_size))
-        if data.intact_only:
+        labels = data.train.labels[rows]
+        if data.intact_only and data.train.labels.ndim > 1:  # The example's other labels stay.
+            labels = np.where(self._corrupted[rows], UNLABELLED, labels)
+        elif data.intact_only:
             mask = mask & ~self._corrupted[rows]
         held_out = np.zeros_like(mask)
         for source in sources:
@@ -112,7 +117,7 @@ class _Stacker:
                 mask = mask & ~data.damage.among(source)
         return DeviceBatch(
             x=x,
-            labels=data.train.labels[rows],
+            labels=labels,
             rows=np.where(mask, rows, size).astype(np.int32),
             mask=mask,
             taught=mask & ~held_out,

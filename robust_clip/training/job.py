@@ -146,10 +146,21 @@ class Job:
             per_call = _dividing(per_epoch, per_call)
         return Plan(batch_size, per_epoch, min(steps, schedule.max_steps or steps), per_call)
 
-    @property
+    @functools.cached_property
     def setup(self) -> Setup:
-        sizes = len(self.data.train), self.target.num_classes, self.plan.steps_per_epoch
-        return Setup(*sizes, self.plan.steps, self.seed, self.data.held_out)
+        """To a method, each of an example's labels is an example, and they follow one another."""
+        labels, target, plan = self.data.train.labels, self.target, self.plan
+        places = math.prod(labels.shape[1:])
+        held = places * np.array(self.data.held_out, int)[:, None] + np.arange(places)
+        return Setup(
+            labels.size,
+            target.num_values,
+            plan.steps_per_epoch,
+            plan.steps,
+            self.seed,
+            tuple(held.ravel().tolist()),
+            None if target.num_classes == target.num_values else target.num_classes,
+        )
 
     @functools.cached_property
     def method_shapes(self) -> Tree:

@@ -16,7 +16,7 @@ run is the same on any number of devices.
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import chex
 import jax
@@ -31,6 +31,7 @@ from robust_clip.methods._protocol import (
     AnyMethod,
     Batch,
     MarginMethod,
+    Method,
     ModelMethod,
     calls_model,
     gives_margins,
@@ -117,7 +118,7 @@ class DeviceBatch(NamedTuple):
       rows: Each example's number in the training set, or for padding that set's size.
       mask: False for padding.
       taught: False for padding, and for the rows that are held out for calibration.
-      corrupted: Whether noise changed the label. It is tallied, and never learnt from.
+      corrupted: Whether noise changed each label. It is tallied, and never learnt from.
       places: Each example's place in the whole batch, from which its random key derives.
       step: The number of steps before this one.
       learning_rate: The schedule's value at this step.
@@ -321,12 +322,15 @@ def _model_keys(program: Program, batch: DeviceBatch, places: chex.Array) -> Ran
 
 
 def _forward(
-    program: Program, params: Tree, batch_stats: Tree, x: Inputs, keys: Randomness
+    program: Program, params: Tree, batch_stats: Tree, x: Inputs, keys: Randomness, labels: Labels
 ) -> tuple[jax.Array, Tree]:
     """The logits in training mode, and the model's next statistics."""
     weights = {"params": program.optimizer.hold_frozen(params), "batch_stats": batch_stats}
     outputs, batch_stats = program.network.model.apply(weights, x, keys)
-    return program.target.logits(outputs), batch_stats
+    logits = program.target.logits(outputs)
+    if labels.given.ndim == 2:  # A batch of short sentences has fewer places than its labels.
+        logits = jnp.pad(logits, [(0, 0), (0, labels.given.shape[1] - logits.shape[1]), (0, 0)])
+    return logits, batch_stats
 
 
 # 3. The gradient, in one of three ways.
@@ -339,7 +343,7 @@ def _gradient_of_margins(
     x, keys = _view(program, batch, "weak"), _model_keys(program, batch, batch.places)
 
     def margins_of(params: Tree) -> tuple[jax.Array, tuple[Terms, jax.Array, Tree]]:
-        logits, batch_stats = _forward(program, params, state.batch_stats, x, keys)
+        logits, batch_stats = _forward(program, params, state.batch_stats, x, keys, labels)
         terms = program.target.terms(logits, labels, method.terms, program.axis_name)
         return widen(terms.margins), (terms, logits, batch_stats)
 
@@ -366,7 +370,8 @@ def _gradient_of_each_example(
         params: Tree, example: tuple[Inputs, Labels, jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
         x, labels, key = jax.tree.map(lambda part: part[None], example)  # A batch of one.
-        logits, _ = _forward(program, params, state.batch_stats, x, Randomness(keys.step, key))
+        own_keys = Randomness(keys.step, key)
+        logits, _ = _forward(program, params, state.batch_stats, x, own_keys, labels)
         terms = program.target.terms(logits, labels, method.terms, None)
         return (method.slope_loss(terms.margins) * terms.weights).sum(), logits[0]
 
@@ -399,23 +404,45 @@ def _gradient_of_losses(
             logits, batch_stats = own_part(net.batch_logits()), net.batch_stats
         else:
             x, keys = _view(program, batch, "weak"), _model_keys(program, batch, batch.places)
-            logits, batch_stats = _forward(program, params, state.batch_stats, x, keys)
-            losses, next_state = method.apply(  # type: ignore[union-attr]
-                _whole_batch(program, logits), _method_batch(program, batch), state.method
-            )
+            logits, batch_stats = _forward(program, params, state.batch_stats, x, keys, labels)
+            losses, next_state = _apply(program, _whole_batch(program, logits), batch, state)
         next_state = jax.tree.map(
             lambda new, old: jnp.asarray(new, old.dtype), next_state, state.method
         )
         return own_part(losses), (model.combine(logits), batch_stats, next_state)
 
+    weights = labels.weights
+    if labels.given.ndim == 2:
+        weights = weights[:, None] * (labels.given >= 0)
     (loss, (logits, batch_stats, next_state)), grads = value_and_factored_grad(
         losses_of,
         lambda losses: losses,
-        weights=labels.weights,
+        weights=weights,
         has_aux=True,
         axis_name=program.axis_name,
     )(state.params)
     return Gradient(loss, grads, logits, batch_stats, next_state)
+
+
+def _apply(
+    program: Program, logits: jax.Array, batch: DeviceBatch, state: TrainState
+) -> tuple[jax.Array, Tree]:
+    """Calls the method on the whole batch. Of an example's several labels, each is a row to it."""
+    method, seen = cast(Method, program.method), _method_batch(program, batch)
+    labels = seen.labels
+    if labels.ndim == 1:
+        judged = dataclasses.replace(seen, judged_as=program.target.judged_as(labels))
+        return method.apply(logits, judged, state.method)
+    places, given = labels.shape[1], labels.clip(0)
+    flat = dataclasses.replace(
+        seen,
+        labels=given.ravel(),
+        rows=(places * seen.rows[:, None] + jnp.arange(places)).ravel(),
+        mask=(jnp.asarray(seen.mask)[:, None] & (labels >= 0)).ravel(),
+        judged_as=jax.tree.map(jnp.ravel, program.target.judged_as(given)),
+    )
+    losses, next_state = method.apply(logits.reshape(labels.size, -1), flat, state.method)
+    return losses.reshape(labels.shape), next_state
 
 
 def call_objective(
@@ -485,8 +512,11 @@ def _tallies(
     program: Program, state: TrainState, batch: DeviceBatch, labels: Labels, gradient: Gradient
 ) -> jax.Array:
     target, hard = program.target, labels._replace(soft=None)
-    correct = target.example_means(target.predict(gradient.logits) == labels.given, hard)
-    clipped = state.optimizer["clip"].clipped
-    columns = (1, gradient.loss, clipped, correct, batch.corrupted, batch.corrupted * correct)
+    correct, corrupted = (
+        target.predict(gradient.logits) == labels.given,
+        jnp.asarray(batch.corrupted),
+    )
+    shares = (target.example_means(x, hard) for x in (correct, corrupted, corrupted & correct))
+    columns: tuple[chex.Numeric, ...] = (1, gradient.loss, state.optimizer["clip"].clipped, *shares)
     counted = batch.taught if batch.labelled is None else batch.taught & batch.labelled
     return jnp.stack([jnp.where(counted, c, 0).sum(dtype=jnp.float32) for c in columns])

@@ -10,7 +10,7 @@ import robust_clip as rc
 from robust_clip.data.dataset import Split
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.models.model import Model
-from robust_clip.targets import TARGETS
+from robust_clip.targets import OBJECTIVES
 from robust_clip.training import clips, feed, loop, optimizers, schedules
 from robust_clip.training.job import Data, Job
 from robust_clip.training.mixup import Mixup
@@ -31,7 +31,7 @@ class Linear(nn.Module):
 
 def job_of(labels=LABELS, objective="accuracy", method=None, clip=clips.NONE, **data):
     """One step of plain gradient descent on all the rows, from KERNEL, at a rate of 1."""
-    target = TARGETS[objective](int(labels.max()) + 1)
+    target = OBJECTIVES[objective](int(labels.max()) + 1)
     start = {"params": {"output": {"kernel": KERNEL[:, : target.outputs]}}, "batch_stats": {}}
     return Job(
         Model(Linear(target.outputs)),

@@ -114,6 +114,10 @@ class Arrays:
         self.notes.append(soft_labels.note(name))
         return soft_labels.likeliest(shares), shares
 
+    def as_given(self, name: str) -> object:
+        """An array of labels that are not one class each, before anything is made of it."""
+        return self._read(name, mapped=False)
+
     @property
     def has_validation(self) -> bool:
         return bool(self.find("x_val") and self.find("y_val"))
@@ -147,6 +151,16 @@ def load(request: Request) -> Dataset:
     name = arrays.require("x_test", "x", "x_train")
     x = arrays.features(name)
     return Dataset.without_labels(x, [*arrays.notes, f"Predicting for {name}."])
+
+
+def names_of_split(arrays: Arrays, request: Request) -> tuple[str, str]:
+    """Those of the features and of the labels, in a file that is given as one split."""
+    assert request.split
+    x_name = arrays.require(*_OF_SPLIT[request.split])
+    # Beside training arrays, --label names one of those.
+    is_alone = x_name == arrays.find("x_train", "x") or not arrays.find("x_train", "x")
+    wanted = [*(request.label_names if is_alone else ()), f"y{x_name[1:].lower()}"]
+    return x_name, arrays.find(*wanted) or " or ".join(dict.fromkeys(wanted))
 
 
 def read_arrays(arrays: Arrays, label: str | None, clean_label: str | None = None) -> Dataset:
@@ -187,12 +201,8 @@ def read_arrays(arrays: Arrays, label: str | None, clean_label: str | None = Non
 
 def read_split(arrays: Arrays, request: Request) -> Dataset:
     """The test or validation split of other data, as the only one of a data set."""
-    assert request.split
-    x = arrays.features(x_name := arrays.require(*_OF_SPLIT[request.split]))
-    usual = f"y{x_name[1:].lower()}"
-    # Beside training arrays, --label names one of those.
-    is_alone = x_name == arrays.find("x_train", "x") or not arrays.find("x_train", "x")
-    y_name = arrays.require(*dict.fromkeys([*(request.label_names if is_alone else ()), usual]))
+    x_name, y_name = names_of_split(arrays, request)
+    x, y_name = arrays.features(x_name), arrays.require(y_name)
     labels, classes = label_texts.as_written(arrays.labels(y_name, x.shape[0]))
     notes = [*arrays.notes, f"The {request.split} split is {x_name} and {y_name}."]
     return Dataset.of(x, labels, classes, notes, arrays.layout)

@@ -37,6 +37,9 @@ class _Held(arrays.Arrays):
             self.layout = dataclasses.replace(self.layout, text_labels=True)
         return texts, shares
 
+    def as_given(self, name: str) -> object:
+        return self._named[name]
+
     def _read(self, name: str, mapped: bool) -> np.ndarray:
         if isinstance(value := self._named[name], Mapping) and mapped:
             return records.from_dict(value, name)

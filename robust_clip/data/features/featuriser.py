@@ -93,6 +93,11 @@ class Featuriser(abc.ABC):
         return None
 
     @property
+    def window(self) -> int | None:
+        """If that model is to label each word, how many pieces it reads at once."""
+        return None
+
+    @property
     def scaling(self) -> Scaling | None:
         """How that model expects its inputs. Without one, the scaling is measured on the data."""
         return None

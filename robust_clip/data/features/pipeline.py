@@ -4,15 +4,16 @@
 # ruff: noqa: PLC0415
 
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from robust_clip._src.errors import InputError
+from robust_clip._src.errors import Incompatible, InputError
 from robust_clip._src.notes import Note
 from robust_clip.data import sources
-from robust_clip.data.dataset import Dataset, Ids, Split
+from robust_clip.data.dataset import Dataset, Ids, Rows, Split
 from robust_clip.data.features.arrays import ArrayFeaturiser, PixelFeaturiser
 from robust_clip.data.features.featuriser import Featurised, Featuriser
 from robust_clip.data.pictures import damage, pixels
@@ -21,7 +22,7 @@ from robust_clip.data.reading import DEFAULT_READING, Reading
 
 # Up to this many pixels a side, `fit` learns from the pixels unless it is given a model's name.
 _THUMBNAIL = 40
-_NAMING_COLUMNS = ("id", "group", "ignore", "categorical", "weight")
+_NAMING_COLUMNS = ("id", "group", "ignore", "categorical", "weight", "text")
 
 
 def load(
@@ -52,11 +53,52 @@ def featurise(
       pretrained: The NAME of --model=hf:NAME. The features are then that model's inputs.
       audit: Whether labels are to be judged, so that groups, and leaks in arrays, are looked for.
     """
-    examples, is_table = raw.examples, raw.layout.kind == "table"
+    is_table, target = raw.layout.kind == "table", raw.layout.target
     if begun and begun.layout.kind != raw.layout.kind:
         begun = None
     if not is_table and (named := [flag for flag in _NAMING_COLUMNS if getattr(reading, flag)]):
         raise InputError(f"--{named[0]} names columns, and this data is not a table.")
+    if target == "tokens" and is_table:
+        from robust_clip.data.features.words import WordFeaturiser
+
+        assert begun is None or isinstance(begun, WordFeaturiser)
+        return WordFeaturiser.fit(raw, reading, pretrained, begun)
+    if target == "tokens" and (pretrained or reading.encoder not in (None, "auto", "none")):
+        raise Incompatible("A pretrained model reads lists of words, and this data is arrays.")
+    fit = functools.partial(_of_examples, begun=begun, pretrained=pretrained, audit=audit)
+    if target == "preference":
+        from robust_clip.data.features import pairs
+
+        if is_table and not pretrained and not reading.encoder:
+            raise Incompatible(
+                "Pairs of texts need a pretrained model: --model=hf:NAME to fine-tune it, or "
+                "--encoder=auto for its features. --encoder=none counts words."
+            )
+        return pairs.featurise(raw, reading, fit)
+    return _with_labels_of(raw, fit(raw.with_strata(), reading))
+
+
+def _with_labels_of(raw: Dataset, found: Featurised) -> Featurised:
+    """Gives back the labels for which strata stood in."""
+    if raw.layout.target is None:
+        return found
+
+    def as_read(split: Split | None, of_raw: Split | None) -> Split | None:
+        return split and of_raw and split.relabel(of_raw.labels)
+
+    return dataclasses.replace(
+        found,
+        train=found.train.relabel(raw.train.labels),
+        test=as_read(found.test, raw.test),
+        validation=as_read(found.validation, raw.validation),
+        noisy_labels=raw.noisy_labels,
+    )
+
+
+def _of_examples(
+    raw: Dataset, reading: Reading, begun: Featuriser | None, pretrained: str | None, audit: bool
+) -> Featurised:
+    examples, is_table = raw.examples, raw.layout.kind == "table"
     if pretrained:
         from robust_clip.data.features.model_inputs import ModelInputs
 
@@ -107,6 +149,12 @@ def restore(stored: dict[str, Any], shape: Sequence[int]) -> Featuriser:
 
     It checks the folder of a pretrained model once, so restore it anew for each command.
     """
+    if stored.get("target") == "preference":
+        shape = shape[1:]  # It makes the features of one item.
+    if "words" in stored:
+        from robust_clip.data.features.words import WordFeaturiser
+
+        return WordFeaturiser.from_json(stored, shape)
     if "pretrained" in stored:
         from robust_clip.data.features.model_inputs import CropFeaturiser, TokenFeaturiser
 
@@ -125,18 +173,45 @@ def restore(stored: dict[str, Any], shape: Sequence[int]) -> Featuriser:
     return ArrayFeaturiser.from_json(stored, shape)
 
 
+class NewExamples(NamedTuple):
+    """Examples to predict for.
+
+    Attributes:
+      split: Their features. Its labels say nothing but, for words, where those are.
+      notes: On how they were read.
+      ids: The name of each file, or of each word.
+    """
+
+    split: Split
+    notes: list[Note]
+    ids: Ids | None = None
+
+
 def read_features(
     source: object, data_dir: str | None, featuriser: Featuriser, reading: Reading = DEFAULT_READING
-) -> tuple[Split, list[Note], Ids | None]:
-    """The features of new examples, which need no labels; notes; and any file names."""
+) -> NewExamples:
     columns = [column.name for column in featuriser.columns]
     examples, notes = sources.read_examples(source, data_dir, featuriser.layout, columns, reading)
-    x = featuriser.transform(examples, notes, source if isinstance(source, str) else "x")
-    split, damaged = damage.readable(Split.whole(x, np.zeros(x.shape[0], np.int32)))
+    name, target = source if isinstance(source, str) else "x", featuriser.layout.target
+    x: Rows
+    if target == "preference":
+        from robust_clip.data.features import pairs
+
+        x = pairs.transform(featuriser, examples, notes, name)
+    else:
+        x = featuriser.transform(examples, notes, name)
+    split = Split.whole(x, np.zeros(x.shape[0], np.int32))
+    if target == "tokens":
+        from robust_clip.data.features import words
+
+        sentences = words.sentences_of(examples)
+        every = None if sentences is None else ("word", [w for own in sentences for w in own])
+        return NewExamples(split.relabel(np.where(words.at_words(split), 0, -1)), notes, every)
+    split, damaged = damage.readable(split)
     ids = examples.ids if isinstance(examples, Pictures) else None
     if damaged and not (ids and isinstance(source, str)):
         # Nothing would show the caller which of its rows the predictions belong to.
         raise InputError(f"{damaged[0]} is not a readable image. Replace or remove it.")
     if damaged and ids:
         ids = ids[0], [ids[1][row] for row in split.rows]
-    return split, [*notes, *damage.warnings(damaged)], ids
+    return NewExamples(split, [*notes, *damage.warnings(damaged)], ids)

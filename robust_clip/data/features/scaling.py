@@ -37,7 +37,7 @@ class Scaling:
     @staticmethod
     def fit(split: Split) -> "Scaling":
         """Measures every row of vectors that are in memory, and otherwise an even sample."""
-        split, sparse = split.parts()
+        split, sparse = split.items().parts()
         if sparse is not None:  # Standardising would make a rare term a huge input.
             dense, size = Scaling.fit(split), sparse.shape[1]
             return Scaling(

@@ -1,5 +1,6 @@
 """Builds a table from typed columns."""
 
+import json
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Note
+from robust_clip.data.names import fold
 from robust_clip.data.tables.table import Table, cell_text, check_size, name_columns, text_series
 
 
@@ -17,9 +19,15 @@ def as_pandas(frame: pd.DataFrame | pa.Table) -> pd.DataFrame:
 
 
 def from_frame(
-    source: str, frame: pd.DataFrame | pa.Table, expected: Collection[str] = ()
+    source: str,
+    frame: pd.DataFrame | pa.Table,
+    expected: Collection[str] = (),
+    whole: Collection[str] = (),
 ) -> Table:
-    """A column of equal-length vectors is spread out, and so is one of dictionaries."""
+    """A column of equal-length vectors is spread out, and so is one of dictionaries.
+
+    In the `whole` columns, each list is written as JSON instead, as a text file would hold it.
+    """
     frame = as_pandas(frame)
     check_size(source, *frame.shape)
     if frame.empty:
@@ -28,6 +36,8 @@ def from_frame(
     columns, notes, categories, texts = [], list[Note](), set(), set()
     lists: dict[str, list[str]] = {}
     for name, column in frame.reset_index(drop=True).items():
+        if fold(str(name)) in map(fold, whole):
+            column = pd.Series(list(map(_as_one_cell, column)), dtype=object)
         if name in expected and column.dtype == object:
             lists[str(name)] = _first_list(column)
         for part_name, part in _parts(source, str(name), column, notes):
@@ -43,6 +53,18 @@ def from_frame(
     typed = any(column.dtype.kind == "f" for column in columns)
     texts = texts if typed else set()
     return Table(source, named, None, notes, categories=categories, texts=texts, lists=lists)
+
+
+def _as_one_cell(value: object) -> str:
+    if not isinstance(value, np.ndarray | list | tuple | set | dict):
+        return cell_text(value)
+    return json.dumps(value, ensure_ascii=False, default=_as_plain)
+
+
+def _as_plain(value: object) -> object:
+    if isinstance(value, set):
+        return sorted(value, key=str)
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else cell_text(value)
 
 
 def _first_list(column: pd.Series) -> list[str]:

@@ -21,26 +21,36 @@ from robust_clip.data.tables.table import MAX_TEXT_BYTES, Row, Table, check_size
 
 
 def open_table(
-    path: pathlib.Path, expected: Sequence[str], reading: Reading = DEFAULT_READING
+    path: pathlib.Path,
+    expected: Sequence[str],
+    reading: Reading = DEFAULT_READING,
+    whole: Sequence[str] = (),
 ) -> Table:
-    """Reads a file by its content, not its name. `expected` columns help to find the header."""
+    """Reads a file by its content, not its name.
+
+    `expected` columns help to find the header. In the `whole` ones, a list stays one cell, as JSON.
+    """
     kind = kind_of(path)
     if kind == "parquet":
-        return _open_parquet(path, expected)
+        return _open_parquet(path, expected, whole)
     if kind == "xlsx":
         return workbooks.open_workbook(path, expected, reading.header)
     # Notes are stored, and a word that one quoted might be from an ignored column.
     text = delimited.decode(
         str(path), packed.read(path), reading.encoding, quotes=not reading.ignore
     )
-    if re.match(r'\s*\[?\s*\{\s*"', text.content):
-        table = _open_json(text, expected)
+    if is_json(text.content):
+        table = _open_json(text, expected, whole)
     else:
         rows, delimiter = delimited.split(text, expected)
         table = table_rows.from_rows(str(path), rows, expected, False, reading.header)
         table.delimiter = delimiter
     table.notes[:0] = text.notes
     return table
+
+
+def is_json(content: str) -> bool:
+    return bool(re.match(r'\s*\[?\s*\{\s*"', content))
 
 
 def open_cells(path: pathlib.Path, most_rows: int, encoding: str | None = None) -> list[Row]:
@@ -87,7 +97,7 @@ def parquet_dataset(path: pathlib.Path) -> pyarrow.dataset.FileSystemDataset:
     return pyarrow.dataset.dataset(path, format="parquet", partitioning="hive")
 
 
-def _open_parquet(path: pathlib.Path, expected: Sequence[str]) -> Table:
+def _open_parquet(path: pathlib.Path, expected: Sequence[str], whole: Sequence[str]) -> Table:
     try:
         dataset, values, size = parquet_dataset(path), 0, 0
         for fragment in dataset.get_fragments():
@@ -122,17 +132,34 @@ def _open_parquet(path: pathlib.Path, expected: Sequence[str]) -> Table:
             frame[column["name"]] = frame[column["name"]].astype("category")
     if any(name is not None and name not in frame for name in frame.index.names):
         frame = frame.reset_index()
-    return frames.from_frame(str(path), frame, expected)
+    for column, names in _class_names(dataset.schema).items():
+        if column in whole:
+            frame[column] = [_named(numbers, names) for numbers in frame[column]]
+    return frames.from_frame(str(path), frame, expected, whole)
 
 
-def _open_json(text: delimited.Text, expected: Sequence[str]) -> Table:
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """Hugging Face's datasets writes a list of classes as numbers, and their names beside them."""
+    stored = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = stored.get("info", {}).get("features", {})
+    items = {name: x.get("feature", {}) for name, x in features.items() if isinstance(x, dict)}
+    return {name: item["names"] for name, item in items.items() if "names" in item}
+
+
+def _named(numbers: np.ndarray | None, names: list[str]) -> list[str] | None:
+    return None if numbers is None else [names[n] if 0 <= n < len(names) else "" for n in numbers]
+
+
+def _open_json(text: delimited.Text, expected: Sequence[str], whole: Sequence[str]) -> Table:
     """An object on each line, or one array of objects. Nested keys are joined with dots."""
-    whole, records, lines = text.content.lstrip().startswith("["), [], []
-    for number, line in enumerate([text.content] if whole else io.StringIO(text.content, None), 1):
+    is_array, records, lines = text.content.lstrip().startswith("["), [], []
+    for number, line in enumerate(
+        [text.content] if is_array else io.StringIO(text.content, None), 1
+    ):
         if line.strip():
             try:
                 found = json.loads(line)
-                found = found if whole else [found]
+                found = found if is_array else [found]
                 if not all(isinstance(record, dict) for record in found):
                     raise ValueError("it holds something other than an object")
             except (ValueError, RecursionError) as error:
@@ -142,8 +169,8 @@ def _open_json(text: delimited.Text, expected: Sequence[str]) -> Table:
             records += [dict(flattened(record)) for record in found]
             lines.append(number)
     check_size(text.source, len(records), len({key for record in records for key in record}))
-    table = frames.from_frame(text.source, pd.DataFrame(records, dtype=object), expected)
-    table.lines = None if whole else np.array(lines)
+    table = frames.from_frame(text.source, pd.DataFrame(records, dtype=object), expected, whole)
+    table.lines = None if is_array else np.array(lines)
     return table
 
 

@@ -16,7 +16,7 @@ from robust_clip.models.pretrained import bert, dinov2, distilbert, roberta, vit
 from robust_clip.models.pretrained.embeddings import Patches, Tokens
 from robust_clip.models.pretrained.hub import Snapshot
 from robust_clip.models.pretrained.tensors import Tensors, Unsupported
-from robust_clip.models.pretrained.transformer import Config, Family, Transformer
+from robust_clip.models.pretrained.transformer import Config, Family, Head, Transformer
 
 # By the `model_type` of a config.json.
 FAMILIES = {
@@ -72,6 +72,13 @@ class Checkpoint:
         except (ValueError, TypeError, ZeroDivisionError) as error:
             raise Unsupported(f"{name} is a variant that does not run in JAX: {error}.") from error
 
+    def tagger(self, classes: int, window: int) -> Transformer:
+        """The classifier of each token that transformers has for this family."""
+        self.reading(Tokens)
+        rates = (self.config.get(key) for key in self.family.word_dropout)
+        head = Head(classes, dropout=next((rate for rate in rates if rate is not None), 0.1))
+        return self.network(classes).clone(head=head, window=window)
+
     def reading(self, kind: type[_Embeddings]) -> _Embeddings:
         """The model's first layer, which must be of this kind."""
         if not isinstance(embeddings := self.network(2).embeddings, kind):
@@ -103,14 +110,14 @@ class Checkpoint:
         """One array in float32, by its name in a classifier's file; None if it is absent."""
         return self._tensors.read(name)
 
-    def as_stored(self, params: Params) -> dict[str, np.ndarray]:
-        """Parameters under the names and in the layouts of transformers' classifier."""
-        stored, embeddings = {}, self.network(2).embeddings
+    def as_stored(self, params: Params, family: Family | None = None) -> dict[str, np.ndarray]:
+        """Parameters under the names and in the layouts of the classifier of a `family`."""
+        stored, embeddings, family = {}, self.network(2).embeddings, family or self.family
         for path, array in flax.traverse_util.flatten_dict(params).items():
             array = np.asarray(array).T if path[-1] == "kernel" else np.asarray(array)
             if isinstance(embeddings, Patches) and path == ("embeddings", "projection", "kernel"):
                 array = array.reshape(len(array), 3, embeddings.patch, embeddings.patch)
-            stored[self.family.name_of(path)] = np.ascontiguousarray(array)
+            stored[family.name_of(path)] = np.ascontiguousarray(array)
         return stored
 
     def _misfits(self) -> Iterator[str]:

@@ -46,4 +46,5 @@ DISTILBERT = Family(
     },
     names=bert.embedding_names("distilbert")
     | {"head.hidden": "pre_classifier", "head.output": "classifier"},
+    word_dropout=("dropout",),
 )

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Annotated, cast
 
 import jax
@@ -11,7 +12,16 @@ import jax.numpy as jnp
 from robust_clip._src.errors import Incompatible
 from robust_clip._src.fields import Flag, Must, Values
 from robust_clip.models import augmentation
-from robust_clip.models.model import Architecture, Inputs, Model, Problem, Randomness, Tree, Weights
+from robust_clip.models.model import (
+    Architecture,
+    Inputs,
+    Model,
+    Problem,
+    Randomness,
+    Tree,
+    Weights,
+    fold_each,
+)
 from robust_clip.models.pretrained import resnet
 from robust_clip.models.pretrained.checkpoint import Checkpoint, Params
 from robust_clip.models.pretrained.embeddings import PADDING
@@ -67,13 +77,20 @@ class FineTuned(Model):
         return dataclasses.replace(self, bound=constants)
 
     def init(self, key: jax.Array, x: Inputs) -> Weights:
-        return {"params": self.learning.init(key, self._states(x))["params"], "batch_stats": {}}
+        states = self._states(x[:, : self.module.window])
+        return {"params": self.learning.init(key, states)["params"], "batch_stats": {}}
 
     def apply(
         self, weights: Weights, x: Inputs, random: Randomness | None = None
     ) -> tuple[jax.Array, Tree]:
-        params, keys = {"params": weights["params"]}, random and random.examples
-        return cast(jax.Array, self.learning.apply(params, self._states(x), keys)), {}
+        def run(x: jax.Array, keys: jax.Array | None) -> jax.Array:
+            params = {"params": weights["params"]}
+            return cast(jax.Array, self.learning.apply(params, self._states(x), keys))
+
+        keys, window = random.examples if random else None, self.module.window
+        if window and x.shape[1] > window:
+            return _by_windows(run, x, keys, window), {}
+        return run(x, keys), {}
 
     def strong_view(self, x: Inputs, keys: jax.Array, weak_mirrors: bool) -> Inputs:
         """A text loses some tokens, which become padding. The first stays: the head reads it."""
@@ -88,6 +105,26 @@ class FineTuned(Model):
             return x
         params = jax.tree.map(jnp.asarray, self.bound or self.constants())
         return cast(jax.Array, self.frozen.apply({"params": params}, x))
+
+
+def _by_windows(
+    run: Callable[[jax.Array, jax.Array | None], jax.Array],
+    x: jax.Array,
+    keys: jax.Array | None,
+    window: int,
+) -> jax.Array:
+    """Runs one window after another, and again for the gradient, so memory is that of one."""
+    length, filling = x.shape[1], PADDING if x.ndim == 2 else 0
+    count = math.ceil(length / window)
+    room = [(0, 0), (0, count * window - length), (0, 0)][: x.ndim]
+    x = jnp.pad(x, room, constant_values=filling).reshape(len(x), count, window, *x.shape[2:])
+
+    @jax.checkpoint
+    def of_window(index: jax.Array) -> jax.Array:
+        return run(x[:, index], None if keys is None else fold_each(keys, index))
+
+    outputs = jax.lax.map(of_window, jnp.arange(count)).swapaxes(0, 1)
+    return outputs.reshape(len(x), count * window, -1)[:, :length]
 
 
 @functools.lru_cache(1)  # A run asks many times, and so do the runs of a sweep.
@@ -114,10 +151,12 @@ def _build(
                 f"--train_layers is for transformers, and {snapshot.name} is a ResNet. Use "
                 "--freeze to keep some of its layers as they are."
             )
-        classes = problem.target.num_classes
+        classes = problem.target.width
         return resnet.PretrainedResNet.of(snapshot, classes, problem.axis_name, problem.native)
-    checkpoint = Checkpoint(snapshot)
-    network = checkpoint.network(problem.target.num_classes)
+    checkpoint, width = Checkpoint(snapshot), problem.target.width
+    network = (
+        checkpoint.tagger(width, problem.window) if problem.window else checkpoint.network(width)
+    )
     if train_layers is not None and train_layers > network.depth:
         raise Incompatible(
             f"--train_layers={train_layers}: {checkpoint.snapshot.name} has {network.depth} layers."
@@ -163,7 +202,7 @@ def learning_rate(
 def _recipe(problem: Problem) -> Values:
     if resnet.describes(snapshot := _snapshot(problem)):
         return {"learning_rates": resnet.LEARNING_RATES}
-    network = Checkpoint(snapshot).network(problem.target.num_classes)
+    network = Checkpoint(snapshot).network(problem.target.width)
 
     def rate(settings: Values) -> float:
         return learning_rate(network, settings.get("train_layers"))

@@ -24,6 +24,10 @@ def runner(network: Transformer, params: Params) -> Callable[[np.ndarray], np.nd
         stages.append((network.clone(start=start, stop=start + 1), own))
 
     def run(x: np.ndarray) -> np.ndarray:
+        if (window := network.window) and x.shape[1] > window:
+            return np.concatenate(
+                [run(x[:, i : i + window]) for i in range(0, x.shape[1], window)], 1
+            )
         for stage, own in stages:
             x = _apply(stage, own, x)
         return np.asarray(x, np.float32)

@@ -52,6 +52,8 @@ class Transformer(nn.Module):
       design: That of every layer.
       depth: How many layers there are.
       pools_mean: Whether the head reads the mean of the other tokens beside the first token.
+      window: If given, the head reads every token and nothing is pooled. A longer input is then
+        windows of this length, end to end, which the caller must run one by one.
       start: The index of the first part to run. Only the parts that run need parameters.
       stop: The index after the last, as in a slice.
       dtype: What it computes in.
@@ -62,6 +64,7 @@ class Transformer(nn.Module):
     depth: int
     head: Head
     pools_mean: bool = False
+    window: int | None = None
     start: int = 0
     stop: int | None = None
     dtype: str = "float32"
@@ -84,11 +87,12 @@ class Transformer(nn.Module):
                 x = self.embeddings(x if self.reads_text else x.astype(self.dtype), own)
                 present = present if self.reads_text else self._present(x)
             elif part == "pooling":
-                x = Pooling(self.design, self.pools_mean, name=part)(x)
+                x = x if self.window else Pooling(self.design, self.pools_mean, name=part)(x)
             elif part == HEAD:
                 x = self.head(x.astype(self.dtype), own)
             else:
-                first_only = index == self.depth and "pooling" in parts and not self.pools_mean
+                reads_all = self.pools_mean or self.window
+                first_only = index == self.depth and "pooling" in parts and not reads_all
                 block = Block(self.design, first_only, name=part)
                 x = block(x.astype(self.dtype), present, own)
         return jnp.where(present[..., None], x, 0) if x.ndim == 3 else x
@@ -126,6 +130,8 @@ class Family:
       layer_names: Their name for each of our modules or parameters within a layer.
       names: The same for the others, in full.
       resizes_positions: Whether transformers takes pictures of any size without being asked.
+      word_dropout: The keys of config.json that may give the dropout rate before a head that reads
+        every token. The first that has a value does.
     """
 
     build: Callable[[Config, int], Transformer]
@@ -135,6 +141,13 @@ class Family:
     layer_names: Mapping[str, str]
     names: Mapping[str, str]
     resizes_positions: bool = False
+    word_dropout: tuple[str, ...] = ("classifier_dropout", "hidden_dropout_prob")
+
+    def of_words(self) -> "Family":
+        """How transformers stores the same body under a head that reads every token."""
+        classifier = self.classifier.replace("Sequence", "Token")
+        names = {**self.names, "head.output": "classifier"}
+        return dataclasses.replace(self, classifier=classifier, names=names)
 
     def name_of(self, path: tuple[str, ...]) -> str:
         """What a classifier's file calls the parameter that we keep at this path."""

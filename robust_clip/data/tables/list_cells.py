@@ -1,0 +1,70 @@
+"""Reads a column whose cells are lists, however the file writes them."""
+
+import ast
+import contextlib
+import json
+import re
+from typing import TypeAlias
+
+from robust_clip._src.errors import InputError, listing
+from robust_clip.data.tables.table import Table, as_texts, cell_text
+
+# The items of a cell as texts, or None for a cell that says nothing.
+Cell: TypeAlias = list[str] | None
+
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+_SEPARATORS = ",;|"
+
+
+def words(table: Table, header: str) -> list[Cell]:
+    """A cell with no brackets is divided at its spaces."""
+    texts = as_texts(table.columns[header]).tolist()
+    return [
+        found if (found := _listed(text)) is not None else text.split() or None for text in texts
+    ]
+
+
+def names(table: Table, header: str) -> list[Cell]:
+    """A name may hold spaces, so cells with no brackets are divided at the column's separator."""
+    texts = [text.strip() for text in as_texts(table.columns[header]).tolist()]
+    listed = list(map(_listed, texts))
+    bare = {text for text, found in zip(texts, listed, strict=True) if found is None and text}
+    separator, has_brackets = _separator(table, header, bare), any(x is not None for x in listed)
+    if not has_brackets and "" in texts:  # Such a column has no other way to say so.
+        table.notes.append(f"A blank in {header!r} is read as a row that has none of the tags.")
+
+    def divided(text: str) -> Cell:
+        if not text and has_brackets:
+            return None
+        return [part for part in (text.split(separator) if separator else [text]) if part.strip()]
+
+    return [divided(t) if found is None else found for t, found in zip(texts, listed, strict=True)]
+
+
+def _separator(table: Table, header: str, cells: set[str]) -> str | None:
+    used = [mark for mark in _SEPARATORS if any(mark in cell for cell in cells)]
+    if len(used) > 1:
+        raise InputError(
+            f"Column {header!r} of {table.source} has {listing(map(repr, used))}, so it is unclear "
+            'which of them separates the tags. Use one, or write lists such as ["a", "b, c"].'
+        )
+    # Spaces separate tags if a tag that stands alone somewhere also stands beside another.
+    if not used and any(cells & set(cell.split()) for cell in cells if " " in cell):
+        used = [" "]
+    if used:
+        table.notes.append(f"The tags in {header!r} are separated by {used[0]!r}.")
+    return used[0] if used else None
+
+
+def _listed(text: str) -> Cell:
+    """The items of a list as JSON, Python or NumPy prints it; None if it is no list."""
+    text = text.strip()
+    if not (text.startswith("[") and text.endswith("]")):
+        return None
+    with contextlib.suppress(ValueError, RecursionError):
+        return list(map(cell_text, json.loads(text)))
+    inner = text[1:-1].strip()
+    if re.fullmatch(rf"(?:(?:{_QUOTED})[\s,]*)+", inner):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return [ast.literal_eval(item) for item in re.findall(_QUOTED, inner)]
+    return [item.strip() for item in inner.split("," if "," in inner else None)]

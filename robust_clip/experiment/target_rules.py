@@ -1,0 +1,40 @@
+"""Refuses the flags that make no sense for a run's --target, before any data is read."""
+
+from robust_clip import targets
+from robust_clip._src.errors import Incompatible, listing
+from robust_clip.experiment.settings import Settings
+from robust_clip.experiment.user_code import Supplied
+
+# Each needs one class for each example, or one input to vary.
+_FOR_CLASSES = (
+    *("votes", "positive", "imbalance", "test_size", "noisy_labels", "pi", "transition"),
+    *("mixup", "unlabelled"),
+)
+_FOR_ONE_INPUT = ("augment", "strong_augment")
+
+
+def check(asked: Settings) -> None:
+    name, values = asked.target or "class", asked.values
+    for other, kind in targets.TARGETS.items():
+        if asked.loss in kind.own_losses and other != name:
+            raise Incompatible(f"--loss={asked.loss} is a loss for --target={other}, not {name}.")
+    if name == "class":
+        if asked.noise == "missing":
+            raise Incompatible("--noise=missing is for --target=tags or --target=tokens.")
+        return
+    unsuited = _FOR_CLASSES + (() if name == "tags" else _FOR_ONE_INPUT)
+    unsuited += {"tags": ("no_label",), "tokens": ("text", "prefix")}.get(
+        name, ("text", "no_label")
+    )
+    used = [f"--{flag}" for flag in unsuited if values[flag]]
+    used += [f"--objective={asked.objective}"] if asked.objective != "accuracy" else []
+    if used:
+        raise Incompatible(f"{used[0]} is for --target=class, and cannot be used with {name}.")
+    if asked.noise not in (noises := targets.TARGETS[name].noises):
+        raise Incompatible(f"--noise={asked.noise}: for {name} the choices are {listing(noises)}.")
+    is_array = isinstance(asked.judge, Supplied) or str(asked.judge).lower().endswith(".npy")
+    if is_array and name != "tags":
+        raise Incompatible(
+            f"A --judge that is an array has features for each row, and --target={name} needs them "
+            "for each part of a row. Name an encoder."
+        )
