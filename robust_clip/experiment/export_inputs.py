@@ -2,13 +2,11 @@
 
 import json
 import pathlib
-import shutil
 
+from robust_clip.data.features import tokenizer_files
 from robust_clip.data.features.model_inputs import CropFeaturiser, ModelInputs, TokenFeaturiser
 from robust_clip.models.pretrained.hub import Snapshot
 from robust_clip.models.pretrained.transformer import Config
-
-_OF_THE_TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "*_tokens*.json", "*.model")
 
 
 def write(folder: pathlib.Path, snapshot: Snapshot, inputs: ModelInputs) -> None:
@@ -16,10 +14,9 @@ def write(folder: pathlib.Path, snapshot: Snapshot, inputs: ModelInputs) -> None
         write_json(folder / "preprocessor_config.json", inputs.crop.as_preprocessor())
         return
     assert isinstance(inputs, TokenFeaturiser)
-    for pattern in _OF_THE_TOKENIZER:
-        for file in filter(pathlib.Path.is_file, snapshot.folder.glob(pattern)):
-            shutil.copyfile(file, folder / file.name)
-    options = snapshot.read("tokenizer_config.json") | {"model_max_length": inputs.max_length}
+    found = tokenizer_files.load(snapshot)
+    found.backend.save(str(folder / "tokenizer.json"), pretty=False)
+    options = found.as_config() | {"model_max_length": inputs.max_length}
     write_json(folder / "tokenizer_config.json", options)
 
 

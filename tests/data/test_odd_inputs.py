@@ -51,7 +51,7 @@ def test_a_tokeniser_gives_the_same_ids_from_the_start_of_a_long_text():
     found = tokens.Tokenizer(snapshot, 12, "")([text], said)
     assert found.filled_to(12)[np.arange(1)].tolist() == [whole.encode(text).ids]
     assert (
-        "1 of 1 texts are cut" in said[0].text and len(tokens.start_of(text, 12)) < len(text) / 10
+        "1 of 1 texts are cut" in said[0].text and len(tokens.enough_of(text, 12)) < len(text) / 10
     )
 
 

@@ -25,7 +25,7 @@ from robust_clip.data.pictures.pixels import Range, to_pixels, upright, with_pic
 from robust_clip.data.reading import DEFAULT_READING, Reading
 from robust_clip.models.pretrained import hub
 
-DESCRIPTORS = Encoder(hub.Pinned("none", revision="1"))
+DESCRIPTORS = Encoder(hub.Pinned("none", revision="1", as_transformers=False))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

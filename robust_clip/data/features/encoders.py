@@ -23,6 +23,7 @@ from robust_clip.data.pictures.crops import Crop
 from robust_clip.data.reading import DEFAULT_READING, Reading
 from robust_clip.data.sequences import Sequences, round_up
 from robust_clip.models.pretrained import frozen, hub
+from robust_clip.models.pretrained.block import ACTIVATIONS
 from robust_clip.models.pretrained.checkpoint import Checkpoint
 from robust_clip.models.pretrained.hub import Snapshot
 from robust_clip.models.pretrained.tensors import Unsupported, only_pickles
@@ -59,8 +60,8 @@ class Encoder:
 
     @staticmethod
     def from_json(stored: dict[str, Any]) -> "Encoder":
-        options = dict(stored)
-        return Encoder(hub.Pinned(options.pop("name"), options.pop("revision")), **options)
+        options = {field.name: stored.get(field.name) for field in dataclasses.fields(Encoder)[1:]}
+        return Encoder(hub.Pinned.from_json(stored), **options)
 
 
 def for_text(texts: Sequence[str], least_share: float = 0.1) -> str:
@@ -103,6 +104,13 @@ def tokenise(texts: Sequence[str], encoder: Encoder, notes: list[Note]) -> Seque
 def of_text(encoder: Encoder, texts: Sequence[str], ids: Sequences | None) -> OfRows:
     """Loads the model, to encode up to BATCH_SIZE of these texts at a time, with these ids."""
     snapshot = encoder.model.snapshot
+    # transformers never fetches these, so a cache that it filled looks like a model without them.
+    snapshot.require(["modules.json"])
+    if modules := snapshot.read("modules.json"):
+        poolings = [f"{m['path']}/config.json" for m in modules if m["type"].endswith("Pooling")]
+        snapshot.require(
+            ["sentence_bert_config.json", "config_sentence_transformers.json", *poolings]
+        )
 
     def in_jax() -> OfRows:
         return _text_in_jax(Checkpoint(snapshot), ids or _tokenizer(encoder)(texts))
@@ -176,12 +184,18 @@ def _pictures_in_jax(checkpoint: Checkpoint, crop: Crop, batch_size: int = 8) ->
         checkpoint.tensor(f"{checkpoint.family.body}.pooler.dense.{name}")
         for name in ("weight", "bias")
     )
+    named = checkpoint.config.get("pooler_act", "tanh")
+    activation: Callable[[Any], Any] = np.tanh
+    if kernel is not None and named != "tanh" and checkpoint.snapshot.as_transformers:
+        if named not in ACTIVATIONS:
+            raise Unsupported(f"The pooler of {checkpoint.snapshot.name} ends with {named}.")
+        activation = ACTIVATIONS[named]
 
     def encode(images: Sequence[Image.Image]) -> np.ndarray:
         x = scaling.on_host(np.stack(list(map(crop, images))).astype(np.float64))
         batches = np.resize(np.arange(len(x)), (-(-len(x) // batch_size), batch_size))
         vectors = np.concatenate([run(x[rows]) for rows in batches])[: len(x)]
-        return vectors if kernel is None else np.tanh(vectors @ kernel.T + bias)
+        return vectors if kernel is None else np.asarray(activation(vectors @ kernel.T + bias))
 
     return encode
 
@@ -217,11 +231,12 @@ def text_in_torch(encoder: Encoder, texts: Sequence[str]) -> OfRows:
         model_kwargs={"use_safetensors": True},
     )
     model.max_seq_length = encoder.max_length or model.max_seq_length
+    left = getattr(model.tokenizer, "truncation_side", None) == "left"
 
     def encode(batch: list[str]) -> np.ndarray:
-        starts = [tokens.start_of(text, model.max_seq_length or len(text)) for text in batch]
+        parts = [tokens.enough_of(text, model.max_seq_length or len(text), left) for text in batch]
         vectors = model.encode(
-            starts, prompt=encoder.prefix, batch_size=len(batch), show_progress_bar=False
+            parts, prompt=encoder.prefix, batch_size=len(batch), show_progress_bar=False
         )
         return np.asarray(vectors)
 
@@ -255,7 +270,7 @@ def pictures_in_torch(snapshot: Snapshot) -> OfImages:
 
 def _prepare_torch(snapshot: Snapshot) -> str:
     """Fetches the weights, quietens transformers, and names the device."""
-    sound = {file.parent for file in snapshot.fetch(["model*.safetensors", "*/model.safetensors"])}
+    sound = {file.parent for file in [*snapshot.weights(), *snapshot.fetch(["*/model.safetensors"])]}
     # sentence-transformers would fall back on a pickle for any of its modules, such as 2_Dense.
     pickled = {file.parent for file in snapshot.folder.rglob("pytorch_model*.bin")}
     if not sound or pickled - sound:

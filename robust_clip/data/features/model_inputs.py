@@ -74,7 +74,7 @@ class TokenFeaturiser(ModelInputs):
         model = stored["pretrained"]
         return cls(
             **cls._shared_fields(stored, shape),
-            model=hub.Pinned(model["name"], model["revision"]),
+            model=hub.Pinned.from_json(model),
             max_length=model["max_length"],
             prefix=model["prefix"],
             pair=model["pair"],
@@ -107,7 +107,7 @@ class CropFeaturiser(ModelInputs):
         model = stored["pretrained"]
         return cls(
             **cls._shared_fields(stored, shape),
-            model=hub.Pinned(model["name"], model["revision"]),
+            model=hub.Pinned.from_json(model),
             crop=Crop.from_json(model["crop"]),
         )
 

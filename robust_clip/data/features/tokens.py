@@ -1,8 +1,5 @@
 """Turns texts into the token ids of a pretrained model."""
 
-# The library is an extra.
-# ruff: noqa: PLC0415
-
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -11,6 +8,7 @@ import numpy as np
 
 from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Caution, Note
+from robust_clip.data.features import tokenizer_files
 from robust_clip.data.sequences import Sequences
 from robust_clip.models.pretrained.checkpoint import Checkpoint
 from robust_clip.models.pretrained.embeddings import PADDING, SECOND_SEGMENT, Tokens
@@ -53,59 +51,27 @@ def max_length(snapshot: Snapshot, asked: int | None) -> int:
 
 def open_tokenizer(snapshot: Snapshot) -> "tokenizers.Tokenizer":
     """The model's tokeniser, without the padding and cutting that its file may ask for."""
-    import tokenizers
-
-    whole, vocabulary = snapshot.folder / "tokenizer.json", snapshot.folder / "vocab.txt"
-    options = snapshot.read("tokenizer_config.json")
-    plain = options.get("tokenizer_class", "Bert").startswith(("Bert", "DistilBert"))
-    plain = plain and "Japanese" not in options.get("tokenizer_class", "")
-    if not whole.is_file() and not (plain and vocabulary.is_file()):
-        raise Unsupported(
-            f"{snapshot.name} has no tokenizer.json. Save its tokeniser beside its weights, with "
-            "transformers' AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)."
-        )
-    try:
-        if whole.is_file():
-            tokenizer = tokenizers.Tokenizer.from_file(str(whole))
-        else:
-            pieces = tokenizers.BertWordPieceTokenizer(
-                str(vocabulary),
-                lowercase=options.get("do_lower_case", True),
-                strip_accents=options.get("strip_accents"),
-                handle_chinese_chars=options.get("tokenize_chinese_chars", True),
-            )
-            tokenizer = tokenizers.Tokenizer.from_str(pieces.to_str())
-    except Exception as error:  # The library raises nothing more specific.
-        raise InputError(f"The tokeniser of {snapshot.name} cannot be read: {error}.") from error
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
+    return tokenizer_files.load(snapshot).backend
 
 
-def start_of(text: str, max_length: int) -> str:
+def enough_of(text: str, max_length: int, from_end: bool = False) -> str:
     """Enough for `max_length` tokens. A tokeniser takes 100 bytes or more for each character."""
-    most = _LONGEST_TOKEN * max_length
-    return text if len(text) <= most else re.sub(r"\s{100,}", " ", text)[:most]
-
-
-def marks_segments(snapshot: Snapshot) -> bool:
-    """Whether transformers would tell the model which text of a pair each token is from."""
-    options, config = snapshot.read("tokenizer_config.json"), snapshot.read("config.json")
-    usual = "BertTokenizer" if config.get("model_type") == "bert" else ""
-    is_bert = (options.get("tokenizer_class") or usual).startswith("BertTokenizer")
-    inputs = options.get("model_input_names", ["token_type_ids"] if is_bert else [])
-    return "token_type_ids" in inputs and config.get("type_vocab_size", 2) > 1
+    if len(text) <= (most := _LONGEST_TOKEN * max_length):
+        return text
+    text = re.sub(r"\s{100,}", " ", text)
+    return text[-most:] if from_end else text[:most]
 
 
 class Tokenizer:
     """Puts `prefix` before each text or pair, and keeps `max_length` tokens, markers included."""
 
     def __init__(self, snapshot: Snapshot, max_length: int, prefix: str) -> None:
-        self._tokenizer, self._prefix = open_tokenizer(snapshot), prefix
+        found = tokenizer_files.load(snapshot)
+        self._tokenizer, self._cuts_left, self._prefix = found.backend, found.cuts_left, prefix
         self._lowers = snapshot.read("sentence_bert_config.json").get("do_lower_case")
         self._name, self.max_length = snapshot.name, max_length
         self._vocabulary = snapshot.read("config.json").get("vocab_size", np.inf)
-        self._second = SECOND_SEGMENT if marks_segments(snapshot) else 0
+        self._second = SECOND_SEGMENT if found.marks_segments else 0
         self._room(texts=1)
 
     def __call__(
@@ -131,7 +97,7 @@ class Tokenizer:
 
     def _prepare(self, text: str | tuple[str, str]) -> str | tuple[str, str]:
         def clean(prefix: str, text: str) -> str:
-            text = prefix + start_of(text, self.max_length)
+            text = prefix + enough_of(text, self.max_length, self._cuts_left)
             text = text.encode(errors="replace").decode()  # A lone surrogate.
             return text.lower() if self._lowers else text
 
@@ -151,6 +117,7 @@ class Tokenizer:
             return ids
         owners = np.array(whole.sequence_ids, float)  # A marker's is NaN.
         places = [np.flatnonzero(owners == text) for text in (0, 1)]
+        places = [own[::-1] for own in places] if self._cuts_left else places
         counts = _longest_first(len(places[0]), len(places[1]), room)
         lost = [own[count:] for own, count in zip(places, counts, strict=True)]
         return np.delete(ids, np.concatenate(lost))

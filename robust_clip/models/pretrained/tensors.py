@@ -64,8 +64,20 @@ class Tensors:
     @functools.cached_property
     def _places(self) -> dict[str, _Place]:
         snapshot, found = self.snapshot, {}
-        files = snapshot.fetch(["model.safetensors"]) or snapshot.fetch(["model-*.safetensors"])
-        if not files:
+        if snapshot.as_transformers:
+            if (snapshot.folder / "adapter_config.json").exists():
+                raise Unsupported(
+                    f"{snapshot.name} has an adapter. Merge it into the weights, with PEFT's "
+                    "merge_and_unload, and save those in another folder."
+                )
+            if snapshot.read("config.json").get("quantization_config"):
+                raise Unsupported(f"{snapshot.name} is quantised. Name the original model.")
+        if not (files := snapshot.weights()):
+            if any(snapshot.folder.glob("model-*.safetensors")):
+                raise InputError(
+                    f"{snapshot.name} has shards of weights, but no model.safetensors.index.json "
+                    "to say which are its own. Fetch it again."
+                )
             raise only_pickles(snapshot)
         for path in files:
             try:
