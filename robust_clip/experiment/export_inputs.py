@@ -34,6 +34,8 @@ def left_to_the_caller(snapshot: Snapshot, inputs: ModelInputs) -> list[str]:
         notes.append(
             f"Join the columns {', '.join(names)} into one text, with a line break between them."
         )
+    if isinstance(inputs, CropFeaturiser) and inputs.on_white:
+        notes.append("Put any transparent picture on white, as the training did.")
     if inputs.deep:
         low, high = inputs.deep
         notes.append(f"Scale pictures of over 8 bits so that {low:g} is black and {high:g} white.")

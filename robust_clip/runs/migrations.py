@@ -10,7 +10,7 @@ data has changed its meaning.
 | 1 | One method, and one automatic tau for all classes. No hash of the source, and no ledger |
 | 2 | The rule `version2` for tau. A fit's decisions are in its result, and know only row numbers |
 | 3 | The rule `by_class`. Rows are split one by one, and not calibrated. A blank label is a drop |
-| 4 | At first, neither x_val nor a row with no label was used |
+| 4 | At first, x_val and unlabelled rows were unused, texts joined, and pictures put on white |
 """
 
 import contextlib
@@ -212,6 +212,8 @@ def _featuriser(stored: _Json) -> None:
         _fill(terms, longest=5_000)  # The characters of each text that were read.
     if "max_length" in (model := stored.get("pretrained", {})):
         _fill(model, pair=False)  # Two columns of text were joined.
+    elif "crop" in model:
+        _fill(model, on_white=True)
 
 
 # With the files, these fix a run's fingerprint.
@@ -383,7 +385,7 @@ def estimator(pickled: _Json) -> _Json:
     state = dict(pickled)
     version = state.pop("_format_version", 1)
     formats.check_version("This pickled RobustClassifier", version)
-    _fill(state, categorical=None, ignore=None, encoder="auto")
+    _fill(state, categorical=None, ignore=None, encoder="auto", text=None)
     if "_model" in state:
         _featuriser(state["_encoding"])
         if version == 1:

@@ -270,7 +270,9 @@ def pictures_in_torch(snapshot: Snapshot) -> OfImages:
 
 def _prepare_torch(snapshot: Snapshot) -> str:
     """Fetches the weights, quietens transformers, and names the device."""
-    sound = {file.parent for file in [*snapshot.weights(), *snapshot.fetch(["*/model.safetensors"])]}
+    sound = {
+        file.parent for file in [*snapshot.weights(), *snapshot.fetch(["*/model.safetensors"])]
+    }
     # sentence-transformers would fall back on a pickle for any of its modules, such as 2_Dense.
     pickled = {file.parent for file in snapshot.folder.rglob("pytorch_model*.bin")}
     if not sound or pickled - sound:

@@ -83,9 +83,15 @@ class TokenFeaturiser(ModelInputs):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CropFeaturiser(ModelInputs):
-    """Pictures, from files, a table or an array of bytes, as the model's processor crops them."""
+    """Pictures, from files, a table or an array of bytes, as the model's processor crops them.
+
+    Attributes:
+      on_white: Whether what is transparent becomes white. transformers' pipelines drop the
+        transparency instead, and an export must predict there as it does here.
+    """
 
     crop: Crop
+    on_white: bool = False
 
     @property
     def scaling(self) -> Scaling:
@@ -96,10 +102,11 @@ class CropFeaturiser(ModelInputs):
         return True
 
     def transform(self, examples: Examples, notes: list[Note], source: str) -> Rows:
-        return CroppedRows(media.pictures_of(examples, self.columns, source), self.crop, self.deep)
+        pictures = media.pictures_of(examples, self.columns, source)
+        return CroppedRows(pictures, self.crop, self.deep, on_white=self.on_white)
 
     def to_json(self) -> dict[str, object]:
-        model = {**self.model.to_json(), "crop": self.crop.to_json()}
+        model = {**self.model.to_json(), "crop": self.crop.to_json(), "on_white": self.on_white}
         return {"range": None, **super().to_json(), "pretrained": model}
 
     @classmethod
@@ -109,6 +116,7 @@ class CropFeaturiser(ModelInputs):
             **cls._shared_fields(stored, shape),
             model=hub.Pinned.from_json(model),
             crop=Crop.from_json(model["crop"]),
+            on_white=model["on_white"],
         )
 
 
@@ -148,7 +156,16 @@ def _learn(
         else:
             crop = Crop.of_processor(snapshot, "ConvNext", reading.image_size)
         notes.append(f"Pictures are read at {crop.side}x{crop.side} pixels (--image_size).")
-        deep = pixels.depth(media.pictures_of(examples, columns, "The data"), notes)
+        pictures = media.pictures_of(examples, columns, "The data")
+        deep = pixels.depth(pictures, notes)
+        if pixels.any_transparent(pictures):
+            notes.append(
+                Caution(
+                    "Some pictures have transparent parts. As in transformers, the model sees the "
+                    "colour that is stored under them, so black ink on nothing may be all black. "
+                    "Save such pictures on a background."
+                )
+            )
         found = CropFeaturiser(
             layout=raw.layout, model=hub.Pinned.of(snapshot), crop=crop, deep=deep
         )

@@ -75,6 +75,8 @@ class Crop:
     def of_processor(snapshot: Snapshot, usual: str, side: int | None) -> "Crop":
         """`usual` is the processor of a model whose files name none."""
         stored = snapshot.read("preprocessor_config.json")
+        if snapshot.as_transformers:
+            stored = snapshot.read("processor_config.json").get("image_processor") or stored
         if not stored:
             raise Unsupported(
                 f"{snapshot.name} has no preprocessor_config.json to say how it takes pictures. "
@@ -89,9 +91,22 @@ class Crop:
             )
         options = _PROCESSORS[kind] | {k: v for k, v in stored.items() if v is not None}
         size = options["size"]
-        stretches = kind == "ViT" if isinstance(size, int) else "shortest_edge" not in size
         resized = _side(size, snapshot)
-        own = _side(options["crop_size"], snapshot) if options.get("do_center_crop") else resized
+        stretches = kind == "ViT" if isinstance(size, int) else "shortest_edge" not in size
+        own = (
+            _side(options.get("crop_size"), snapshot) if options.get("do_center_crop") else resized
+        )
+        if snapshot.as_transformers:
+            if not options.get("do_resize", True) and not side:
+                raise Unsupported(
+                    f"{snapshot.name} takes pictures without resizing them (do_resize), and here "
+                    f"they need one size. To resize them, give --image_size, such as {own}."
+                )
+            if odd := _unfollowed(kind, options, own != resized):
+                raise Unsupported(
+                    f"{snapshot.name} prepares pictures in a way that does not run here: its "
+                    f"{odd} is {options[odd]}."
+                )
         if kind == "ConvNext":  # It cuts a border off small pictures, and stretches large ones.
             stretches = own >= _CONVNEXT["size"]
             resized = own if stretches else int(own / options["crop_pct"])
@@ -168,6 +183,7 @@ class CroppedRows:
       deep: The values that are black and white, in pictures of over 8 bits a sample.
       drafts: Whether a JPEG may skip the detail that resizing would lose. That is far quicker for
         a large one, but is not quite what a pretrained model's own preprocessing does.
+      on_white: Whether what is transparent becomes white, or keeps the colour stored under it.
       damaged: The rows whose files have failed so far.
     """
 
@@ -175,6 +191,7 @@ class CroppedRows:
     crop: Crop
     deep: Range | None = None
     drafts: bool = False
+    on_white: bool = True
     damaged: set[int] = dataclasses.field(default_factory=set, init=False)
 
     @property
@@ -241,7 +258,7 @@ class CroppedRows:
     def _read(self, row: int, picture: Picture) -> np.ndarray:
         def cropped(image: Image.Image) -> np.ndarray:
             least = self.crop.resized if self.drafts else None
-            return self.crop(upright(image, least, self.deep).convert("RGB"))
+            return self.crop(upright(image, least, self.deep, self.on_white).convert("RGB"))
 
         if not isinstance(picture, pathlib.Path):
             return with_picture(picture, cropped)
@@ -256,8 +273,28 @@ class CroppedRows:
             return np.full(self.shape[1:], 128, np.uint8)
 
 
-def _side(size: int | dict[str, int], snapshot: Snapshot) -> int:
-    sides = {size} if isinstance(size, int) else set(filter(None, size.values()))
-    if len(sides) != 1:
+def _unfollowed(kind: str, options: dict[str, Any], crops: bool) -> str | None:
+    """The option, if there is one, that asks for more than a `Crop` does."""
+    size = options["size"]
+    keys = {key for key, value in size.items() if value} if isinstance(size, dict) else None
+    asks_more = {
+        "size": keys not in (None, {"shortest_edge"}, {"height", "width"}),
+        "pad_size": options.get("do_pad") and options.get("pad_size"),
+        "crop_size": kind == "ConvNext" and crops,
+        "default_to_square": isinstance(size, int)
+        and options.get("default_to_square", kind == "ViT") != (kind == "ViT"),
+    }
+    return next((name for name, asks in asks_more.items() if asks), None)
+
+
+def _side(size: object, snapshot: Snapshot) -> int:
+    """A size is one number, a height and a width, or lengths by their names."""
+    lengths = (
+        size.values() if isinstance(size, dict) else size if isinstance(size, list) else [size]
+    )
+    sides = [length for length in lengths if length]
+    if not sides or not all(isinstance(side, int) and side > 0 for side in sides):
+        raise InputError(f"The image processor of {snapshot.name} has {size} for a size.")
+    if len(set(sides)) != 1:
         raise Unsupported(f"{snapshot.name} takes pictures that are not square: {size}.")
-    return sides.pop()
+    return int(sides[0])

@@ -1,5 +1,6 @@
 """Decodes pictures to bytes: upright, in 8 bits, and at one size."""
 
+import contextlib
 import pathlib
 import struct
 import warnings
@@ -63,8 +64,13 @@ def orientation(image: Image.Image) -> int:
         return 1
 
 
-def upright(image: Image.Image, side: int | None, deep: Range | None) -> Image.Image:
-    """In 8 bits, turned as it was taken, and on white. With `side`, it may shrink to that."""
+def upright(
+    image: Image.Image, side: int | None, deep: Range | None, on_white: bool = True
+) -> Image.Image:
+    """In 8 bits, and turned as it was taken. With `side`, it may shrink to that.
+
+    What is transparent becomes white, or without `on_white` the colour that is stored under it.
+    """
     check_size(image)
     if side:
         image.draft(None, (side, side))  # JPEG can skip detail while decoding.
@@ -83,7 +89,10 @@ def upright(image: Image.Image, side: int | None, deep: Range | None) -> Image.I
         values = (values - low) * 255 / ((high - low) or 1)
         image = Image.fromarray(np.clip(values, 0, 255).round().astype(np.uint8))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGBA")
+        if not on_white:
+            return image.convert("RGB")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return image
 
 
@@ -130,6 +139,22 @@ def depth(pictures: Sequence[pathlib.Path] | Rows, notes: list[Note]) -> Range |
     """The range that `survey` finds among the readable pictures of a list, if it is in memory."""
     sound = list(filter(_opens, pictures)) if isinstance(pictures, list) else []
     return survey(sound, notes).deep if sound else None
+
+
+def any_transparent(pictures: Sequence[pathlib.Path] | Rows, most: int = 200) -> bool:
+    """Whether any of an even sample of `most` pictures lets its background through."""
+
+    def lets_through(image: Image.Image) -> bool:
+        return image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255
+
+    count = len(pictures) if isinstance(pictures, Sequence) else pictures.shape[0]
+    rows = np.arange(0, count, 1 + count // most)
+    sample = [pictures[row] for row in rows] if isinstance(pictures, Sequence) else pictures[rows]
+    for picture in sample:
+        with contextlib.suppress(InputError):  # A damaged file is named when its turn comes.
+            if with_picture(picture, lets_through):
+                return True
+    return False
 
 
 def _opens(picture: Picture) -> bool:

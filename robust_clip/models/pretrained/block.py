@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from robust_clip.models.pretrained.dropout import dropout
+from robust_clip.models.pretrained.dropout import dropout, fold_in
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": lambda x: x * (1 + jax.lax.erf(x * 0.5**0.5)) / 2,  # nn.gelu's erfc is slower.
@@ -37,6 +37,7 @@ class Design:
       layer_scale: Whether a learnt vector multiplies each branch's output.
       gated: Whether half of the hidden units gate the other half.
       attention_bias: Whether queries, keys and values have a bias.
+      path_dropout: The chance that an example skips a whole branch (Huang et al. 2016).
     """
 
     width: int
@@ -51,6 +52,7 @@ class Design:
     layer_scale: bool = False
     gated: bool = False
     attention_bias: bool = True
+    path_dropout: float = 0.0
 
     def __post_init__(self) -> None:
         if self.activation not in ACTIVATIONS:
@@ -86,15 +88,23 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, present: jax.Array, seeds: jax.Array | None) -> jax.Array:
         """`x` is [examples, tokens, width], and `present` is False for padding."""
-        x = self._add("attention", x, lambda x: self._attend(x, present, seeds))
-        return self._add("mlp", x, lambda x: self._feed_forward(x, seeds))
+        x = self._add("attention", x, lambda x: self._attend(x, present, seeds), fold_in(seeds, 3))
+        return self._add("mlp", x, lambda x: self._feed_forward(x, seeds), fold_in(seeds, 4))
 
-    def _add(self, name: str, x: jax.Array, branch: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    def _add(
+        self,
+        name: str,
+        x: jax.Array,
+        branch: Callable[[jax.Array], jax.Array],
+        seeds: jax.Array | None,
+    ) -> jax.Array:
         design = self.design
         change = branch(normalize(x, design.epsilon, f"{name}_norm") if design.norm_first else x)
         if design.layer_scale:
             scale = self.param(f"{name}_scale", nn.initializers.ones, (design.width,))
             change *= scale.astype(x.dtype)
+        if design.path_dropout:
+            change *= dropout(jnp.ones((len(x), 1, 1), x.dtype), design.path_dropout, seeds, 0)
         x = x[:, : change.shape[1]] + change
         return x if design.norm_first else normalize(x, design.epsilon, f"{name}_norm")
 

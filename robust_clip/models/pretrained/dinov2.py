@@ -9,7 +9,13 @@ from robust_clip.models.pretrained.transformer import Config, Family, Transforme
 def build(config: Config, classes: int) -> Transformer:
     hidden = int(config["hidden_size"] * config.get("mlp_ratio", 4))
     network = vit.build({"layer_norm_eps": 1e-6, **config, "intermediate_size": hidden}, classes)
-    design = dataclasses.replace(network.design, layer_scale=True, attended_dropout=0, dropout=0)
+    design = dataclasses.replace(
+        network.design,
+        layer_scale=True,
+        attended_dropout=0,
+        dropout=0,
+        path_dropout=config.get("drop_path_rate", 0.0),
+    )
     if config.get("use_swiglu_ffn"):  # Two thirds as wide, up to a multiple of 8.
         hidden = (hidden * 2 // 3 + 7) // 8 * 8
         design = dataclasses.replace(design, gated=True, hidden=hidden, activation="silu")

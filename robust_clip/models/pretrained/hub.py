@@ -148,7 +148,9 @@ def find_again(name: str, revision: str, as_transformers: bool = True) -> Snapsh
     if not installed():
         raise InputError(f"The model {name} needs an extra: {INSTALL}")
     if not (folder := pathlib.Path(name)).is_absolute():
-        return Snapshot(name, revision, downloads.download(name, revision, DESCRIPTIONS), as_transformers)
+        return Snapshot(
+            name, revision, downloads.download(name, revision, DESCRIPTIONS), as_transformers
+        )
     checksum = _checksum if as_transformers else _loose_checksum
     if not folder.is_dir() or checksum(folder) != revision:
         raise InputError(f"This run needs the model in {name}, which has gone or changed.")
