@@ -20,6 +20,7 @@ class Tags(LabelLists):
 
     Labels are [examples, tags]: 1 if the example has the tag, 0 if not, and -1 if nobody knows.
 
+    >>> from robust_clip.targets import Labels
     >>> labels = Labels(given=jnp.array([[1, 0]]), weights=jnp.ones(1))
     >>> logits = Tags(2).logits(jnp.array([[3.0, 1.0]]))
     >>> Tags(2).terms(logits, labels, rc.margin, None).margins

@@ -22,6 +22,7 @@ class Tokens(LabelLists):
     Labels are [sentences, places]. A word's label is at its first piece, and all other places have
     -1. Most of them do, so on the host the logits are only those of the words: [words, classes].
 
+    >>> from robust_clip.targets import Labels
     >>> labels = Labels(given=jnp.array([[1, -1]]), weights=jnp.ones(1))
     >>> terms = Tokens.of(["O", "B-PER"]).terms(jnp.ones((1, 2, 2)), labels, rc.margin, None)
     >>> terms.weights

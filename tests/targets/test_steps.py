@@ -1,10 +1,8 @@
-"""A kind of label that the package does not have, trained by the real loop with no change to it."""
+"""Steps on tags, words and pairs by the real loop, against the same steps worked out by hand."""
 
 import dataclasses
 
 import flax.linen as nn
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -14,66 +12,9 @@ import robust_clip as rc
 from robust_clip.data.dataset import Split
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.models.model import Model
-from robust_clip.targets import Target, Terms
+from robust_clip.targets import Preference, Tags, Tokens
 from robust_clip.training import clips, loop, optimizers, schedules
 from robust_clip.training.job import Data, Job
-
-
-class Tags(Target):
-    """Each example has each tag (1) or has not (0), or nobody knows (-1)."""
-
-    @property
-    def num_classes(self):
-        return 2 * self.num_names
-
-    @property
-    def outputs(self):
-        return self.num_names
-
-    def strata(self, labels):
-        return labels.argmax(1)
-
-    def logits(self, outputs):
-        return super().logits(outputs[..., None])
-
-    def one_hot(self, labels):
-        return jax.nn.one_hot(labels, 2)
-
-    def terms(self, logits, labels, margin, axis_name):
-        first_class = 2 * jnp.arange(self.outputs)
-        weights = labels.weights[:, None] * (labels.given >= 0)
-        if labels.soft is None:
-            values = labels.given.clip(0)
-            return Terms(margin(logits, values), first_class + values, weights)
-        classes = jnp.broadcast_to(first_class[:, None] + jnp.arange(2), logits.shape)
-        return Terms(margin(logits, None), classes, weights[..., None] * labels.soft)
-
-    def example_means(self, values, labels):
-        if labels.soft is not None:
-            values = (values * labels.soft).sum(-1)
-        return values.mean(1, where=labels.given >= 0)
-
-    def metrics(self, logits, labels):
-        return {"accuracy": float(np.mean(self.predict(logits) == labels, where=labels >= 0))}
-
-
-class Preference(Target):
-    """Each example is two items, and its label is the place of the better one."""
-
-    def strata(self, labels):
-        return labels
-
-    def logits(self, outputs):
-        return outputs[..., 0]
-
-    def terms(self, logits, labels, margin, axis_name):
-        return Terms(margin(logits, labels.given), None, labels.weights)
-
-    def example_means(self, values, labels):
-        return values
-
-    def metrics(self, logits, labels):
-        return {"accuracy": float(np.mean(self.predict(logits) == labels))}
 
 
 class Linear(nn.Module):
@@ -174,6 +115,52 @@ def test_tags_are_learnt_calibrated_and_predicted():
     assert best["selected_test_accuracy"] > 0.9 and best["selected_logit_scale"] > 1
     probabilities = job.target.probabilities(trained.classifier.logits(job.data.test))
     assert_allclose(probabilities[..., 1], special.expit(X @ kernel_of(trained)), atol=1e-5)
+
+
+WORDS = np.where(RANDOM.rand(6, 5) < 0.8, RANDOM.randint(3, size=(6, 5)), -1)
+
+
+def test_a_step_on_words_is_a_step_on_the_labelled_ones_as_examples():
+    target, known = Tokens.of(["O", "B-A", "I-A"]), WORDS.ravel() >= 0
+    trained = loop.train(job_of(target, X.reshape(6, 5, 4), WORDS, clips.CL))
+    x, y = X[known], np.eye(3)[WORDS.ravel()[known]]
+    p = special.softmax(x @ KERNEL, 1)
+    weights = np.minimum(1, TAU * (p * y).sum(1, keepdims=True))
+    expected = KERNEL + RATE * x.T @ (weights * (y - p)) / len(x)
+    assert_allclose(kernel_of(trained), expected, atol=1e-6)
+    assert_array_equal(trained.test_predictions, (x @ expected).argmax(1))
+
+
+def test_with_the_truth_known_only_the_wrong_tags_of_a_row_are_left_out():
+    wrong = KNOWN & (np.random.RandomState(2).rand(30, 3) < 0.3)
+    trained = loop.train(job_of(Tags(3), X, TAGS, clips.NONE, corrupted=wrong, intact_only=True))
+    counted = KNOWN & ~wrong
+    expected = KERNEL + RATE * X.T @ (counted * (TAGS - special.expit(X @ KERNEL))) / counted.sum()
+    assert_allclose(kernel_of(trained), expected, atol=1e-6)
+
+
+def test_a_method_sees_each_tag_as_a_row_and_adaptive_judges_it_within_its_own_class():
+    job = job_of(Tags(3), X, TAGS, clips.NONE)
+    trained = loop.train(dataclasses.replace(job, method=rc.methods.Adaptive(probe_share=0)))
+    p = special.expit((2 * TAGS - 1) * (X @ KERNEL))
+    sums = [p[TAGS[:, tag] == value, tag].sum() for tag in range(3) for value in (0, 1)]
+    assert_allclose(trained.state.method.clip.class_sum, sums, rtol=1e-5)
+    beliefs = np.reshape(trained.state.method.beliefs, (30, 3, 2))
+    assert_allclose(beliefs[..., 1], KNOWN * special.expit(X @ KERNEL), atol=1e-6)
+
+
+@pytest.mark.parametrize("method", [rc.methods.Supervised(), rc.methods.Adaptive()])
+def test_turning_a_pair_round_with_its_label_changes_nothing(method):
+    """Otherwise simulated noise, which flips labels, would show the clip which pairs it flipped."""
+    pairs, flipped = X.reshape(15, 2, 4), np.arange(15) % 3 == 0
+    clip = clips.RULES["plain"] if method == rc.methods.Supervised() else clips.NONE
+    turned = np.where(flipped[:, None, None], pairs[:, ::-1], pairs)
+    jobs = (
+        job_of(Preference(2), x, labels, clip, epochs=20)
+        for x, labels in ((pairs, flipped), (turned, np.zeros(15)))
+    )
+    first, second = (loop.train(dataclasses.replace(job, method=method)) for job in jobs)
+    assert_allclose(kernel_of(first), kernel_of(second), atol=1e-5)
 
 
 def test_a_preferences_margin_is_the_difference_of_two_rewards():
