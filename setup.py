@@ -8,8 +8,8 @@ import setuptools
 HERE = pathlib.Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "robust_clip/_src/version.py").read_text())[0]
 # tokenizers 1.0 has another interface, which transformers does not take yet either.
-# Before 1.14, huggingface_hub's disable_progress_bars was no context manager.
-PRETRAINED = ["huggingface_hub>=1.14", "tokenizers>=0.22.1,<1"]
+# huggingface_hub 1.24 can say, with no network, whether a cached model is whole.
+PRETRAINED = ["huggingface_hub>=1.24", "tokenizers>=0.22.1,<1"]
 
 setuptools.setup(
     name="robust_clip",
@@ -44,7 +44,7 @@ setuptools.setup(
         "pyarrow>=17",
         "safetensors>=0.6.1",
         "scikit-learn>=1.6",
-        "scipy>=1.14",
+        "scipy>=1.24",
         "tabulate>=0.9",
         "tensorboardX>=2.6.4",
         "threadpoolctl>=3.5",

@@ -18,9 +18,12 @@ from robust_clip.models.pretrained.tensors import Unsupported
 
 if TYPE_CHECKING:
     import tokenizers
+    from tokenizers.processors import PostProcessor
 
 # The contents of a JSON file.
 _Json = dict[str, Any]
+# The text and the id of each special token, by its role.
+_Markers = Mapping[str, tuple[str, int]]
 # In the order in which transformers adds those that a vocabulary lacks.
 _ROLES = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _BERT_TOKENS = {role: f"[{role[:-6].upper()}]" for role in _ROLES[2:]}
@@ -64,13 +67,13 @@ class _Class:
 
     Attributes:
       build: From the snapshot, its tokenizer.json and the options, to a tokeniser.
-      markers: From the options and a token's id, to what puts markers around a text or a pair.
+      markers: From the options and the special tokens, to what puts markers around texts.
       defaults: The options where the files are silent.
       bare_files: Those that can stand in for tokenizer.json.
     """
 
     build: Callable[[Snapshot, _Json, _Json], "tokenizers.Tokenizer"]
-    markers: Callable[[_Json, Callable[[str], tuple[str, int]]], object] | None = None
+    markers: Callable[[_Json, _Markers], "PostProcessor"] | None = None
     defaults: Mapping[str, object] = dataclasses.field(default_factory=dict)
     bare_files: tuple[str, ...] = ()
 
@@ -103,9 +106,8 @@ def _as_transformers(snapshot: Snapshot) -> ModelTokenizer:
     _add_tokens(backend, snapshot, whole, options)
     special = _special(backend, options)
     if kind.markers:
-        backend.post_processor = kind.markers(
-            options, lambda role: (special[role], backend.token_to_id(special[role]))
-        )
+        ids = {role: (text, backend.token_to_id(text) or 0) for role, text in special.items()}
+        backend.post_processor = kind.markers(options, ids)
     backend.encode_special_tokens = bool(options.get("split_special_tokens"))
     side = options.get("truncation_side") or (whole.get("truncation") or {}).get("direction", "")
     has_segments = snapshot.read("config.json").get("type_vocab_size", 2) > 1
@@ -236,7 +238,8 @@ def _byte_pairs(snapshot: Snapshot, whole: _Json, options: _Json) -> "tokenizers
 
     if whole:
         vocabulary, stored = whole["model"]["vocab"], whole["model"].get("merges", ())
-        merges = [tuple(pair.split(" ") if isinstance(pair, str) else pair) for pair in stored]
+        pairs = (pair.split(" ") if isinstance(pair, str) else pair for pair in stored)
+        merges = [(first, second) for first, second in pairs]
     else:
         files = (str(snapshot.folder / file) for file in _ROBERTA.bare_files)
         vocabulary, merges = models.BPE.read_file(*files)
@@ -262,23 +265,23 @@ def _unigrams(snapshot: Snapshot, whole: _Json, options: _Json) -> "tokenizers.T
     return made
 
 
-def _bert_markers(options: _Json, token: Callable[[str], tuple[str, int]]) -> object:
+def _bert_markers(options: _Json, tokens: _Markers) -> "PostProcessor":
     from tokenizers import processors
 
-    return processors.BertProcessing(token("sep_token"), token("cls_token"))
+    return processors.BertProcessing(tokens["sep_token"], tokens["cls_token"])
 
 
-def _roberta_markers(options: _Json, token: Callable[[str], tuple[str, int]]) -> object:
+def _roberta_markers(options: _Json, tokens: _Markers) -> "PostProcessor":
     from tokenizers import processors
 
     trims, spaced = options.get("trim_offsets", True), options["add_prefix_space"]
-    return processors.RobertaProcessing(token("sep_token"), token("cls_token"), trims, spaced)
+    return processors.RobertaProcessing(tokens["sep_token"], tokens["cls_token"], trims, spaced)
 
 
-def _xlm_markers(options: _Json, token: Callable[[str], tuple[str, int]]) -> object:
+def _xlm_markers(options: _Json, tokens: _Markers) -> "PostProcessor":
     from tokenizers import processors
 
-    return processors.RobertaProcessing(token("eos_token"), token("bos_token"), False, False)
+    return processors.RobertaProcessing(tokens["eos_token"], tokens["bos_token"], False, False)
 
 
 _DISTILBERT = _Class(_word_pieces, _bert_markers, _BERT_TOKENS, ("vocab.txt",))

@@ -292,7 +292,7 @@ def _side(size: object, snapshot: Snapshot) -> int:
     lengths = (
         size.values() if isinstance(size, dict) else size if isinstance(size, list) else [size]
     )
-    sides = [length for length in lengths if length]
+    sides: list[Any] = [length for length in lengths if length]
     if not sides or not all(isinstance(side, int) and side > 0 for side in sides):
         raise InputError(f"The image processor of {snapshot.name} has {size} for a size.")
     if len(set(sides)) != 1:

@@ -149,7 +149,11 @@ def any_transparent(pictures: Sequence[pathlib.Path] | Rows, most: int = 200) ->
 
     count = len(pictures) if isinstance(pictures, Sequence) else pictures.shape[0]
     rows = np.arange(0, count, 1 + count // most)
-    sample = [pictures[row] for row in rows] if isinstance(pictures, Sequence) else pictures[rows]
+    sample = (
+        [pictures[row] for row in rows.tolist()]
+        if isinstance(pictures, Sequence)
+        else pictures[rows]
+    )
     for picture in sample:
         with contextlib.suppress(InputError):  # A damaged file is named when its turn comes.
             if with_picture(picture, lets_through):

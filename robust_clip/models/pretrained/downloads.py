@@ -88,8 +88,8 @@ def _why(name: str, revision: str | None, error: Exception) -> str:
     # To a caller with no token, the hub also answers 401 for a model that does not exist.
     if status == 401 and (not is_unknown or "authorization" in response.request.headers):
         return (
-            f"Hugging Face refused your token when asked for {name}. Renew it with `hf auth login`, "
-            "or correct HF_TOKEN. A public model needs none."
+            f"Hugging Face refused your token when asked for {name}. Renew it with "
+            "`hf auth login`, or correct HF_TOKEN. A public model needs none."
         )
     if is_unknown:
         return (

@@ -62,18 +62,28 @@ class Snapshot:
         if not self.as_transformers:
             return self.fetch(["model.safetensors"]) or self.fetch(["model-*.safetensors"])
         config = self.read("config.json")
-        named = config.get("transformers_weights") if isinstance(config, dict) else None
-        if not named and (single := self.fetch(["model.safetensors"])):
+        file = config.get("transformers_weights") if isinstance(config, dict) else None
+        if not file and (single := self.fetch(["model.safetensors"])):
             return single
-        if not str(named or _INDEX).endswith(".index.json"):
-            return self._named([named], "config.json") if named.endswith(".safetensors") else []
-        if not named and not (self.folder / _INDEX).exists():
-            return []
-        (path,) = self._named([named or _INDEX], "config.json")
-        index = self.read(named or _INDEX)
+        if not file and not (self.folder / _INDEX).exists():
+            return self._only_shards()
+        file = str(file or _INDEX)
+        if not file.endswith(".safetensors.index.json"):
+            return self._named([file], "config.json") if file.endswith(".safetensors") else []
+        self._named([file], "config.json")
+        index = self.read(file)
         if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
-            raise InputError(f"{path.name} of {self.name} has no weight_map.")
-        return self._named(sorted(set(map(str, index["weight_map"].values()))), path.name)
+            raise InputError(f"{file} of {self.name} has no weight_map.")
+        return self._named(sorted(set(map(str, index["weight_map"].values()))), file)
+
+    def _only_shards(self) -> list[pathlib.Path]:
+        shards = self.fetch(["model-*.safetensors"])
+        if len({path.stem.partition("-of-")[2] for path in shards}) > 1:
+            raise InputError(
+                f"{self.name} has the shards of several models, and no {_INDEX} to say which are "
+                "its own. Fetch it again."
+            )
+        return shards
 
     def _named(self, names: Sequence[str], by: str) -> list[pathlib.Path]:
         found = self.fetch([glob.escape(name) for name in names if _is_below(name)])

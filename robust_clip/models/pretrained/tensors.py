@@ -73,11 +73,6 @@ class Tensors:
             if snapshot.read("config.json").get("quantization_config"):
                 raise Unsupported(f"{snapshot.name} is quantised. Name the original model.")
         if not (files := snapshot.weights()):
-            if any(snapshot.folder.glob("model-*.safetensors")):
-                raise InputError(
-                    f"{snapshot.name} has shards of weights, but no model.safetensors.index.json "
-                    "to say which are its own. Fetch it again."
-                )
             raise only_pickles(snapshot)
         for path in files:
             try:
