@@ -53,6 +53,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
       categorical: The columns of a table that are categories, whatever they look like.
       ignore: The columns of a table to leave out.
       encoder: For text and pictures: "auto", "none" (no download), or a model's name or folder.
+      text: The columns of a table that are text, however short or repeated. No others then are.
 
     Attributes:
       classes_: The labels, sorted.
@@ -86,6 +87,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
         categorical: Columns | None = None,
         ignore: Columns | None = None,
         encoder: str = "auto",
+        text: Columns | None = None,
     ) -> None:
         self.objective = objective
         self.epochs = epochs
@@ -93,6 +95,7 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
         self.categorical = categorical
         self.ignore = ignore
         self.encoder = encoder
+        self.text = text
 
     def fit(
         self,
@@ -138,7 +141,10 @@ class RobustClassifier(ClassifierMixin, BaseEstimator):
             )
         truth = true_classes.by_row(checked, classes, len(labels))
         reading = Reading(
-            categorical=_names(self.categorical), ignore=_names(self.ignore), encoder=self.encoder
+            categorical=_names(self.categorical),
+            ignore=_names(self.ignore),
+            encoder=self.encoder,
+            text=_names(self.text),
         )
         layout = Layout("array" if self._columns is None else "table")
         raw = Dataset.of(x, labels, tuple(map(str, classes)), notes, layout)

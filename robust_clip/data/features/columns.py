@@ -28,20 +28,25 @@ def learn(
     categorical: Collection[str] = (),
     use_text: bool = False,
     pictures: Sequence[Column] = (),
+    texts: Sequence[str] = (),
 ) -> tuple[list[Column], str, str | None]:
     """The columns that are features, the usual decimal mark, and the column that names the rows.
 
-    `left_out` has the reason for any that is known to be no feature.
+    `left_out` has the reason for any that is known to be no feature. If any `texts` are named,
+    they alone are free text.
     """
     shown = [column.name for column in pictures]
-    names = [name for name in table.columns if name not in left_out and name not in shown]
+    taken = {*left_out, *shown, *texts}
+    names = [name for name in table.columns if name not in taken]
     numerals = {name: table.numerals(name) for name in names}
     mark = _decimal_mark(table, numerals, "," if table.delimiter == ";" else ".")
     kept: list[Column] = []
     reasons = dict(left_out)
     for name, cells in numerals.items():
         entry = decide(table, name, cells, mark, name in {*categorical, *table.categories})
-        if entry == LeftOut.TEXT and use_text:
+        if entry == LeftOut.TEXT and texts:
+            reasons[name] = "text that --text does not name"
+        elif entry == LeftOut.TEXT and use_text:
             kept.append(Column(name, "text"))
         elif not isinstance(entry, str):
             kept.append(entry)
@@ -49,7 +54,7 @@ def learn(
             kept.append(Column(name, "filled"))
         else:
             reasons[name] = entry
-    kept += pictures
+    kept += [*(Column(name, "text") for name in texts), *pictures]
     by_reason = collections.defaultdict(list)
     for name, why in reasons.items():
         by_reason[why].append(name)

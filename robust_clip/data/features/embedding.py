@@ -5,18 +5,18 @@ import dataclasses
 import hashlib
 import pathlib
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
 from robust_clip._src.errors import InputError, RunError
-from robust_clip._src.notes import Note
+from robust_clip._src.notes import Note, about
 from robust_clip._src.progress_bar import ProgressBar
 from robust_clip.data.dataset import Dataset, Examples, Rows
 from robust_clip.data.datasets.download import private_cache
-from robust_clip.data.features import descriptors, encoders
+from robust_clip.data.features import descriptors, encoders, media
 from robust_clip.data.features.arrays import arrays_or_pictures
 from robust_clip.data.features.encoders import Encoder
 from robust_clip.data.features.featuriser import Featurised, Featuriser
@@ -93,6 +93,27 @@ def choose(
     if asked == "auto":
         notes.append(f"A pretrained encoder often gains some points of accuracy: {hub.INSTALL}")
     return DESCRIPTORS if texts is None else None
+
+
+def of_columns(
+    columns: Mapping[str, Sequence[str]], encoder: Encoder, notes: list[Note]
+) -> np.ndarray:
+    """The features of rows that have a text in each of these columns, which are given by name.
+
+    A frozen encoder was trained on single texts, so it reads each alone. Two vectors u and v are
+    followed by |u - v|, from which even a linear model can tell whether the texts agree (Reimers
+    and Gurevych 2019, section 3).
+    """
+    if not encoder.apart:
+        return of_texts(media.joined(columns.values()), encoder, notes)
+    vectors, alone = [], dataclasses.replace(encoder, apart=None)
+    for name, texts in columns.items():
+        said: list[Note] = []
+        vectors.append(of_texts(texts, alone, said))
+        notes += [about(f"Column {name!r}", note) for note in said]
+    if len(vectors) == 2:
+        vectors.append(np.abs(vectors[0] - vectors[1]))
+    return np.concatenate(vectors, 1)
 
 
 def of_texts(texts: Sequence[str], encoder: Encoder, notes: list[Note]) -> np.ndarray:

@@ -47,12 +47,17 @@ _Encode = TypeVar("_Encode")
 
 @dataclasses.dataclass(frozen=True)
 class Encoder:
-    """A model, and how it reads its inputs. An option that is None is the model's own."""
+    """A model, and how it reads its inputs. An option that is None is the model's own.
+
+    Attributes:
+      apart: True if each column of text gets a vector. Otherwise the columns are joined.
+    """
 
     model: hub.Pinned
     prefix: str | None = None
     max_length: int | None = None
     image_size: int | None = None
+    apart: bool | None = None
 
     def to_json(self) -> dict[str, str | int]:
         options = {k: v for k, v in vars(self).items() if k != "model" and v is not None}

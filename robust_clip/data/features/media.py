@@ -2,7 +2,7 @@
 
 import dataclasses
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
@@ -21,11 +21,16 @@ from robust_clip.data.tables.table import Table, as_texts
 
 
 def find(
-    dataset: Dataset, reading: Reading, kind: Literal["text", "picture"], notes: list[Note]
+    dataset: Dataset,
+    reading: Reading,
+    kind: Literal["text", "picture"],
+    notes: list[Note],
+    pairs: bool = True,
 ) -> list[Column] | None:
     """For a model that reads only `kind`: the columns of a table that hold it.
 
     The list is empty if the examples are pictures themselves, and None if they have no `kind`.
+    With `pairs`, a column of short texts may be taken as one of two.
     """
     table = dataset.examples
     if not isinstance(table, Table):
@@ -36,7 +41,7 @@ def find(
         names = list(filter(None, [picture_column(table, declared)]))
     else:
         undeclared = [name for name in free if name not in declared.categorical]
-        names = declared.text or _text_columns(dataset, undeclared)
+        names = declared.text or _text_columns(dataset, undeclared, pairs)
     if not names:
         return None
     notes += [*table.notes, f"The {kind}s are in {listing(map(repr, names))}."]
@@ -74,7 +79,7 @@ def pairs_of(
     examples: Examples, columns: Sequence[Column], notes: list[Note], source: str
 ) -> list[tuple[str, str]]:
     """Each row's two texts, for a model that reads nothing else."""
-    first, second = texts_by_column(_with_text(examples, columns, notes, source), columns)
+    first, second = texts_by_column(_with_text(examples, columns, notes, source), columns).values()
     return list(zip(first, second, strict=True))
 
 
@@ -84,20 +89,23 @@ def _with_text(
     if not isinstance(examples, Table):
         raise InputError(f"{source} does not suit this model, which reads text.")
     table = select(examples, columns)
-    rows = zip(*texts_by_column(table, columns), strict=True)
+    rows = zip(*texts_by_column(table, columns).values(), strict=True)
     if blank := [row for row, texts in enumerate(rows) if not any(map(str.strip, texts))]:
         notes.append(Caution(f"{examples.source} has no text in {examples.place(blank)}."))
     return table
 
 
-def texts_by_column(table: Table, columns: Sequence[Column]) -> list[list[str]]:
-    return [as_texts(table.columns[c.name]).tolist() for c in columns if c.type == "text"]
+def texts_by_column(table: Table, columns: Sequence[Column]) -> dict[str, list[str]]:
+    return {c.name: as_texts(table.columns[c.name]).tolist() for c in columns if c.type == "text"}
 
 
 def joined_texts(table: Table, columns: Sequence[Column]) -> list[str]:
     """Each row's free text, with a line break between columns. Empty if no column is text."""
-    rows = zip(*texts_by_column(table, columns), strict=True)
-    return ["\n".join(filter(None, row)) for row in rows]
+    return joined(texts_by_column(table, columns).values())
+
+
+def joined(columns: Iterable[Sequence[str]]) -> list[str]:
+    return ["\n".join(filter(None, row)) for row in zip(*columns, strict=True)]
 
 
 def pictures_of(
@@ -163,7 +171,7 @@ def _are_pictures(examples: Pictures | Rows) -> bool:
     return len(shape) == 4 and shape[-1] in (1, 3, 4) and examples.dtype == np.uint8
 
 
-def _text_columns(dataset: Dataset, names: list[str]) -> list[str]:
+def _text_columns(dataset: Dataset, names: list[str], pairs: bool) -> list[str]:
     """The only two columns of words, however short or repeated. Or else those of prose.
 
     Failing both, the only column of words, or the one that is called `text`.
@@ -179,7 +187,7 @@ def _text_columns(dataset: Dataset, names: list[str]) -> list[str]:
         if np.mean(np.isnan(numerals[name].read(".")) & ~numerals[name].blank) > 0.5
     ]
     short = [name for name in words if _may_be_paired(dataset, name, kinds[name], bool(prose))]
-    if len(pair := [name for name in names if name in prose or name in short]) == 2:
+    if pairs and len(pair := [name for name in names if name in prose or name in short]) == 2:
         return pair
     return prose or (words if len(words) == 1 else [n for n in words if n.lower() == "text"])
 

@@ -125,18 +125,19 @@ class TableFeaturiser(Featuriser):
     def _with_media(self, x: np.ndarray, table: Table) -> Rows:
         if not self.has_media:
             return x
-        parts, texts = [x], media.joined_texts(table, self.columns)
+        parts = [x]
         if self.picture_encoder:
             if not any(files := media.paths_in(table, self.columns)):
                 raise InputError(f"{table.source} names no picture.")
             parts.append(embedding.of_pictures(files, self.picture_encoder, self.deep))
         if self.text_encoder:
-            parts.append(embedding.of_texts(texts, self.text_encoder, table.notes))
+            by_column = media.texts_by_column(table, self.columns)
+            parts.append(embedding.of_columns(by_column, self.text_encoder, table.notes))
         x = np.concatenate([part for part in parts if part.size] or [x], 1)
         if self.ngrams:
             from robust_clip.data.features import ngrams
 
-            return MixedRows(x, ngrams.apply(texts, self.ngrams))
+            return MixedRows(x, ngrams.apply(media.joined_texts(table, self.columns), self.ngrams))
         if not x.size:
             raise InputError(f"{table.source} has too little text to learn from.")
         return x
@@ -155,22 +156,25 @@ def _add_unrecorded_groups(found: roles.Roles, table: Table, labels: np.ndarray)
 def _learn(
     raw: Dataset, table: Table, found: roles.Roles, reading: Reading, audit: bool
 ) -> TableFeaturiser:
-    """Text and pictures are read only if there is an --encoder, be it `none`."""
+    """Text and pictures are read only if there is an --encoder, be it `none`; or --text."""
     asked = reading.encoder
     picture = media.picture_column(table, found) if asked else None
     pictures = [Column(picture, "picture")] if picture else []
     kept, mark, id_column = columns.learn(
-        table, found.left_out, found.categorical, bool(asked), pictures
+        table, found.left_out, found.categorical, bool(asked), pictures, found.text
     )
     self = TableFeaturiser(
         layout=raw.layout, columns=kept, decimal_mark=mark, id_column=id_column, groups=found.groups
     )
-    if asked and (texts := media.joined_texts(table, kept)):
+    if texts := media.joined_texts(table, kept):
         from robust_clip.data.features import ngrams
 
         # One named model cannot serve both, so with pictures it is theirs.
-        for_text = "auto" if picture and asked != "none" else asked
+        for_text = "auto" if picture and asked != "none" else asked or "none"
         encoder = embedding.choose(for_text, texts, table.notes, reading)
+        if encoder and len(self.names("text")) > 1:
+            encoder = dataclasses.replace(encoder, apart=True)
+            table.notes.append("Each column of text gets a vector of its own.")
         self = dataclasses.replace(self, text_encoder=encoder)
         if audit or not encoder:  # `train` compares losses on the frozen features alone.
             terms = ngrams.learn(texts, _MOST_SPARSE_TERMS if audit else _MOST_DENSE_TERMS)
