@@ -24,11 +24,14 @@ def checkpoint(name):
     return Checkpoint(hub.find(str(FOLDER / name if name in EXPECTED else name)))
 
 
+def edit(file, **entries):
+    file.write_text(json.dumps(json.loads(file.read_text()) | entries))
+
+
 def copy(name, parent, weights=None, **config):
     """A copy with these entries in its config.json, and its arrays passed through `weights`."""
     folder = pathlib.Path(shutil.copytree(FOLDER / name, parent / name))
-    stored = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(stored | config))
+    edit(folder / "config.json", **config)
     if weights:
         file = folder / "model.safetensors"
         safetensors.numpy.save_file(weights(safetensors.numpy.load_file(file)), file)

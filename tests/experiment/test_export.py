@@ -46,6 +46,28 @@ def test_a_model_from_scratch_has_no_class_in_transformers(command, root, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["bert", "vit"])
+def test_a_pipeline_agrees_on_pairs_and_on_transparent_pictures(command, tmp_path, family):
+    import transformers
+
+    model = tiny.copy(family, tmp_path)
+    if family == "bert":
+        inputs = ["input_ids", "token_type_ids", "attention_mask"]
+        tiny.edit(model / "tokenizer_config.json", model_input_names=inputs, truncation_side="left")
+        x = TEXTS.assign(text_pair=np.resize(["goal of the league", "tax " * 30], 20))
+        task, given, options = "text-classification", x.to_dict("records"), {"truncation": True}
+    else:
+        x = np.concatenate([PICTURES, PICTURES[::-1, ..., :1]], -1)
+        task, given, options = "image-classification", list(map(Image.fromarray, x)), {}
+    flags = {"text": "text:text_pair"} if family == "bert" else {}
+    run = rc.train((x, LABELS), model=f"hf:{model}", max_steps=2, workdir=tmp_path / "run", **flags)
+    command("export", workdir=run.workdir, output=tmp_path / "model")
+    found = transformers.pipeline(task, model=str(tmp_path / "model"))(given, top_k=2, **options)
+    theirs = [next(one["score"] for one in row if one["label"] == "yes") for row in found]
+    assert_allclose(theirs, run.predict_proba(x)[:, 1], atol=1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family, flags",
     [

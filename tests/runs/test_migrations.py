@@ -106,6 +106,37 @@ def test_a_model_predicts_what_it_did(enter, assert_predicts_as_stored, command,
     assert "report.html" in command("report", workdir=workdir)
 
 
+class TestPretrainedModels:
+    """These were begun before models were read as transformers reads them.
+
+    Their BERT has a stale shard, a stray file, and options that its tokenizer.json contradicts.
+    Their ViT has do_resize=false, and their icons are transparent.
+    """
+
+    @pytest.fixture(autouse=True)
+    def _enter(self, enter, monkeypatch, tmp_path):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        enter("v4_pretrained")
+        for config in pathlib.Path().glob("run_*/config.json"):
+            config.write_text(config.read_text().replace("/tmp/example/v4p", os.getcwd()))
+
+    @pytest.mark.parametrize(
+        ("run", "dataset"),
+        [("run_joined", "pairs.csv"), ("run_encoder", "pairs.csv"), ("run_white", "icons.npz")],
+    )
+    def test_each_keeps_its_preprocessing_and_its_hash(
+        self, assert_predicts_as_stored, run, dataset
+    ):
+        assert_predicts_as_stored(run, dataset)
+
+    def test_its_command_still_matches_and_its_export_says_what_it_did(self, command):
+        assert "already finished" in command("train", flagfile="run_white.flags")
+        assert "on white" in command("export", workdir="run_white", output="white")
+        assert "Join the columns" in command("export", workdir="run_joined", output="joined")
+        options = json.loads(pathlib.Path("joined/tokenizer_config.json").read_text())
+        assert options["truncation_side"] == "right"
+
+
 class TestRuns:
     @pytest.mark.parametrize(
         ("version", "run", "steps", "tolerance"),

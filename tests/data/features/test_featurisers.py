@@ -106,6 +106,6 @@ def test_a_folder_that_changes_between_two_predictions_is_noticed(tmp_path):
     folder = tiny.copy("bert", tmp_path)
     run = rc.train(dataset=FRAME, model="linear", encoder=str(folder), epochs=1, quiet=True)
     run.predict(FRAME.assign(text="bank"))
-    (folder / "added.txt").write_text("changed")
+    (folder / "added_tokens.json").write_text('{"changed": 19}')
     with pytest.raises(InputError, match="gone or changed"):
         run.predict(FRAME.assign(text="goal"))
