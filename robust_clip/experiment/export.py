@@ -1,16 +1,13 @@
 """Writes a fine-tuned model as a folder that transformers loads."""
 
-import json
-import pathlib
 from collections.abc import Mapping
 
 import numpy as np
 import safetensors.numpy
 
 from robust_clip._src.errors import InputError
-from robust_clip.data.features import words
 from robust_clip.data.features.featuriser import Featuriser
-from robust_clip.data.features.model_inputs import ModelInputs, TokenFeaturiser
+from robust_clip.data.features.model_inputs import ModelInputs
 from robust_clip.data.features.words import WordFeaturiser
 from robust_clip.experiment import export_inputs, fine_tuning
 from robust_clip.experiment.trained import Run
@@ -18,7 +15,6 @@ from robust_clip.models.model import Committee
 from robust_clip.models.pretrained import resnet
 from robust_clip.models.pretrained.embeddings import Patches, resize_positions
 from robust_clip.models.pretrained.fine_tuned import FineTuned
-from robust_clip.models.pretrained.hub import Snapshot
 from robust_clip.models.pretrained.transformer import HEAD, Config
 from robust_clip.runs import storage
 from robust_clip.targets import Preference, Tags
@@ -68,29 +64,10 @@ def export(run: Run, output: str, weights: str = "last") -> list[str]:
             export_inputs.write_json(partial / "config.json", config)
             stored = safetensors.numpy.save(dict(arrays), {"format": "pt"})
             (partial / "model.safetensors").write_bytes(stored)
-            notes = _write_inputs(partial, model.snapshot, inputs)
+            export_inputs.write(partial, model.snapshot, inputs)
             run._access.restrict(partial)
             partial.replace(folder)
-    return notes
-
-
-def _write_inputs(
-    folder: pathlib.Path, snapshot: Snapshot, inputs: ModelInputs | WordFeaturiser
-) -> list[str]:
-    if isinstance(inputs, ModelInputs):
-        export_inputs.write(folder, snapshot, inputs)
-        return export_inputs.left_to_the_caller(snapshot, inputs)
-    plain = TokenFeaturiser(
-        layout=inputs.layout, model=inputs.model, max_length=inputs.max_length, prefix=""
-    )
-    export_inputs.write(folder, snapshot, plain)
-    if words.adds_spaces(snapshot):
-        options = json.loads((file := folder / "tokenizer_config.json").read_text())
-        export_inputs.write_json(file, options | {"add_prefix_space": True})
-    return [
-        "Give the tokeniser lists of words, with is_split_into_words=True, and read each word's "
-        f"label at its first piece. Divide any that have over {inputs.max_length} pieces."
-    ]
+    return export_inputs.left_to_the_caller(model.snapshot, inputs)
 
 
 def _arrays(

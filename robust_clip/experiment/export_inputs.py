@@ -5,22 +5,28 @@ import pathlib
 
 from robust_clip.data.features import tokenizer_files
 from robust_clip.data.features.model_inputs import CropFeaturiser, ModelInputs, TokenFeaturiser
+from robust_clip.data.features.words import WordFeaturiser, tokenizer_of
 from robust_clip.models.pretrained.hub import Snapshot
 from robust_clip.models.pretrained.transformer import Config
 
 
-def write(folder: pathlib.Path, snapshot: Snapshot, inputs: ModelInputs) -> None:
+def write(folder: pathlib.Path, snapshot: Snapshot, inputs: ModelInputs | WordFeaturiser) -> None:
     if isinstance(inputs, CropFeaturiser):
         write_json(folder / "preprocessor_config.json", inputs.crop.as_preprocessor())
         return
-    assert isinstance(inputs, TokenFeaturiser)
-    found = tokenizer_files.load(snapshot)
+    assert isinstance(inputs, TokenFeaturiser | WordFeaturiser)
+    found = (tokenizer_of if inputs.window else tokenizer_files.load)(snapshot)
     found.backend.save(str(folder / "tokenizer.json"), pretty=False)
     options = found.as_config() | {"model_max_length": inputs.max_length}
     write_json(folder / "tokenizer_config.json", options)
 
 
-def left_to_the_caller(snapshot: Snapshot, inputs: ModelInputs) -> list[str]:
+def left_to_the_caller(snapshot: Snapshot, inputs: ModelInputs | WordFeaturiser) -> list[str]:
+    if isinstance(inputs, WordFeaturiser):
+        return [
+            "Give the tokeniser lists of words, with is_split_into_words=True, and read each "
+            f"word's label at its first piece. Divide any of over {inputs.max_length} pieces."
+        ]
     notes, is_pair = [], isinstance(inputs, TokenFeaturiser) and inputs.pair
     if isinstance(inputs, TokenFeaturiser) and inputs.prefix:
         where = "the first text of each pair" if is_pair else "each text"

@@ -151,15 +151,19 @@ def _of_named_encoder(
 
     examples, texts = raw.examples, None
     if (columns := media.find(raw, reading, "picture", [])) is None:
-        if (columns := media.find(raw, reading, "text", [])) is None:
+        pairs = not stored or "apart" in stored
+        if (columns := media.find(raw, reading, "text", [], pairs)) is None:
             raise InputError(
                 f"--judge={judge} names an encoder, which needs text or pictures. For other data, "
                 f"give a .npy file of features. {media.describe(examples)}"
             )
         texts = _texts(examples, columns, train)
-    encoder = Encoder.from_json(stored) if stored else embedding.choose(judge, texts, [], reading)
+    joined = media.joined(texts.values()) if texts else None
+    encoder = Encoder.from_json(stored) if stored else embedding.choose(judge, joined, [], reading)
     if encoder is None:
         raise InputError(f"--judge={judge}: name a pretrained encoder, or a .npy file of features.")
+    if not stored and len(columns) > 1:
+        encoder = dataclasses.replace(encoder, apart=True)
     notes.append(f"The judge is {encoder.model.name}, revision {encoder.model.revision[:12]}.")
     return _of_encoder(encoder, examples, columns, texts, train)
 
@@ -173,25 +177,26 @@ def _of_own_encoder(
     model, columns = featuriser.pretrained, featuriser.columns
     assert model
     if isinstance(featuriser, TokenFeaturiser):
-        encoder = Encoder(model, featuriser.prefix or reading.prefix, reading.max_length)
+        prefix = featuriser.prefix or reading.prefix
+        encoder = Encoder(model, prefix, reading.max_length, apart=featuriser.pair or None)
         return _of_encoder(encoder, examples, columns, _texts(examples, columns, train), train)
     return _of_encoder(
         Encoder(model, image_size=reading.image_size), examples, columns, None, train
     )
 
 
-def _texts(examples: Examples, columns: Sequence[Column], train: Split) -> list[str]:
+def _texts(examples: Examples, columns: Sequence[Column], train: Split) -> dict[str, list[str]]:
     from robust_clip.data.features import media
 
-    every = media.texts_of(examples, columns, [], "The data")
-    return [every[row] for row in train.rows]
+    every = {c.name: media.texts_of(examples, [c], [], "The data") for c in columns}
+    return {name: [texts[row] for row in train.rows] for name, texts in every.items()}
 
 
 def _of_encoder(
     encoder: "Encoder",
     examples: Examples,
     columns: Sequence[Column],
-    texts: list[str] | None,
+    texts: dict[str, list[str]] | None,
     train: Split,
 ) -> Source:
     """It encodes these texts, or with None the pictures of `train`."""
@@ -201,7 +206,7 @@ def _of_encoder(
     def read() -> Rows:
         if texts is not None:
             said: list[Note] = []
-            vectors = embedding.of_texts(texts, encoder, said)
+            vectors = embedding.of_columns(texts, encoder, said)
             log_notes(said)
             return vectors
         found = media.pictures_of(examples, columns, "The data")

@@ -174,6 +174,7 @@ def takes_unlabelled(method: object) -> bool:
 def takes_any_label(method: object) -> bool:
     """Whether it needs only one network's logits, so a tag, word or pair can be its example."""
     needs_more = calls_model(method) or hasattr(method, "end_epoch")
+    needs_more = needs_more or getattr(method, "needs_classes", False)
     return not needs_more and getattr(method, "networks", 1) == 1
 
 

@@ -48,6 +48,7 @@ class Forward:
         Part, Flag("The share of the run before it is estimated.", "forward_warmup")
     ] = 0.3
     init_is_fresh: ClassVar[bool] = True
+    needs_classes: ClassVar[bool] = True  # One matrix would not suit all tags, or any pair.
 
     def __post_init__(self) -> None:
         if self.transition is not None:  # As tuples, so that the method can be hashed.

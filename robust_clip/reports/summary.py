@@ -317,7 +317,7 @@ def _contents(entries: Sequence[Entry]) -> dict[str, list[str]]:
 def _reading(entry: Entry) -> list[object]:
     """The settings under which one file becomes other features, and so has another hash."""
     model = entry.config["model"] if is_fine_tuned(entry) else None
-    flags = ("encoder", "prefix", "max_length", "image_size", "group", "weight")
+    flags = ("encoder", "prefix", "max_length", "image_size", "group", "weight", "text")
     return [model, *map(entry.config.get, flags)]
 
 

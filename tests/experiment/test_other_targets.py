@@ -150,7 +150,9 @@ def test_a_users_own_models_read_a_sentence_whole_and_a_pair_item_by_item():
         {"encoder": str(tiny.FOLDER / "bert"), "model": "mlp", "quiet": True},
     ],
 )
-def test_words_are_learnt_and_predicted_in_sentences_longer_than_the_model(command, tmp_path, flags):
+def test_words_are_learnt_and_predicted_in_sentences_longer_than_the_model(
+    command, tmp_path, flags
+):
     long = [word for sentence in SENTENCES[:12] for word in sentence]
     data = [*SENTENCES, long], [*LABELS, [KINDS.get(word, "O") for word in long]]
     flags |= {"max_length": 8, "learning_rate": 0.01, "epochs": 20, "eval_every": 20}
@@ -179,7 +181,9 @@ def test_words_are_learnt_and_predicted_in_sentences_longer_than_the_model(comma
         ("preference", "roberta", {}),
     ],
 )
-def test_transformers_loads_an_export_and_predicts_the_same(command, tmp_path, target, family, flags):
+def test_transformers_loads_an_export_and_predicts_the_same(
+    command, tmp_path, target, family, flags
+):
     import transformers
 
     flags = pretrained(family, max_steps=2, learning_rate=0.01, **flags)
@@ -195,7 +199,9 @@ def test_transformers_loads_an_export_and_predicts_the_same(command, tmp_path, t
             firsts = list(map(inputs.word_ids().index, range(len(sentence))))
             assert_allclose(model(**inputs).logits[0, firsts].softmax(1).detach(), ours, atol=1e-5)
         return
-    pipeline = transformers.pipeline("text-classification", str(folder), top_k=None, truncation=True)
+    pipeline = transformers.pipeline(
+        "text-classification", str(folder), top_k=None, truncation=True
+    )
     if target == "tags":
         theirs = [{x["label"]: x["score"] for x in row} for row in pipeline(list(TAGGED.text))]
         assert_allclose(pd.DataFrame(theirs)[run.classes], run.predict_proba(TAGGED), atol=1e-5)

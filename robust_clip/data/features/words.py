@@ -18,7 +18,7 @@ from robust_clip._src.errors import Incompatible, InputError
 from robust_clip._src.notes import Note
 from robust_clip.data.dataset import Dataset, Examples, Split, check_decoded_size
 from robust_clip.data.datasets.tokens import places_of
-from robust_clip.data.features import media, roles, states, tokens
+from robust_clip.data.features import media, roles, states, tokenizer_files, tokens
 from robust_clip.data.features.column_kinds import is_named_as_id
 from robust_clip.data.features.featuriser import Column, Featurised, Featuriser
 from robust_clip.data.features.scaling import Scaling
@@ -188,16 +188,14 @@ class WordFeaturiser(Featuriser):
         model = stored["words"]
         return cls(
             **cls._shared_fields(stored, shape),
-            model=hub.Pinned(model["name"], model["revision"]),
+            model=hub.Pinned.from_json(model),
             max_length=model["max_length"],
             is_frozen=model["is_frozen"],
         )
 
     def _pieces(self, sentences: list[list[str]]) -> Pieces:
         snapshot = self.model.snapshot
-        tokenizer, rows = tokens.open_tokenizer(snapshot), []
-        if adds_spaces(snapshot):
-            tokenizer.pre_tokenizer.add_prefix_space = True
+        tokenizer, rows = tokenizer_of(snapshot).backend, []
         if self.max_length <= (markers := tokenizer.num_special_tokens_to_add(False)):
             raise InputError(
                 f"--max_length={self.max_length} leaves no room beside the model's {markers} "
@@ -224,12 +222,14 @@ class WordFeaturiser(Featuriser):
         return dataclasses.replace(pieces, values=found.values, padding=0)
 
 
-def adds_spaces(snapshot: hub.Snapshot) -> bool:
-    """RoBERTa tells a word from a word's later piece by the space before it, so each needs one."""
+def tokenizer_of(snapshot: hub.Snapshot) -> tokenizer_files.ModelTokenizer:
+    """RoBERTa tells a word from a word's later piece by the space before it, so each gets one."""
     import tokenizers
 
-    splitter = tokens.open_tokenizer(snapshot).pre_tokenizer
-    return isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel)
+    found = tokenizer_files.load(snapshot)
+    if isinstance(found.backend.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel):
+        found.backend.pre_tokenizer.add_prefix_space = True
+    return found
 
 
 def _encoded(

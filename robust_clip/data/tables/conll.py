@@ -50,12 +50,15 @@ def open_file(path: pathlib.Path, reading: Reading) -> Table | None:
 
 def _sentences(content: str) -> list[list[Row]]:
     found: list[list[Row]] = [[]]
+    has_tabs = "\t" in content
     for number, line in enumerate(re.split(r"\r\n?|\n", content), 1):
         # A word may be a space of another kind, or with tabs between the fields, hold a space.
         line = line.strip(" \t")
         cells = [cell.strip(" ") for cell in re.split(r"\t+" if "\t" in line else " +", line)]
         if not line or cells[0] == "-DOCSTART-":
             found.append([])
+        elif has_tabs and "\t" not in line and line.startswith("# ") and not found[-1]:
+            continue  # A comment, which may happen to have as many words as a line has fields.
         elif not (len(cells) == _CONLL_U_FIELDS and _NO_WORD.fullmatch(cells[0])):
             found[-1].append((number, cells))
     return list(filter(None, found))

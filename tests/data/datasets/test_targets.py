@@ -199,7 +199,13 @@ def test_trls_forms_of_a_pair_read_alike(save):
 def test_tied_pairs_are_left_out_and_named(save):
     rows = [
         {"chosen": "a", "rejected": "b", "score_chosen": 2, "score_rejected": 1, "label": "chosen"},
-        {"chosen": "a", "rejected": "a ", "score_chosen": 2, "score_rejected": 1, "label": "chosen"},
+        {
+            "chosen": "a",
+            "rejected": "a ",
+            "score_chosen": 2,
+            "score_rejected": 1,
+            "label": "chosen",
+        },
         {"chosen": "a", "rejected": "c", "score_chosen": 2, "score_rejected": 2, "label": "chosen"},
         {"chosen": "a", "rejected": "d", "label": "tie"},
         {"chosen": "a", "rejected": "e", "label": "rejected"},

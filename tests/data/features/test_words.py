@@ -35,7 +35,9 @@ def test_windows_label_every_word_once_in_order_and_with_context(count, length, 
         window, labelled = places[start : start + length], firsts[start : start + length]
         assert (window[0], window[-1]) == (0, count + 1) and (np.diff(window[1:-1]) == 1).all()
         for place in window[labelled]:
-            assert window[1] <= max(1, place - context) and window[-2] >= min(count, place + context)
+            assert window[1] <= max(1, place - context) and window[-2] >= min(
+                count, place + context
+            )
 
 
 @pytest.mark.parametrize("family", tiny.OF_TEXT)
