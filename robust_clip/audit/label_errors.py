@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from robust_clip._src.errors import InputError, listing
+from robust_clip._src.errors import listing
 from robust_clip.audit import arguments, noise_rate
 from robust_clip.audit.blend import LEAST_ROWS
 from robust_clip.audit.channel import Channel
@@ -28,6 +28,9 @@ _LEAST_RECALL = 0.4
 @dataclasses.dataclass(frozen=True)
 class LabelErrors:
     """What `find_label_errors` finds. The arrays have a value for each row.
+
+    For `find_tag_errors`, `find_token_errors` and `find_preference_errors`, they have one for each
+    tag, word or pair.
 
     Attributes:
       scores: The estimated chance that the label is wrong.
@@ -143,13 +146,20 @@ def audit(
     """All of `find_label_errors` but its conclusion."""
     p = arguments.as_probabilities(probabilities, classes)
     size, count = p.shape
-    given, truth = arguments.as_indices(labels, classes, count), np.full(size, arguments.NO_LABEL)
+    given = arguments.of_size(arguments.as_indices(labels, classes, count), size, "labels")
+    truth = np.full(size, arguments.NO_LABEL)
     if reviewed is not None:
         truth = arguments.as_indices(reviewed, classes, count, "reviewed")
-    group = np.arange(size) if groups is None else arguments.as_groups(groups)
-    if not len(given) == len(truth) == len(group) == size:
-        raise InputError(f"probabilities has {size:,} rows, so each other array needs as many.")
+        arguments.of_size(truth, size, "reviewed")
     names = np.arange(count) if classes is None else np.asarray(classes)
+    return audit_indices(given, p, names, arguments.groups_of(groups, size), truth)
+
+
+def audit_indices(
+    given: np.ndarray, p: np.ndarray, names: np.ndarray, group: np.ndarray, truth: np.ndarray
+) -> Audit:
+    """`audit` of arrays that have been checked. A label is a column of p, or -1 for none."""
+    size, count = p.shape
     distinct = np.unique(group[given >= 0] * count + given[given >= 0]) % count
     sizes = np.bincount(distinct, minlength=count)
     # A class to which the model gives no chance anywhere is one that it was never shown.
@@ -162,7 +172,7 @@ def audit(
     if (small := ~learnt & (sizes > 0)).any():
         remark = (
             f"Classes with under {LEAST_ROWS} distinct examples, or that the model never gives, "
-            f"are not judged: {_quoted(names[small])}. That leaves {judged.sum():,} labels."
+            f"are not judged: {quoted(names[small])}. That leaves {judged.sum():,} labels."
         )
         found = dataclasses.replace(found, remarks=(remark,))
     if np.count_nonzero(learnt) < 2:
@@ -226,14 +236,14 @@ def _crossing(names: np.ndarray, crossed: list[tuple[int, int]]) -> str:
 def _too_little(lost: np.ndarray, sizes: np.ndarray) -> Iterator[str]:
     if lost.size:
         yield (
-            f"The model seldom recognises {_quoted(lost)}, so right labels of that kind can look "
+            f"The model seldom recognises {quoted(lost)}, so right labels of that kind can look "
             "wrong, and none of them is flagged."
         )
     if np.median(sizes) < _FEW_ROWS:
         yield f"Most classes have under {_FEW_ROWS} examples, so a right label can look wrong."
 
 
-def _quoted(names: np.ndarray) -> str:
+def quoted(names: np.ndarray) -> str:
     return listing(map(repr, names.tolist()))
 
 
