@@ -55,7 +55,7 @@ def block(weights: Weights, x: jax.Array) -> jax.Array:
 
 
 def below_the_top(weights: Weights, tokens: np.ndarray) -> jax.Array:
-    x = weights["wte.weight"][tokens] + weights["wpe.weight"][:LENGTH]
+    x = weights["wte.weight"][tokens] + weights["wpe.weight"][: tokens.shape[-1]]
     for index in range(BLOCKS - 1):
         x = block(part(weights, f"h.{index}."), x)
     return x
@@ -112,11 +112,17 @@ def targets(right: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def measure(folder: pathlib.Path, steps: int, tests: int) -> Iterator[dict[str, object]]:
+def load() -> tuple[Weights, Weights]:
+    """All the weights, and those of the top block with the final norm."""
     stored = safetensors.numpy.load_file(hf_hub_download(MODEL, "model.safetensors"))
     weights = part(jax.tree.map(jnp.asarray, stored), "transformer.")
     top = part(weights, f"h.{BLOCKS - 1}.") | {k: w for k, w in weights.items() if "ln_f" in k}
     top.pop("attn.bias", None)  # The causal mask, which is no parameter.
+    return weights, top
+
+
+def measure(folder: pathlib.Path, steps: int, tests: int) -> Iterator[dict[str, object]]:
+    weights, top = load()
     embeddings = weights["wte.weight"]
     train = batches(folder / "text/agnews_train.csv", steps)
     test = batches(folder / "text/agnews_test.csv", tests)
