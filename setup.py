@@ -65,6 +65,7 @@ setuptools.setup(
             "torch==2.13.0",
             "cleanlab>=2.9",
             "crowd-kit",
+            "seqeval",
             "transformers>=5",
             *PRETRAINED,
         ],
