@@ -32,6 +32,7 @@ _OFF = {
     "strong_augment": False,
     "target": "class",
 }
+_SENTENCES = 8  # In a batch, as in transformers.
 _OF_THE_RATE = ("learning_rate", "schedule", "warmup_steps", "warmup_share", "head_rate")
 
 
@@ -127,6 +128,8 @@ def _with_recipes(asked: Settings, dataset: Featurised, target: Target) -> dict[
     recipe |= {**choice("loss", given["loss"]).recipe, **choice("optimizer", optimizer).recipe}
     if isinstance(target, Tokens | Preference):  # Augmentation varies an example that is one input.
         recipe["augment"] = False
+    if isinstance(target, Tokens):  # A sentence has dozens of labels, and there are few sentences.
+        recipe["batch_size"] = _SENTENCES
     values = recipe | given
     if "learning_rate" not in given:
         rate = recipe.get("learning_rates", {}).get(optimizer, recipe["learning_rate"])

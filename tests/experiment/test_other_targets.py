@@ -95,8 +95,10 @@ def test_a_pair_has_two_rewards_and_equal_ones_are_a_tie():
 @pytest.mark.parametrize(
     "flags",
     [
-        *({"loss": name} for name in ("sigmoid", "ramp", "unhinged", "cdpo", "rdpo")),
-        {"loss": "barrier_hinge", "barrier_width": 1},
+        *(
+            {"loss": name}
+            for name in ("sigmoid", "ramp", "unhinged", "barrier_hinge", "cdpo", "rdpo")
+        ),
         *({"clip": name} for name in ("global", "per_example", "l", "cl")),
         *({"method": name} for name in ("elr", "sop")),
         {"label_smoothing": 0.1, "validation_fraction": 0.2, "ema": 0.9},
@@ -155,11 +157,19 @@ def test_words_are_learnt_and_predicted_in_sentences_longer_than_the_model(
 ):
     long = [word for sentence in SENTENCES[:12] for word in sentence]
     data = [*SENTENCES, long], [*LABELS, [KINDS.get(word, "O") for word in long]]
-    flags |= {"max_length": 8, "learning_rate": 0.01, "epochs": 20, "eval_every": 20}
+    flags |= {
+        "max_length": 8,
+        "learning_rate": 0.01,
+        "epochs": 20,
+        "eval_every": 20,
+        "batch_size": 32,
+    }
     run = rc.train(data, target="tokens", workdir=tmp_path / "run", **flags)
     assert run.result["test_f1"] > 0.9
-    short, found = run.predict([["tax", "stocks"], long * 2])
-    assert short == ["B-MONEY", "O"] and np.mean(np.array(found) == data[1][-1] * 2) > 0.9
+    # Six words fill a window, which is too short to spare any for context.
+    halves = RANDOM.choice(VOCABULARY[:-1], (3, 6)).tolist()
+    *apart, whole = run.predict_logits([*halves, np.ravel(halves).tolist()])
+    assert_allclose(whole, np.concatenate(apart), atol=1e-4)
     (tmp_path / "new.conll").write_text("the\ngoal\n\nbank\n")
     said = command("predict", workdir=run.workdir, dataset=tmp_path / "new.conll")
     table = pd.read_csv(io.StringIO(said[said.index("prediction,") :]))
