@@ -1,5 +1,6 @@
 """Judges each tag of each row, as a label of two classes: absent or present."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +11,7 @@ from scipy import sparse
 from robust_clip._src.errors import InputError
 from robust_clip.audit import arguments
 from robust_clip.audit.arguments import NO_LABEL
-from robust_clip.audit.label_errors import Audit, LabelErrors, audit_indices, quoted
+from robust_clip.audit.label_errors import LabelErrors, audit_indices
 
 _STATES = np.array(["absent", "present"])
 _MARKS = {0, 1, NO_LABEL, None}
@@ -26,8 +27,8 @@ def find_tag_errors(
 ) -> LabelErrors:
     """Finds the tags that are likely to be missing or spurious, where a row may have several.
 
-    Each tag is judged on its own by `find_label_errors`, as absent or present. So each has its own
-    calibration, and its own chances of being left out and of being added.
+    Every tag of every row is one label of `find_label_errors`, absent or present. All tags share
+    the chances of being left out and of being added, since one tag alone seldom shows them.
 
     Args:
       labels: For each row, a list of its tags, as `classes` or as columns of `probabilities`; or
@@ -39,9 +40,8 @@ def find_tag_errors(
       reviewed: Like `labels`: the true tags where someone has checked them.
 
     Returns:
-      Arrays of [rows, tags], in the order of `classes`. `suggested` is multi-hot, and `joint` is
-      [tags, 2, 2]. The verdict is "doubtful" if any tag is in doubt, and the warnings name those.
-      A tag of which the model knows nothing is not `judged`.
+      Arrays of [rows, tags], in the order of `classes`. `suggested` is multi-hot, and `joint` has
+      the order absent, present.
 
     >>> truth = np.eye(3, dtype=int)[np.arange(300) % 3]
     >>> labels = np.where(np.arange(300)[:, None] < 30, 1 - truth, truth)
@@ -60,12 +60,17 @@ def find_tag_errors(
     given, truth = _multi_hot(labels, classes, p.shape, "labels"), np.full(p.shape, NO_LABEL)
     if reviewed is not None:
         truth = _multi_hot(reviewed, classes, p.shape, "reviewed")
-    group = arguments.groups_of(groups, size)
-    audits = [
-        audit_indices(given[:, k], np.stack([1 - p[:, k], p[:, k]], 1), _STATES, group, truth[:, k])
-        for k in range(count)
-    ]
-    return _side_by_side(audits, names).conclude()
+    # Copies of a row are one piece of evidence for each of its tags.
+    group = count * arguments.groups_of(groups, size)[:, None] + np.arange(count)
+    both = np.stack([1 - p.ravel(), p.ravel()], 1)
+    found = audit_indices(given.ravel(), both, _STATES, group.ravel(), truth.ravel()).conclude()
+    return dataclasses.replace(
+        found,
+        scores=found.scores.reshape(p.shape),
+        suggested=(found.suggested == _STATES[1]).astype(int).reshape(p.shape),
+        flagged=found.flagged.reshape(p.shape),
+        judged=found.judged.reshape(p.shape),
+    )
 
 
 def _multi_hot(
@@ -106,31 +111,4 @@ def _are_marks(rows: dict[int, list[object]], count: int, name: str) -> bool:
     raise InputError(
         f"Row {number} of {name} is {row!r:.60}. Multi-hot rows need a 0 or 1 for each of the "
         f"{count} columns of probabilities, and a list of columns names each only once."
-    )
-
-
-def _side_by_side(audits: list[Audit], names: np.ndarray) -> Audit:
-    def named(sentences: list[tuple[str, ...]]) -> tuple[str, ...]:
-        """Each sentence once, after the tags of which it is said."""
-        tags: dict[str, list[int]] = {}
-        for tag, said in enumerate(sentences):
-            for sentence in said:
-                tags.setdefault(sentence, []).append(tag)
-        return tuple(
-            f"{'Tags' if found[1:] else 'Tag'} {quoted(names[found])}: {sentence}"
-            for sentence, found in tags.items()
-        )
-
-    return Audit(
-        names=np.arange(2),
-        judged=np.stack([a.judged & a.can_judge for a in audits], 1),
-        reviewed=np.stack([a.reviewed for a in audits], 1),
-        scores=np.stack([a.scores for a in audits], 1),
-        suggested=np.stack([a.suggested for a in audits], 1),
-        flagged=np.stack([a.flagged for a in audits], 1),
-        joint=np.stack([a.joint for a in audits]),
-        silenced=np.stack([a.silenced for a in audits], 1),
-        can_judge=any(a.can_judge for a in audits),
-        reasons=named([a.reasons for a in audits]),
-        remarks=named([a.remarks for a in audits]),
     )

@@ -22,6 +22,9 @@ _NAMES = {
     "nce_agce": "NCE+AGCE",
     "anl": "ANL",
     "logit_clip": "LogitClip",
+    "cdpo": "cDPO",
+    "rdpo": "rDPO",
+    "asl": "ASL",
     "forward": "Forward correction",
     "elr": "ELR",
     "elr_plus": "ELR+",
@@ -36,7 +39,7 @@ _CLIPS = {
     "cl": "CL-clipping",
 }
 _SPOKEN = ("method", "loss", "clip")
-_DRAWN = ("symmetric", "pair", "instance")
+_DRAWN = ("symmetric", "pair", "instance", "missing")
 _OTHER_NOISE_FLAGS = [flag for flag in NOISE_FLAGS if flag not in ("noise", "noise_rate")]
 
 

@@ -41,11 +41,11 @@ def token_errors():
     return rc.audit.find_token_errors(*sentences()[:2])
 
 
-def test_each_tag_is_judged_as_two_classes():
+def test_all_tags_are_judged_together_as_two_classes():
     labels, p, truth = tags()
-    found, alone = tag_errors(), rc.audit.find_label_errors(labels[:, 1], p[:, 1])
-    assert_array_equal(found.scores[:, 1], alone.scores)
-    assert_array_equal(found.joint[1], alone.joint)
+    found, alone = tag_errors(), rc.audit.find_label_errors(labels.ravel(), p.ravel())
+    assert_array_equal(found.scores.ravel(), alone.scores)
+    assert_array_equal(found.joint, alone.joint)
     assert found.verdict == "ok" and np.mean(found.flagged == (labels != truth)) > 0.98
     assert_array_equal(found.suggested != labels, found.flagged)
     assert found.noise_rate == pytest.approx(np.mean(labels != truth), abs=0.02)
@@ -76,8 +76,7 @@ def test_unknown_and_reviewed_tags_and_a_tag_that_the_model_cannot_tell():
     labels, p = np.where(np.arange(400)[:, None] < 390, labels, np.nan), p * [1, 1, 0] + [0, 0, 0.3]
     reviewed = [row if row is None else [TAGS[k] for k in row] for row in reviewed]
     found = rc.audit.find_tag_errors(labels, p, classes=TAGS, reviewed=reviewed)
-    assert found.verdict == "doubtful" and found.warnings[0].startswith("Tag 'glad': The model")
-    assert found.judged.sum(0).tolist() == [390, 390, 0]
+    assert found.judged.sum(0).tolist() == [390, 390, 390]
     assert found.flagged.any() and not found.flagged[:100].any() and not found.flagged[:, 2].any()
 
 
