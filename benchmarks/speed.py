@@ -58,6 +58,9 @@ class Flags(ScriptFlags):
     texts: Annotated[
         Text | None, Flag("For the part minilm, a CSV with the columns text and label.")
     ] = None
+    sentences: Annotated[
+        Text | None, Flag("For the part words, JSON lines with the lists tokens and label.")
+    ] = None
     rounds: Annotated[Count, Flag("Turns that each side gets.")] = 5
     parts: Annotated[Text, Flag("What to measure.")] = (
         "lenet,fastnet,bfloat16,resnet18,clips,fastnet_clips,adaptive,loss,start,scaling,"
@@ -145,6 +148,26 @@ def fine_tuning(table: str, size: int, rounds: int) -> list[Row]:
         row("MiniLM throughput over transformers", theirs / every, "x", detail),
         row("MiniLM's top two layers, time over transformers' whole model", few / theirs, "x"),
     ]
+
+
+def word_tagging(sentences: str, size: int, rounds: int) -> list[Row]:
+    """The same for a label on each word: one epoch, and then a score on half as many sentences."""
+    import pandas as pd  # noqa: PLC0415 - the other parts time the trainer's own start.
+    from transformers_peer import tag_words  # noqa: PLC0415 - torch is an extra.
+
+    runtime.use_compilation_cache()
+    every = pd.read_json(sentences, lines=True)[["tokens", "label"]]
+    learnt, scored = every[:size], every[-size // 2 :]
+    model, data = f"hf:{encoders.ENGLISH}", {"dataset": learnt, "test_data": scored}
+    config = Settings.of(target="tokens", model=model, epochs=1, **data)
+    ready = task.prepare(config)
+    works = (
+        lambda: train.train(task.prepare(config), None),
+        lambda: tag_words(ready, learnt, scored),
+    )
+    mine, theirs = in_turn(works, rounds)
+    detail = f"ours {np.median(mine):.1f} s; transformers {np.median(theirs):.1f} s"
+    return [row("MiniLM on words, throughput over transformers", theirs / mine, "x", detail)]
 
 
 def clipping(name: str, shape: tuple[int, ...], steps: int, rounds: int) -> list[Row]:
@@ -320,6 +343,8 @@ def main(arguments: list[str]) -> None:
     flags = experiment.flags
     if "minilm" in flags.parts and not flags.texts:
         raise InputError("The part minilm needs --texts.")
+    if "words" in flags.parts and not flags.sentences:
+        raise InputError("The part words needs --sentences.")
     rounds, small = (1, 64) if experiment.quick else (flags.rounds, None)
     common = {"data_dir": flags.data_dir, "batch_size": 32, "clip": "cl", "noise_rate": 0.4}
     lenet = Settings.of(dataset="mnist", model="lenet", epochs=2, train_size=small, **common)
@@ -337,6 +362,7 @@ def main(arguments: list[str]) -> None:
                 throughput, fastnet.replace(dtype="bfloat16"), rounds, scratch
             ),
             "minilm": lambda: alone(fine_tuning, flags.texts, small or 3000, rounds),
+            "words": lambda: alone(word_tagging, flags.sentences, small or 760, rounds),
             "photographs": lambda: photographs(small or 2000, scratch),
             "resnet18": lambda: alone(throughput, resnet, rounds, scratch),
             "clips": lambda: clipping("lenet", (32, 28, 28, 1), 20, rounds),

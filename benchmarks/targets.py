@@ -155,7 +155,7 @@ def read(experiment: Experiment[Flags], name: str) -> Data:
         raise InputError(f"There is no {lacking[0]}. Name its folder's parent with --data_dir.")
     train, test = (pd.read_json(file, lines=True, dtype=False) for file in files)
     if experiment.quick:
-        return Data(train[:100], test[:20], {"max_steps": 1, "max_length": 32})
+        return Data(train[:100], test[:20], {"max_steps": 1, "max_length": 24})
     return Data(train, test, {})
 
 

@@ -2,10 +2,12 @@
 
 import csv
 import gzip
+import itertools
 import runpy
 import struct
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from robust_clip._src.errors import InputError
@@ -223,3 +225,25 @@ def test_the_scale_benchmark_runs(root, python, tmp_path):
         peaks = {row["job"]: float(row["peak_gb"]) for row in csv.DictReader(file)}
     assert 0 < peaks["find_label_errors"] <= peaks["fit"] < 2
     assert 0 < peaks["posterior"] <= peaks["fit with checks"] < 2
+
+
+@pytest.mark.slow
+def test_the_benchmark_of_tags_words_and_pairs_runs(script, root, tmp_path, monkeypatch):
+    for name in ("ENGLISH", "MULTILINGUAL"):
+        tiny = str(root / "tests/fixtures/pretrained/bert")
+        monkeypatch.setattr(f"robust_clip.data.features.encoders.{name}", tiny)
+    words = np.random.RandomState(0).choice(["goal", "bank", "tax", "of", "the"], (120, 6))
+    texts, labels = list(map(" ".join, words)), np.where(words == "tax", "B-A", "O").tolist()
+    tags = [sorted({"goal", "bank"} & set(row)) for row in words.tolist()]
+    tables = {
+        "arguments": {"chosen": texts, "rejected": texts[::-1]},
+        "emotions": {"text": texts, "label": tags, "clean_label": tags},
+        "wikigold": {"tokens": words.tolist(), "label": labels, "clean_label": labels},
+    }
+    (tmp_path / "targets").mkdir()
+    for name, split in itertools.product(tables, ("train", "test")):
+        path = tmp_path / f"targets/{name}_{split}.jsonl.gz"
+        pd.DataFrame(tables[name]).to_json(path, orient="records", lines=True)
+    flags = f"--data_dir={tmp_path}", "--sets=wikigold", "--nopeer"
+    rows = script("benchmarks/targets.py", "targets", *flags)
+    assert [row["method"] for row in rows][2:5] == ["adaptive", "replaced", "--checked"]
