@@ -61,7 +61,7 @@ class Data(NamedTuple):
 
     def scorer(self, metric: str, train: pd.DataFrame, **flags: Any) -> Callable[[int], float]:
         def score(seed: int) -> float:
-            given = self.recipe | flags | {"test_data": self.test, "seed": seed}
+            given: Keywords = self.recipe | flags | {"test_data": self.test, "seed": seed}
             return rc.train(train, eval_every=1000, quiet=True, **given).result[metric]
 
         return score

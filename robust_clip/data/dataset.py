@@ -226,6 +226,7 @@ class Layout:
       channel_added: Whether images had no channel axis of their own.
       target: The value of --target, unless each example has one class.
       multi_hot: Whether tags were given as rows of 0 and 1, so that they are predicted so.
+      spaced_tags: Whether spaces separated them. A test file or checks are too few to tell by.
     """
 
     kind: Literal["table", "array", "images"] | None = None
@@ -236,6 +237,7 @@ class Layout:
     channel_added: bool = False
     target: str | None = None
     multi_hot: bool = False
+    spaced_tags: bool = False
 
     def to_json(self) -> dict[str, object]:
         stored = {name: value for name, value in vars(self).items() if value}

@@ -27,11 +27,13 @@ class Lists(NamedTuple):
       cells: Each row's items, or None if it has no label.
       source: What to call them in a message.
       place: Describes where some rows are.
+      headers: If each item comes from a column of its own, their names.
     """
 
     cells: Sequence[Sequence[str] | None]
     source: str
     place: Callable[[np.ndarray], str]
+    headers: tuple[str, ...] = ()
 
     @property
     def lengths(self) -> np.ndarray:
@@ -57,11 +59,8 @@ class Encoded(NamedTuple):
 
 def of_tags(columns: Sequence[Lists], settled: bool, may_be_multi_hot: bool = True) -> Encoded:
     """[rows, tags] of 1, 0, or -1 for unknown. If the names are `settled`, none is merged."""
-    if may_be_multi_hot and is_multi_hot(columns[0]):
-        width = columns[0].lengths.max()
-        labels = [multi_hot(column, width) for column in columns]
-        note = f"The tags are read as rows of 0s and 1s, and are called 0 to {width - 1}."
-        return Encoded(labels, tuple(map(str, range(width))), [note], multi_hot=True)
+    if columns[0].headers or (may_be_multi_hot and is_multi_hot(columns[0])):
+        return _of_multi_hot(columns)
     for column in columns:
         if shares := [item for item in set(column.items) if re.fullmatch(r"0?\.\d*[1-9]\d*", item)]:
             raise InputError(
@@ -77,6 +76,25 @@ def of_tags(columns: Sequence[Lists], settled: bool, may_be_multi_hot: bool = Tr
         matrix[column.blank] = UNLABELLED
         labels.append(matrix)
     return Encoded(labels, classes, notes)
+
+
+def _of_multi_hot(columns: Sequence[Lists]) -> Encoded:
+    width, notes = int(columns[0].lengths.max()), list[Note]()
+    names = columns[0].headers or tuple(map(str, range(width)))
+    if not columns[0].headers:
+        notes.append(f"The tags are read as rows of 0s and 1s, and are called 0 to {width - 1}.")
+    labels = []
+    for column in columns:
+        matrix = multi_hot(column, width)
+        if not (matrix == 0).any() and "-1" in (items := list(map(tidy, column.items))):
+            notes.append(f"{column.source} has no 0, so its -1 is read as a tag that is absent.")
+            is_absent = np.reshape([item == "-1" for item in items], (-1, width))
+            matrix[~column.blank] = np.where(is_absent, 0, matrix[~column.blank])
+        # Columns under other names, as those of the true tags are, go by their order.
+        if sorted(column.headers) == sorted(names):
+            matrix = matrix[:, list(map(column.headers.index, names))]
+        labels.append(matrix)
+    return Encoded(labels, names, notes, multi_hot=True)
 
 
 def multi_hot(column: Lists, width: int) -> np.ndarray:

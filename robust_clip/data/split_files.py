@@ -91,7 +91,9 @@ class SplitFiles:
         """A warning for each of these splits that repeats training rows more than chance would."""
         train = dataset.train
         # Streamed data would take as long to read through as an epoch does.
-        if not self._named() or not isinstance(train.store, np.ndarray | MixedRows | Sequences):
+        if not self._named() or not isinstance(
+            train.items().store, np.ndarray | MixedRows | Sequences
+        ):
             return []
         if train.store.dtype.names:
             return []
@@ -103,6 +105,8 @@ class SplitFiles:
         notes: list[Note] = []
         for name in self._named():
             split: Split = getattr(dataset, name)
+            if isinstance(store := split.store, Sequences):  # Sentences fill up to their longest.
+                split = dataclasses.replace(split, store=store.filled_to(train.example_shape[0]))
             copies = split.rows[np.isin(grouping.digests(*split.parts()), known)]
             if len(copies) > 2 * by_chance * len(split):
                 notes.append(
@@ -179,6 +183,8 @@ def _with_lists(dataset: Dataset, name: SplitName, found: Dataset, source: str) 
     """As `_with_split`, for tags, words and pairs."""
     split, notes, known = found.test or found.train, list(found.notes), dataset.classes
     codes = np.array([class_of(text, known) for text in found.classes], np.int32)
+    if found.layout.multi_hot and dataset.layout.multi_hot and found.classes[0] == "0":
+        codes = np.arange(len(codes), dtype=np.int32)  # Columns with no names go by their order.
     unknown = [text for text, code in zip(found.classes, codes, strict=True) if code < 0]
     if dataset.layout.multi_hot != found.layout.multi_hot and unknown:
         raise InputError(f"Only one of {source} and the training data has its tags as 0s and 1s.")

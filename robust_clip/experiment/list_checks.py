@@ -78,9 +78,12 @@ def _of_file(source: str, settings: Settings, dataset: Dataset) -> Iterator[_Lin
         raise table.lacks("label", "It must hold the true labels of the rows that were checked.")
     part = table.find(PART_HEADINGS.get(str(settings.target), "\0"))
     parts = as_texts(table.columns[part]).tolist() if part else [""] * len(table)
-    divide = list_cells.names if settings.target == "tags" else list_cells.words
+    if settings.target == "tags":
+        cells = list_cells.names(table, header, dataset.layout.spaced_tags)
+    else:
+        cells = list_cells.words(table, header)
     blank = as_texts(table.columns[header]).str.strip() == ""
-    cells, rows = divide(table, header), _rows(table, dataset)
+    rows = _rows(table, dataset)
     for index in np.flatnonzero(~blank).tolist():  # A blank decides nothing.
         where = f"{source}, {table.place([index])}"
         if isinstance(row := rows[index], str):

@@ -317,6 +317,17 @@ def test_a_combination_that_makes_no_sense_is_refused(target, flags, message):
         task.prepare(Settings.of(**{"dataset": ARRAYS.get(target), "target": target} | flags))
 
 
+def test_test_rows_that_copy_training_rows_are_named():
+    short = [row for row, words in enumerate(SENTENCES) if len(words) == 3][:30]
+    copies = [SENTENCES[row] for row in short], [LABELS[row] for row in short]
+    for flags in (
+        {"target": "preference", "dataset": PAIRS, "test_data": PAIRS[:30]},
+        {"target": "tokens", "dataset": (SENTENCES, LABELS), "test_data": copies},
+    ):
+        model = f"hf:{tiny.FOLDER / 'bert'}" if flags["target"] == "tokens" else "linear"
+        assert "30 of the 30 rows" in str(task.prepare(Settings.of(model=model, **flags)).notes)
+
+
 def test_pairs_that_share_a_prompt_or_an_item_stay_on_one_side_of_the_split():
     prompts = np.arange(120) // 6
     frame = pd.DataFrame({"chosen": [f"good {p} {p}x" for p in prompts]})

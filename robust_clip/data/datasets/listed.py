@@ -71,6 +71,7 @@ def of_arrays(held: arrays.Arrays, encode: Encode, request: Request) -> Dataset:
 def lists_of(held: arrays.Arrays, name: str, count: int) -> Lists:
     """An array with a row for each example, or a list of lists."""
     value, source = held.as_given(name), f"{name} in {held.source}"
+    headers = tuple(map(str, frames.as_pandas(value))) if memory.is_frame(value) else ()
     if hasattr(value, "toarray"):  # A sparse matrix, as scikit-learn's binariser can give.
         value = value.toarray()
     rows = value if isinstance(value, list | tuple) else np.asarray(value).tolist()
@@ -80,7 +81,7 @@ def lists_of(held: arrays.Arrays, name: str, count: int) -> Lists:
         if cell is not None and not isinstance(cell, list | tuple | set | np.ndarray):
             raise InputError(f"{source} needs a list for each example, and row {row} is {cell!r}.")
     cells = [None if cell is None else list(map(cell_text, cell)) for cell in rows]
-    return Lists(cells, source, lambda at: f"row {listing(at)}")
+    return Lists(cells, source, lambda at: f"row {listing(at)}", headers)
 
 
 def _dataset(

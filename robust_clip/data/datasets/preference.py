@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from robust_clip._src.errors import InputError, listing
-from robust_clip._src.notes import Note
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data import records
 from robust_clip.data.dataset import Dataset, Layout, Pairs, Split
 from robust_clip.data.datasets import Request, arrays, listed
@@ -21,7 +21,8 @@ from robust_clip.data.names import fold, tidy
 from robust_clip.data.tables.table import Table, as_texts, cell_text, text_series
 
 SIDES, PROMPT = ("chosen", "rejected"), "prompt"
-_VERDICTS = {"chosen": 0, "rejected": 1, "tie": UNLABELLED, "": UNLABELLED}
+_VERDICTS = {"chosen": 0, "rejected": 1, "tie": UNLABELLED, "": 0}
+_AS_IT_IS = "the chosen or first item of each pair is taken to be the better"
 # As TRL writes a conversation: who spoke, and what they said.
 _Messages: TypeAlias = list[tuple[str, str]]
 
@@ -32,7 +33,8 @@ def load(source: object, request: Request) -> Dataset:
     table = _as_texts(table)
     if not request.labelled:
         return Dataset.without_labels(dataclasses.replace(table, notes=[]), table.notes)
-    labels = _labels(table, request)
+    header = _label_column(table, request)
+    labels = _verdicts(table, header) if header else np.zeros(len(table), np.int32)
     labels[_ties(table)] = UNLABELLED
     if (ties := np.flatnonzero(labels < 0)).size:
         table.notes.append(
@@ -40,7 +42,7 @@ def load(source: object, request: Request) -> Dataset:
         )
     if len(ties) == len(table):
         raise InputError(f"Every pair of {table.source} is tied, so there is nothing to learn.")
-    layout = Layout("table", target=request.layout.target)
+    layout = Layout("table", label=header, target=request.layout.target)
     dataset = Dataset.of(dataclasses.replace(table, notes=[]), labels, SIDES, table.notes, layout)
     if not (name := request.clean_label):
         return dataset
@@ -49,20 +51,22 @@ def load(source: object, request: Request) -> Dataset:
     return dataset.with_truth(_verdicts(table, header), f"Column {header!r} of {table.source}")
 
 
-def _labels(table: Table, request: Request) -> np.ndarray:
+def _label_column(table: Table, request: Request) -> str | None:
     """A column `label` counts unasked only if it speaks of the two sides."""
     for name in listed.label_names(request, ["label"]):
         if (header := table.find(name)) is None:
             if name == request.label:
                 raise table.lacks(name, "--label names a column that says chosen, rejected or tie.")
         elif (
-            name != "label"
-            or request.label
-            or set(map(fold, _cells(table, header))) <= {*_VERDICTS}
+            name != "label" or request.label or {*map(fold, _cells(table, header))} <= {*_VERDICTS}
         ):
             table.notes.append(f"Column {header!r} says which side of each pair is better.")
-            return _verdicts(table, header)
-    return np.zeros(len(table), np.int32)
+            return header
+        else:
+            table.notes.append(Caution(f"Column {header!r} does not name a side, so {_AS_IT_IS}."))
+    if request.split and request.layout.label:
+        table.notes.append(Caution(f"It has no column {request.layout.label!r}, so {_AS_IT_IS}."))
+    return None
 
 
 def _verdicts(table: Table, header: str) -> np.ndarray:
@@ -103,7 +107,10 @@ def _as_texts(table: Table) -> Table:
             shared = 0
             while shared < min(len(first), len(second)) - 1 and first[shared] == second[shared]:
                 shared += 1
-            asked = first[:shared] or asked
+            if shared:  # The conversations may repeat the prompt, or only go on from it.
+                asked = asked or ([("user", prompts[row])] if prompts[row].strip() else [])
+                said = [content for _, content in first[:shared]]
+                asked = [m for m in asked if m[1] not in said] + first[:shared]
             first, second = first[shared:], second[shared:]
         for texts, messages in ((prompts, asked), (chosen, first), (rejected, second)):
             texts[row] = _spoken(messages) if messages else texts[row]
@@ -155,6 +162,10 @@ def _of_arrays(source: object, request: Request) -> Dataset:
         label = held.require(request.label) if request.label else held.find("y_train", "y")
         train = split(held.require("x_train", "x"), label)
         test = split(x_name, held.find("y_test")) if (x_name := held.find("x_test") or "") else None
+        if label and test and not held.find("y_test"):
+            notes.append(Caution(f"There is no y_test, so in x_test {_AS_IT_IS}."))
+        usual = (held.find(name) for name in ("x_train", "x", "x_test", "y_test"))
+        notes += held.note_unused([*usual, label, request.clean_label])
     layout = dataclasses.replace(held.layout, as_given=keeps_shape, target=request.layout.target)
     dataset = Dataset(train, test, SIDES, (*held.notes, *notes), layout)
     if not (name := request.clean_label):

@@ -5,16 +5,22 @@ import functools
 import re
 from collections.abc import Sequence
 
-from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Caution
 from robust_clip.data import list_labels
 from robust_clip.data.dataset import Dataset
-from robust_clip.data.datasets import Request, listed, memory
+from robust_clip.data.datasets import Request, listed
 from robust_clip.data.list_labels import Encoded, Lists
-from robust_clip.data.tables import frames, list_cells
+from robust_clip.data.reading import ColumnNames
+from robust_clip.data.tables import list_cells
 from robust_clip.data.tables.table import Table, as_texts
 
 _USUAL = ("label", "labels", "tags")
+_SPACED = (
+    "The tags are taken to be separated by spaces. If a tag has a space in it, separate them by "
+    "semicolons, or write lists."
+)
+# With fewer rows, a column may equal a tag by chance.
+_FEWEST_ROWS = 20
 
 
 def load(source: object, request: Request) -> Dataset:
@@ -26,12 +32,7 @@ def load(source: object, request: Request) -> Dataset:
         list_labels.of_tags, settled=bool(request.split), may_be_multi_hot=may_be_multi_hot
     )
     if (table := listed.open_table(source, request, whole)) is None:
-        held = listed.open_arrays(source, request)
-        dataset = listed.of_arrays(held, encode, request)
-        y = None if request.split else held.as_given(request.label or held.require("y_train", "y"))
-        if memory.is_frame(y) and dataset.layout.multi_hot:
-            return dataclasses.replace(dataset, classes=tuple(map(str, frames.as_pandas(y))))
-        return dataset
+        return listed.of_arrays(listed.open_arrays(source, request), encode, request)
     headers = next(filter(None, (_headers(table, name) for name in names)), None)
     if not headers:
         raise table.lacks(names[0], "Name the column of tags with --label, or several as a:b:c.")
@@ -40,14 +41,18 @@ def load(source: object, request: Request) -> Dataset:
         if not (of_truth := _headers(table, request.clean_label)):
             raise table.lacks(request.clean_label, "--clean_label names the column of true tags.")
         every.append(of_truth)
-    columns = [_lists(table, own) for own in every]
+    spaced = trained.spaced_tags if request.split else list_cells.are_spaced(table, headers[0])
+    if spaced and not request.split:
+        table.notes.append(Caution(_SPACED))
+    found = encode([_lists(table, own, spaced) for own in every])
     if len(headers) > 1:
-        labels = [list_labels.multi_hot(column, len(headers)) for column in columns]
-        found = Encoded(labels, _trained_names(headers, request), [], multi_hot=True)
-    else:
-        found = encode(columns)
+        found = found._replace(classes=_trained_names(headers, request))
     taken = [name for own in every for name in own]
-    return listed.of_table(table, [*taken, *_other_tags(table, taken, found)], found, request)
+    taken += [] if request.split else _copies(table, taken, found, request)
+    dataset = listed.of_table(table, taken, found, request)
+    return dataclasses.replace(
+        dataset, layout=dataclasses.replace(dataset.layout, spaced_tags=spaced)
+    )
 
 
 def _trained_names(headers: Sequence[str], request: Request) -> tuple[str, ...]:
@@ -66,25 +71,42 @@ def _headers(table: Table, name: str) -> list[str]:
     return [header for header in parts.values() if header]
 
 
-def _lists(table: Table, headers: list[str]) -> Lists:
+def _lists(table: Table, headers: list[str], spaced: bool) -> Lists:
     source = f"Column {':'.join(headers)!r} of {table.source}"
     if len(headers) == 1:
-        return Lists(list_cells.names(table, headers[0]), source, table.place)
+        return Lists(list_cells.names(table, headers[0], spaced), source, table.place)
     columns = (as_texts(table.columns[header]).tolist() for header in headers)
-    return Lists(list(zip(*columns, strict=True)), source, table.place)
+    return Lists(list(zip(*columns, strict=True)), source, table.place, tuple(headers))
 
 
-def _other_tags(table: Table, taken: list[str], found: Encoded) -> list[str]:
+def _copies(table: Table, taken: list[str], found: Encoded, request: Request) -> list[str]:
     """Columns such as clean_label, which would give the tags away if they were features."""
-    words = set(re.findall(r"\w+", " ".join(found.classes))) | {"0", "1"}
-    others = [
-        name
-        for name, cells in table.columns.items()
-        if name not in taken and re.search("(?i)label|tag", name)
-        if set(re.findall(r"\w+", " ".join(as_texts(cells[:1000])))) <= words
-    ]
-    if others and len(others) + len(taken) == len(table.columns):
-        raise InputError(f"{table.source} has only columns of tags, and none to learn from.")
-    for name in dict.fromkeys(name.partition("[")[0] for name in others):
-        table.notes.append(Caution(f"Column {name!r} holds tags too, so it is left out."))
-    return others
+    words = set(re.findall(r"[^\W\d]\w*", " ".join(found.classes)))
+    declared = {*_parts(request.reading.categorical), *_parts(request.reading.text)}
+    free = [name for name in table.columns if name not in taken and name not in declared]
+    labels = found.labels[0]
+
+    def holds_tags(name: str) -> bool:
+        cells = as_texts(table.columns[name])
+        own = set(re.findall(r"\w+", " ".join(cells[:1000])))
+        if not own <= {"0", "1", "True", "False"}:
+            return own <= words or (own <= set(found.classes) and _says_so(name))
+        is_set = cells.isin(["1", "True"]).to_numpy(bool)[:, None]
+        is_copy = ((labels < 0) | (labels == is_set)).all(0).any() and 0 < is_set.mean() < 1
+        return bool(own) and (_says_so(name) or (is_copy and len(table) >= _FEWEST_ROWS))
+
+    copies = list(filter(holds_tags, free))
+    if len(copies) + len(taken) == len(table.columns):
+        return []  # They are all that there is to learn from.
+    for name in dict.fromkeys(name.partition("[")[0] for name in copies):
+        note = f"Column {name!r} holds tags too, so it is left out. --categorical would keep it."
+        table.notes.append(Caution(note))
+    return copies
+
+
+def _says_so(header: str) -> bool:
+    return bool(set(re.findall("[a-z]+", header.lower())) & {*_USUAL, "tag"})
+
+
+def _parts(names: ColumnNames) -> Sequence[str]:
+    return [names, *names.split(":")] if isinstance(names, str) else names

@@ -8,6 +8,7 @@ import functools
 import json
 import pathlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -37,6 +38,11 @@ def load(source: object, request: Request) -> Dataset:
     table, lengths = _with_words(table)
     if not request.labelled:
         return Dataset.without_labels(dataclasses.replace(table, notes=[]), table.notes)
+    if len(table) > 1 and lengths.max() == 1:
+        raise InputError(
+            f"{table.source} has one word in each row. Put each sentence's words in one row, as a "
+            "list, or write a CoNLL file with a blank line between sentences."
+        )
     if not (header := next(filter(None, map(table.find, names)), None)):
         raise table.lacks(names[0], "Name the column of the words' labels with --label.")
     taken = [header]
@@ -48,15 +54,16 @@ def load(source: object, request: Request) -> Dataset:
     return listed.of_table(table, taken, found, request)
 
 
-def _as_records(source: object, request: Request) -> object:
+def _as_records(source: Any, request: Request) -> object:
     """Sentences that a caller holds as lists of words, alone or as (sentences, labels)."""
 
-    def are_sentences(x: object) -> bool:
-        cells = x if isinstance(x, list | tuple) else ()
-        firsts = (cell[0] for cell in cells if isinstance(cell, str | list | tuple) and len(cell))
-        return isinstance(next(firsts, None), str)
+    def are_sentences(x: Any) -> bool:
+        is_column = getattr(x, "ndim", 0) == 1 and x.dtype.kind in "OUT"  # Of pandas or NumPy.
+        cells = list(x) if isinstance(x, list | tuple) or is_column else []
+        firsts = (cell[0] for cell in cells if hasattr(cell, "__len__") and len(cell))
+        return bool(cells) and not isinstance(cells[0], dict) and isinstance(next(firsts, ""), str)
 
-    if not request.labelled and isinstance(source, list | tuple) and are_sentences(source):
+    if not request.labelled and are_sentences(source):
         return [{WORDS[0]: words} for words in source]
     if isinstance(source, tuple) and source and are_sentences(source[0]):
         if len(source) != 2 or len(source[0]) != len(source[1]):

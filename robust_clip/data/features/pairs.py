@@ -103,6 +103,9 @@ def transform(featuriser: Featuriser, examples: Examples, notes: list[Note], sou
     """As `Featuriser.transform`, for pairs of what the featuriser reads."""
     if isinstance(examples, Table) != bool(featuriser.columns):
         raise InputError(f"{source} does not hold pairs in the form that the training data did.")
+    needs_prompt = PROMPT in featuriser.names("text")
+    if needs_prompt and isinstance(examples, Table) and PROMPT not in examples.columns:
+        raise examples.lacks(PROMPT, "The model was trained with it.")
     items, index = items_of(examples)
     return Pairs(featuriser.transform(items, notes, source), index)
 

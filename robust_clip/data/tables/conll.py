@@ -30,7 +30,7 @@ def open_file(path: pathlib.Path, reading: Reading) -> Table | None:
     sentences = _sentences(text.content)
     if _is_table(text.content, sentences):
         return None
-    sentences = _checked(str(path), sentences)
+    sentences = _without_header(_checked(str(path), sentences))
     fields = [list(zip(*(cells for _, cells in lines), strict=True)) for lines in sentences]
     is_numbered = len(fields[0]) > 2 and all(
         own[0] == tuple(str(1 + place) for place in range(len(own[0]))) for own in fields
@@ -65,11 +65,22 @@ def _sentences(content: str) -> list[list[Row]]:
 
 
 def _is_table(content: str, sentences: list[list[Row]]) -> bool:
-    """Whether it is JSON, or has a header and no blank line between its rows."""
+    """Whether it is JSON, or has a header. With tabs, blank lines show that it is CoNLL."""
     if not sentences or table_files.is_json(content):
         return True
-    names_words = re.search(rf"(?i)\b({'|'.join(WORDS)})\b", content[:10_000])
-    return len(sentences) == 1 and bool(names_words)
+    first = content.lstrip().partition("\n")[0]
+    names_words = {cell.strip('"\r ').lower() for cell in re.split("[,;|\t]", first)} & {*WORDS}
+    return bool(names_words) and (len(sentences) == 1 or "\t" not in first)
+
+
+def _without_header(sentences: list[list[Row]]) -> list[list[Row]]:
+    """A header calls its first field a word, and has a last one that is no other line's label."""
+    (_, first), *rest = sentences[0]
+    others = list(filter(None, [rest, *sentences[1:]]))
+    if first[0].lower().removesuffix("s") not in ("word", "token") or not others:
+        return sentences
+    is_label = any(cells[-1] == first[-1] for lines in others for _, cells in lines)
+    return sentences if is_label or len(first) == 1 else others
 
 
 def _checked(source: str, sentences: list[list[Row]]) -> list[list[Row]]:
@@ -97,4 +108,4 @@ def _checked(source: str, sentences: list[list[Row]]) -> list[list[Row]]:
 
 
 def _is_comment(cells: list[str], width: int) -> bool:
-    return len(cells) != width or "=" in cells[1:]
+    return len(cells) != width or bool({"=", "newdoc", "newpar"} & set(cells[1:]))

@@ -24,12 +24,22 @@ def words(table: Table, header: str) -> list[Cell]:
     ]
 
 
-def names(table: Table, header: str) -> list[Cell]:
-    """A name may hold spaces, so cells with no brackets are divided at the column's separator."""
+def are_spaced(table: Table, header: str) -> bool:
+    """Whether spaces separate the tags: no mark does, and a part of a cell also stands alone."""
+    cells = {text.strip() for text in as_texts(table.columns[header]).unique()}
+    cells = {cell for cell in cells if _listed(cell) is None}
+    if any(mark in cell for cell in cells for mark in _SEPARATORS):
+        return False
+    return any(cells & set(cell.split()) for cell in cells if " " in cell)
+
+
+def names(table: Table, header: str, spaced: bool) -> list[Cell]:
+    """Cells with no brackets are divided at the column's mark, or else if `spaced` at spaces."""
     texts = [text.strip() for text in as_texts(table.columns[header]).tolist()]
     listed = list(map(_listed, texts))
     bare = {text for text, found in zip(texts, listed, strict=True) if found is None and text}
-    separator, has_brackets = _separator(table, header, bare), any(x is not None for x in listed)
+    separator = _mark(table, header, bare) or (" " if spaced else None)
+    has_brackets = any(found is not None for found in listed)
     if not has_brackets and "" in texts:  # Such a column has no other way to say so.
         table.notes.append(f"A blank in {header!r} is read as a row that has none of the tags.")
 
@@ -41,30 +51,32 @@ def names(table: Table, header: str) -> list[Cell]:
     return [divided(t) if found is None else found for t, found in zip(texts, listed, strict=True)]
 
 
-def _separator(table: Table, header: str, cells: set[str]) -> str | None:
+def _mark(table: Table, header: str, cells: set[str]) -> str | None:
     used = [mark for mark in _SEPARATORS if any(mark in cell for cell in cells)]
     if len(used) > 1:
         raise InputError(
             f"Column {header!r} of {table.source} has {listing(map(repr, used))}, so it is unclear "
             'which of them separates the tags. Use one, or write lists such as ["a", "b, c"].'
         )
-    # Spaces separate tags if a tag that stands alone somewhere also stands beside another.
-    if not used and any(cells & set(cell.split()) for cell in cells if " " in cell):
-        used = [" "]
     if used:
         table.notes.append(f"The tags in {header!r} are separated by {used[0]!r}.")
     return used[0] if used else None
 
 
 def _listed(text: str) -> Cell:
-    """The items of a list as JSON, Python or NumPy prints it; None if it is no list."""
+    """The items of a list, tuple or set as JSON, Python or NumPy prints it; else None."""
     text = text.strip()
-    if not (text.startswith("[") and text.endswith("]")):
+    if text in ("()", "set()"):
+        return []
+    if (brackets := text[:1] + text[-1:]) not in ("[]", "()", "{}"):
         return None
     with contextlib.suppress(ValueError, RecursionError):
-        return list(map(cell_text, json.loads(text)))
+        if brackets == "[]":
+            return list(map(cell_text, json.loads(text)))
     inner = text[1:-1].strip()
     if re.fullmatch(rf"(?:(?:{_QUOTED})[\s,]*)+", inner):
         with contextlib.suppress(ValueError, SyntaxError):
             return [ast.literal_eval(item) for item in re.findall(_QUOTED, inner)]
-    return [item.strip() for item in inner.split("," if "," in inner else None)]
+    if brackets != "[]" and not re.fullmatch(r"[\d\s-]+(,[\d\s-]*)+|\d+", inner):
+        return None  # A remark in brackets.
+    return [item.strip() for item in inner.split("," if "," in inner else None) if item.strip()]

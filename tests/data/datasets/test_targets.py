@@ -47,6 +47,8 @@ def tagged(labels=TAGS, **more):
         lambda frame, path: frame.to_parquet(path),
         lambda frame, path: frame.to_csv(path, index=False),
         lambda frame, path: frame.assign(label=frame.label.map(np.array)).to_csv(path, index=False),
+        lambda frame, path: frame.assign(label=frame.label.map(tuple)).to_csv(path, index=False),
+        lambda frame, path: frame.assign(label=frame.label.map(set)).to_csv(path, index=False),
         lambda frame, path: frame.assign(label=frame.label.map(";".join)).to_csv(path, index=False),
         lambda frame, path: frame.assign(label=frame.label.map(", ".join)).to_csv(path, sep="\t"),
     ],
@@ -63,6 +65,7 @@ def test_tags_may_be_multi_hot_rows_or_a_column_each():
     for dataset, names in (
         (read(tagged(MULTI_HOT), "tags"), "012"),
         (read((x, np.array(MULTI_HOT, bool)), "tags"), "012"),
+        (read((x, 2 * np.array(MULTI_HOT) - 1), "tags"), "012"),
         (read((x, frame), "tags"), "abc"),
         (read(frame.assign(size=[1, 2, 3, 4]), "tags", "a:b:c"), "abc"),
     ):
@@ -89,10 +92,33 @@ def test_spaces_separate_tags_only_if_the_parts_are_tags_too():
     assert read(tagged(["new york", "rome", "rome", ""]), "tags").classes == ("new york", "rome")
 
 
-def test_a_second_column_of_tags_is_no_feature():
-    dataset = read(tagged(clean_label=TAGS), "tags")
-    assert list(dataset.examples.columns) == ["size"]
-    assert "holds tags too" in cautions(dataset.notes)[0]
+def test_copies_of_the_tags_are_no_features_and_other_yes_or_no_columns_are():
+    frame = tagged(truth=TAGS, clean_label=MULTI_HOT[::-1], ant=[0, 0, 0, 1], vintage=[0, 1, 1, 0])
+    dataset = read(pd.concat([frame] * 5), "tags")
+    assert list(dataset.examples.columns) == ["size", "vintage"]
+    assert ["holds tags too" in note for note in cautions(dataset.notes)] == [True] * 3
+
+
+def test_a_test_split_has_its_tags_as_the_training_data_does():
+    few = tagged(["a b", "a", "a", "a"])
+    assert read(tagged(["a;a b", "b", "a", ""]), "tags", test=few).test.labels[0].tolist() == [
+        0,
+        1,
+        0,
+    ]
+    few = tagged(["a b", "c", "c", "c"])
+    assert read(tagged(["a b", "a", "c", ""]), "tags", test=few).test.labels[0].tolist() == [
+        1,
+        1,
+        0,
+    ]
+    x, y = np.ones((4, 2)), pd.DataFrame(MULTI_HOT, columns=list("abc"))
+    for dataset in (
+        read((x, y, x, y[list("cab")]), "tags"),
+        read((x, y), "tags", test=(x, y[list("cab")])),
+        read((x, y), "tags", test=(x, y.to_numpy())),
+    ):
+        assert_array_equal(dataset.test.labels, MULTI_HOT)
 
 
 def test_a_tag_that_only_the_test_data_has_is_added_and_named():
@@ -127,6 +153,8 @@ def named(dataset):
         ([{"tokens": w, "label": y} for w, y in zip(SENTENCES, LABELS, strict=True)], None),
         ([{"words": w, "ner_tags": y} for w, y in zip(SENTENCES, LABELS, strict=True)], None),
         ("tokens,label\nAda Byron wrote #,B-PER I-PER O O\nIn Rome,O B-LOC\n", None),
+        ("tokens,label\nAda Byron wrote #,B-PER I-PER O O\n\nIn Rome,O B-LOC\n", None),
+        ("word tag\nAda B-PER\nByron I-PER\nwrote O\n# O\n\n# newdoc\nIn O\nRome B-LOC", None),
         ("Ada\tB-PER\r\nByron\tI-PER\r\nwrote\tO\r\n#\tO\r\n\t\r\n\r\nIn\tO\r\nRome\tB-LOC", None),
         (
             "\ufeff-DOCSTART- -X- O\n\nAda N B-PER\nByron N I-PER\nwrote V O\n# S O\n\n"
@@ -156,7 +184,7 @@ def test_a_parquet_file_of_hugging_face_has_its_classes_names(tmp_path):
 
 def test_an_entity_with_no_beginning_is_kept_as_it_is_and_named():
     labels = [["B-PER", "I-PER", "O", "O"], ["O", "I-LOC"]]
-    dataset = read((SENTENCES, labels), "tokens")
+    dataset = read((pd.Series(SENTENCES), pd.Series(labels)), "tokens")
     assert named(dataset) == labels and "no B- label: 1, first in row 1" in str(dataset.notes)
 
 
@@ -167,6 +195,7 @@ def test_an_entity_with_no_beginning_is_kept_as_it_is_and_named():
             [{"tokens": ["a"], "label": ["O"]}, {"tokens": ["a", "b"], "label": ["B-X"]}],
             r"row 1 \(line 2\). The first has 2 words and 1 labels",
         ),
+        ("sentence_id,words,labels\n0,a,O\n0,b,B-X\n1,c,O\n", "one word in each row"),
         ("a O\nb B-X\n\nc\nd O\n", "line 4: 'c' has 1 field, and the other lines have 2"),
         ("a O\nb B-X\n\nc 0\nd PER\n", "also has '0', 'PER'"),
         ("1\ta\tO\tO\n2\tb\tB-X\tO\n\n1\tc\tO\tO\n", "Name the column of the words' labels"),
@@ -196,6 +225,12 @@ def test_trls_forms_of_a_pair_read_alike(save):
             assert texts(read(source, "preference")) == [[["Sky?", "Blue."], ["Sky?", "Red."]]]
 
 
+def test_a_prompt_is_kept_before_the_turns_that_both_sides_share():
+    one, two, three = ([{"role": "user", "content": text}] for text in "123")
+    rows = [{"prompt": one, "chosen": two + three, "rejected": two + one}]
+    assert texts(read(rows, "preference"))[0][0] == ["user: 1\nuser: 2", "3"]
+
+
 def test_tied_pairs_are_left_out_and_named(save):
     rows = [
         {"chosen": "a", "rejected": "b", "score_chosen": 2, "score_rejected": 1, "label": "chosen"},
@@ -209,9 +244,10 @@ def test_tied_pairs_are_left_out_and_named(save):
         {"chosen": "a", "rejected": "c", "score_chosen": 2, "score_rejected": 2, "label": "chosen"},
         {"chosen": "a", "rejected": "d", "label": "tie"},
         {"chosen": "a", "rejected": "e", "label": "rejected"},
+        {"chosen": "a", "rejected": "f"},
     ]
     dataset = read(save(rows), "preference")
-    assert (dataset.train.rows.tolist(), dataset.train.labels.tolist()) == ([0, 4], [0, 1])
+    assert (dataset.train.rows.tolist(), dataset.train.labels.tolist()) == ([0, 4, 5], [0, 1, 0])
     assert "tied, and left out: 3, rows 1, 2, 3" in str(dataset.notes)
     with pytest.raises(InputError, match="nothing to learn"):
         read(save(rows[1:4]), "preference")
