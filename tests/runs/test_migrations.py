@@ -34,6 +34,9 @@ MODELS = {
     "v3/fit_text": "texts.csv",
     "v4/run_auto": "mixed.csv",
     "v4/fit_reviewed": "mixed.csv",
+    "v4_targets/run_tags": "tags.csv",
+    "v4_targets/run_tokens": "words.conll",
+    "v4_targets/run_preference": "pairs.csv",
 }
 RETIRED_RULES = [
     ("v1", "run_auto", "pooled"),
@@ -51,12 +54,12 @@ def enter(root, tmp_path, monkeypatch):
 
     def copy(name):
         monkeypatch.chdir(shutil.copytree(root / "tests/fixtures" / name, tmp_path / "stored"))
-        if (config := pathlib.Path("run_fine_tuned/config.json")).exists():
-            # The run names its pretrained model by the folder in which the fixture was made.
-            model = shutil.copytree(
-                root / "tests/fixtures/pretrained/bert", tmp_path / "stored/bert"
-            )
-            config.write_text(config.read_text().replace("/tmp/example/bert", str(model)))
+        for config in pathlib.Path().glob("run_*/config.json"):
+            # A run names its pretrained model by the folder in which the fixture was made.
+            if "/tmp/example/bert" in (text := config.read_text()):
+                model = tmp_path / "stored/bert"
+                shutil.copytree(root / "tests/fixtures/pretrained/bert", model, dirs_exist_ok=True)
+                config.write_text(text.replace("/tmp/example/bert", str(model)))
 
     return copy
 

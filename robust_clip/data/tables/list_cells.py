@@ -7,6 +7,7 @@ import re
 from typing import TypeAlias
 
 from robust_clip._src.errors import InputError, listing
+from robust_clip._src.notes import Caution
 from robust_clip.data.tables.table import Table, as_texts, cell_text
 
 # The items of a cell as texts, or None for a cell that says nothing.
@@ -41,7 +42,8 @@ def names(table: Table, header: str, spaced: bool) -> list[Cell]:
     separator = _mark(table, header, bare) or (" " if spaced else None)
     has_brackets = any(found is not None for found in listed)
     if not has_brackets and "" in texts:  # Such a column has no other way to say so.
-        table.notes.append(f"A blank in {header!r} is read as a row that has none of the tags.")
+        note = f"A blank in {header!r} is read as no tags. If it means no label, delete its row."
+        table.notes.append(Caution(note))
 
     def divided(text: str) -> Cell:
         if not text and has_brackets:
