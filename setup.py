@@ -44,7 +44,7 @@ setuptools.setup(
         "pyarrow>=17",
         "safetensors>=0.6.1",
         "scikit-learn>=1.6",
-        "scipy>=1.24",
+        "scipy>=1.14",
         "tabulate>=0.9",
         "tensorboardX>=2.6.4",
         "threadpoolctl>=3.5",
