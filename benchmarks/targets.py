@@ -6,14 +6,15 @@ at every setting, so that a reader can pick their best in hindsight.
 """
 
 import dataclasses
+import functools
 import hashlib
-import json
 import pathlib
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from resuming import kept_json
 from scripting import Experiment, TrainingFlags
 
 import robust_clip as rc
@@ -160,20 +161,14 @@ def read(experiment: Experiment[Flags], name: str) -> Data:
 
 
 def scores_of(experiment: Experiment[Flags], name: str, cell: Cell) -> list[float]:
-    """Each run is kept as it finishes, so that the script can be stopped and go on."""
-    found = []
+    """In percent. Each run is kept as it finishes, so that the script can be stopped and go on."""
+    flags, found = experiment.flags, []
+    may_train = flags.train and name in flags.sets and (flags.peer or cell.method != "transformers")
     for seed in range(1 if experiment.quick else SEEDS):
         key = hashlib.sha256(repr((name, *cell[:3], seed)).encode()).hexdigest()[:16]
-        file = pathlib.Path(experiment.workdir) / "targets" / f"{key}.json"
-        is_wanted = name in experiment.flags.sets and (
-            experiment.flags.peer or cell.method != "transformers"
-        )
-        if not file.exists() and experiment.flags.train and is_wanted:
-            score = cell.score(seed)
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(json.dumps(score))
-            print(name, *cell[:3], seed, f"{100 * score:.1f}", flush=True)
-        found += [100 * json.loads(file.read_text())] if file.exists() else []
+        if (file := experiment.workdir / "targets" / f"{key}.json").exists() or may_train:
+            found.append(100 * kept_json(file, functools.partial(cell.score, seed)))
+            print(name, *cell[:3], f"seed {seed}: {found[-1]:.1f}", sep=", ", flush=True)
     return found
 
 

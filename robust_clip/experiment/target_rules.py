@@ -5,12 +5,17 @@ from robust_clip._src.errors import Incompatible, listing
 from robust_clip.experiment.settings import Settings
 from robust_clip.experiment.user_code import Supplied
 
-# Each needs one class for each example, or one input to vary.
+# Each needs one class for each example.
 _FOR_CLASSES = (
     *("votes", "positive", "imbalance", "test_size", "noisy_labels", "pi", "transition"),
     *("mixup", "unlabelled"),
 )
-_FOR_ONE_INPUT = ("augment", "strong_augment")
+# Augmentation varies an example that is one input, and words and pairs have columns of their own.
+_UNSUITED = {
+    "tags": ("no_label",),
+    "tokens": ("augment", "strong_augment", "text", "prefix"),
+    "preference": ("augment", "strong_augment", "text", "no_label"),
+}
 
 
 def check(asked: Settings) -> None:
@@ -22,14 +27,10 @@ def check(asked: Settings) -> None:
         if asked.noise == "missing":
             raise Incompatible("--noise=missing is for --target=tags or --target=tokens.")
         return
-    unsuited = _FOR_CLASSES + (() if name == "tags" else _FOR_ONE_INPUT)
-    unsuited += {"tags": ("no_label",), "tokens": ("text", "prefix")}.get(
-        name, ("text", "no_label")
-    )
-    used = [f"--{flag}" for flag in unsuited if values[flag]]
+    used = [f"--{flag}" for flag in (*_FOR_CLASSES, *_UNSUITED[name]) if values[flag]]
     used += [f"--objective={asked.objective}"] if asked.objective != "accuracy" else []
     if used:
-        raise Incompatible(f"{used[0]} is for --target=class, and cannot be used with {name}.")
+        raise Incompatible(f"{used[0]} cannot be used with --target={name}.")
     if asked.noise not in (noises := targets.TARGETS[name].noises):
         raise Incompatible(f"--noise={asked.noise}: for {name} the choices are {listing(noises)}.")
     is_array = isinstance(asked.judge, Supplied) or str(asked.judge).lower().endswith(".npy")
