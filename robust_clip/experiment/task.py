@@ -17,6 +17,7 @@ from robust_clip.data.labels import UNLABELLED
 from robust_clip.data.pictures import damage
 from robust_clip.experiment import (
     assembly,
+    base_rates,
     checks,
     corruption,
     defaults,
@@ -38,7 +39,7 @@ from robust_clip.experiment.warm_start import WarmStart
 from robust_clip.models.model import Weights
 from robust_clip.runs.access import Access
 from robust_clip.runs.formats import Hashes, Source, TrainData
-from robust_clip.targets import Target
+from robust_clip.targets import Tags, Target
 from robust_clip.training import classifier
 from robust_clip.training.job import Data, Job
 from robust_clip.training.named_arrays import flatten
@@ -115,14 +116,20 @@ class Task:
     @property
     def job(self) -> Job:
         job = self.assemble(self.scaling)
+        stages: list[Callable[[Weights], Weights]] = []
+        if isinstance(self.target, Tags):
+            stages.append(functools.partial(base_rates.start_at, self.train.labels))
         if model := fine_tuning.of(job.model):
-            pretrained, warm_start = WarmStart.of(model.pretrained()), self.warm_start
+            stages.append(WarmStart.of(model.pretrained()))
+        if self.warm_start:
+            stages.append(self.warm_start)
 
-            def start_from(fresh: Weights) -> Weights:
-                return warm_start(pretrained(fresh)) if warm_start else pretrained(fresh)
+        def start_from(weights: Weights) -> Weights:
+            for stage in stages:
+                weights = stage(weights)
+            return weights
 
-            job = dataclasses.replace(job, start_from=start_from)
-        return job
+        return dataclasses.replace(job, start_from=start_from) if stages else job
 
     def assemble(self, scaling: Scaling) -> Job:
         data = Data(

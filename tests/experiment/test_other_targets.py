@@ -111,6 +111,24 @@ def test_losses_and_clips_learn_flipped_pairs_and_the_other_targets(flags):
         assert run.result["test_accuracy"] > 0.75, target
 
 
+class Layer(nn.Module):
+    outputs: int
+
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(self.outputs)(x)
+
+
+@pytest.mark.parametrize("model", ["linear", pytest.param(Layer, marks=pytest.mark.slow)])
+def test_a_slow_model_under_the_clip_learns_that_tags_are_rare(model):
+    """From a bias of 0, the linear model is right on only 71% of these tags."""
+    random = np.random.RandomState(0)
+    causes = random.randn(2000, 20)
+    x, tags = causes @ random.randn(20, 300), causes[:, :4] + random.logistic(size=(2000, 4)) > 2
+    flags = {"target": "tags", "model": model, "clip": "cl", "eval_every": 30, "quiet": True}
+    assert rc.train((x, tags), **flags).result["test_accuracy"] > 0.8
+
+
 def test_asl_learns_tags():
     run = rc.train((X, TAGS), target="tags", loss="asl", **LINEAR)
     assert run.result["test_mean_average_precision"] > 0.95
