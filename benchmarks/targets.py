@@ -109,8 +109,9 @@ def wikigold(data: Data, encoder: str) -> Iterator[Cell]:
     for method, own in OURS.items():
         yield Cell("given", "fine-tuned", method, data.scorer("test_f1", given, **common, **own))
     yield from _with_checks(data, given, "test_f1", "fine-tuned", common)
-    for method in ("plain", "auto"):
-        score = data.scorer("test_f1", true, **common, **OURS[method])
+    on_every_row = OURS["auto"] | {"calibrate": False}
+    for method, own in {"plain": {}, "auto": OURS["auto"], "auto, all rows": on_every_row}.items():
+        score = data.scorer("test_f1", true, **common, **own)
         yield Cell("true", "fine-tuned", method, score)
 
     def of_peer(seed: int) -> float:
@@ -139,7 +140,7 @@ def _with_checks(
         return data.scorer(metric, given, checked=checks, **flags)(seed)
 
     yield Cell(f"{CHECKS} checked", model, "replaced", replaced)
-    yield Cell(f"{CHECKS} checked", model, "--checked", checked)
+    yield Cell(f"{CHECKS} checked", model, "checked", checked)
 
 
 SETS = {

@@ -246,4 +246,4 @@ def test_the_benchmark_of_tags_words_and_pairs_runs(script, root, tmp_path, monk
         pd.DataFrame(tables[name]).to_json(path, orient="records", lines=True)
     flags = f"--data_dir={tmp_path}", "--sets=wikigold", "--nopeer"
     rows = script("benchmarks/targets.py", "targets", *flags)
-    assert [row["method"] for row in rows][2:5] == ["adaptive", "replaced", "--checked"]
+    assert [row["method"] for row in rows][2:5] == ["adaptive", "replaced", "checked"]
