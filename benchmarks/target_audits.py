@@ -14,7 +14,6 @@ from typing import Annotated, Any
 
 import numpy as np
 import pandas as pd
-from cleanlab import multilabel_classification, token_classification
 from resuming import kept_arrays, kept_json
 from scripting import Experiment, ScriptFlags
 from sklearn import metrics
@@ -115,6 +114,8 @@ def emotions(rows: pd.DataFrame, _: storage.Folder) -> Problem:
         return rc.audit.find_tag_errors(rows.label, present(heads), classes=names)
 
     def rivals(heads: list[np.ndarray]) -> Findings:
+        from cleanlab import multilabel_classification  # noqa: PLC0415 - it is an extra.
+
         score = multilabel_classification.rank.get_label_quality_scores_per_class
         flag = multilabel_classification.filter.find_multilabel_issues_per_class
         p = present(heads)
@@ -140,6 +141,8 @@ def wikigold(rows: pd.DataFrame, folder: storage.Folder) -> Problem:
         return rc.audit.find_token_errors(rows.label, np.split(heads[0], starts[1:]), classes=names)
 
     def rivals(heads: list[np.ndarray]) -> Findings:
+        from cleanlab import token_classification  # noqa: PLC0415 - it is an extra.
+
         score, flag = token_classification.rank, token_classification.filter
         p = np.split(heads[0], starts[1:])
         for method in SCORINGS:
