@@ -188,13 +188,13 @@ def test_words_are_learnt_and_predicted_in_sentences_longer_than_the_model(
     halves = RANDOM.choice(VOCABULARY[:-1], (3, 6)).tolist()
     *apart, whole = run.predict_logits([*halves, np.ravel(halves).tolist()])
     assert_allclose(whole, np.concatenate(apart), atol=1e-4)
-    (tmp_path / "new.conll").write_text("the\ngoal\n\nbank\n")
+    (tmp_path / "new.conll").write_text("\n\n".join(map("\n".join, SENTENCES[:2])))
     said = command("predict", workdir=run.workdir, dataset=tmp_path / "new.conll")
     table = pd.read_csv(io.StringIO(said[said.index("prediction,") :]))
     assert table[["prediction", "row", "position", "word"]].values.tolist() == [
-        ["O", 0, 0, "the"],
-        ["B-SPORT", 0, 1, "goal"],
-        ["B-MONEY", 1, 0, "bank"],
+        [KINDS.get(word, "O"), row, position, word]
+        for row in range(2)
+        for position, word in enumerate(SENTENCES[row])
     ]
 
 
