@@ -24,7 +24,7 @@ from sklearn.preprocessing import StandardScaler
 import robust_clip as rc
 from robust_clip._src.fields import Flag, Text
 from robust_clip.cli import runtime
-from robust_clip.data.features import embedding, encoders, tokens
+from robust_clip.data.features import embedding, encoders, tokenizer_files, tokens
 from robust_clip.data.sequences import round_up
 from robust_clip.models.pretrained import frozen, hub
 from robust_clip.models.pretrained.checkpoint import Checkpoint
@@ -90,7 +90,7 @@ def word_states(sentences: pd.Series) -> dict[str, np.ndarray]:
     checkpoint = Checkpoint(hub.find(encoders.ENGLISH))
     network = checkpoint.network(2).clone(stop=-2)
     run = frozen.runner(network, checkpoint.params(network))
-    tokenizer, states = tokens.open_tokenizer(checkpoint.snapshot), []
+    tokenizer, states = tokenizer_files.load(checkpoint.snapshot).backend, []
     for words in sentences:
         pieces = tokenizer.encode(words, is_pretokenized=True)
         padding = (0, round_up(len(pieces)) - len(pieces))

@@ -172,7 +172,7 @@ def audit_indices(
     if (small := ~learnt & (sizes > 0)).any():
         remark = (
             f"Classes with under {LEAST_ROWS} distinct examples, or that the model never gives, "
-            f"are not judged: {quoted(names[small])}. That leaves {judged.sum():,} labels."
+            f"are not judged: {_quoted(names[small])}. That leaves {judged.sum():,} labels."
         )
         found = dataclasses.replace(found, remarks=(remark,))
     if np.count_nonzero(learnt) < 2:
@@ -236,14 +236,14 @@ def _crossing(names: np.ndarray, crossed: list[tuple[int, int]]) -> str:
 def _too_little(lost: np.ndarray, sizes: np.ndarray) -> Iterator[str]:
     if lost.size:
         yield (
-            f"The model seldom recognises {quoted(lost)}, so right labels of that kind can look "
+            f"The model seldom recognises {_quoted(lost)}, so right labels of that kind can look "
             "wrong, and none of them is flagged."
         )
     if np.median(sizes) < _FEW_ROWS:
         yield f"Most classes have under {_FEW_ROWS} examples, so a right label can look wrong."
 
 
-def quoted(names: np.ndarray) -> str:
+def _quoted(names: np.ndarray) -> str:
     return listing(map(repr, names.tolist()))
 
 

@@ -12,6 +12,7 @@ from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.features import words
 from robust_clip.data.labels import UNLABELLED, class_of
 from robust_clip.data.names import tidy, unpadded
+from robust_clip.data.reading import Reading
 from robust_clip.data.tables import list_cells, table_files
 from robust_clip.data.tables.table import Table, as_texts, cell_text
 from robust_clip.experiment.label_names import PART_HEADINGS, TAG_VALUES
@@ -72,7 +73,7 @@ def _of_file(source: str, settings: Settings, dataset: Dataset) -> Iterator[_Lin
             f"--checked={source}: there is no such file. `fit` has one class for each row, so its "
             f"workdir cannot serve --target={settings.target}."
         )
-    reading = type(settings.reading)(encoding=settings.reading.encoding)
+    reading = Reading(encoding=settings.reading.encoding)
     table = table_files.open_table(path, ["row", "label"], reading, whole=["label"])
     if not (header := table.find("label")):
         raise table.lacks("label", "It must hold the true labels of the rows that were checked.")

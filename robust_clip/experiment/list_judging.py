@@ -131,7 +131,7 @@ class _OfPairs(_OfQuestions):
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         targets = self._questions[0][rows]
-        return np.where(turned(len(self.labels))[rows, None], targets[:, ::-1], targets)
+        return np.where(turned(rows)[:, None], targets[:, ::-1], targets)
 
     @functools.cached_property
     def verdicts(self) -> Verdicts:
@@ -144,7 +144,7 @@ class _OfPairs(_OfQuestions):
 
 
 def _turn(labels: np.ndarray) -> np.ndarray:
-    return np.where(labels < 0, labels, labels ^ turned(len(labels)))
+    return np.where(labels < 0, labels, labels ^ turned(np.arange(len(labels))))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -163,4 +163,4 @@ class _Turned:
 
     def __getitem__(self, which: np.ndarray) -> np.ndarray:
         x = self.rows[which]
-        return np.where(turned(self.shape[0])[which, None], -x, x)
+        return np.where(turned(which)[:, None], -x, x)

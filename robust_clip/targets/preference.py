@@ -65,11 +65,11 @@ class Preference(Target):
         return ByClass({}, [])
 
 
-def turned(count: int) -> np.ndarray:
-    """Which pairs to turn round, for whatever would learn that the first item always wins."""
-    return np.arange(count) % 2 == 1
+def turned(rows: np.ndarray) -> np.ndarray:
+    """Which of these rows to turn round, for whatever would learn that the first item wins."""
+    return rows % 2 == 1
 
 
 def _in_either_order(logits: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    turn = turned(len(labels))
+    turn = turned(np.arange(len(labels)))
     return np.where(turn[:, None], logits[:, ::-1], logits), labels ^ turn

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from robust_clip._src.errors import InputError
 from robust_clip.data import sources
-from robust_clip.data.features import ngrams, pipeline, tokens
+from robust_clip.data.features import ngrams, pipeline, tokenizer_files, tokens
 from robust_clip.data.pictures.pixels import upright
 from robust_clip.data.reading import Reading
 from tests import tiny_models
@@ -46,7 +46,7 @@ def test_one_long_cell_takes_memory_in_step_with_its_length(tmp_path):
 def test_a_tokeniser_gives_the_same_ids_from_the_start_of_a_long_text():
     snapshot = tiny_models.checkpoint("bert").snapshot
     text, said = "the" + " " * 5000 + " ".join(tiny_models.TEXTS * 500), []
-    whole = tokens.open_tokenizer(snapshot)
+    whole = tokenizer_files.load(snapshot).backend
     whole.enable_truncation(12)
     found = tokens.Tokenizer(snapshot, 12, "")([text], said)
     assert found.filled_to(12)[np.arange(1)].tolist() == [whole.encode(text).ids]

@@ -7,7 +7,7 @@ ones in the same way. `to_json` gives the form in which it is stored with a mode
 import abc
 import dataclasses
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -183,22 +183,7 @@ class Featuriser(abc.ABC):
             sparse=isinstance(x, MixedRows),
             input_type=x.dtype if x.dtype.names else self.input_type,
         )
-
-        def transformed(split: Split | None, name: str) -> Split | None:
-            if not split:
-                return split
-            said: list[Note] = []
-            store = featuriser.transform(split.store, said, name)
-            notes.extend(about(name, note) for note in said)
-            return dataclasses.replace(split, store=store)
-
-        fields: dict[str, Any] = vars(raw) | {
-            "train": dataclasses.replace(raw.train, store=x),
-            "test": transformed(raw.test, "The test split"),
-            "validation": transformed(raw.validation, "The validation split"),
-            "notes": (*raw.notes, *notes),
-        }
-        return Featurised(**fields, featuriser=featuriser)
+        return Featurised.from_raw(raw, featuriser, x, featuriser.transform, notes)
 
 
 class Described(TypedDict):
@@ -217,6 +202,32 @@ class Featurised(Dataset):
     """A data set whose stores hold features, and the featuriser that made them."""
 
     featuriser: Featuriser = dataclasses.field(kw_only=True)
+
+    @staticmethod
+    def from_raw(
+        raw: Dataset,
+        featuriser: Featuriser,
+        x: Rows,
+        transform: Callable[[Examples, list[Note], str], Rows],
+        notes: list[Note],
+    ) -> "Featurised":
+        """`x` is the training features, and `transform` makes those of the other splits."""
+
+        def transformed(split: Split | None, name: str) -> Split | None:
+            if not split:
+                return split
+            said: list[Note] = []
+            store = transform(split.store, said, name)
+            notes.extend(about(name, note) for note in said)
+            return dataclasses.replace(split, store=store)
+
+        fields: dict[str, Any] = vars(raw) | {
+            "train": dataclasses.replace(raw.train, store=x),
+            "test": transformed(raw.test, "The test split"),
+            "validation": transformed(raw.validation, "The validation split"),
+            "notes": (*raw.notes, *notes),
+        }
+        return Featurised(**fields, featuriser=featuriser)
 
     def describe(self) -> Described:
         return Described(

@@ -10,7 +10,6 @@ from robust_clip._src.errors import InputError
 from robust_clip._src.notes import Caution, Note
 from robust_clip.data.dataset import Dataset, Examples, Rows
 from robust_clip.data.features import media, roles, tokens
-from robust_clip.data.features.column_kinds import is_named_as_id
 from robust_clip.data.features.featuriser import Column, Featurised, Featuriser
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.pictures import pixels
@@ -180,8 +179,6 @@ def _id_and_groups(
     if not isinstance(examples, Table):
         return None, []
     declared = roles.declared(dataclasses.replace(examples, notes=[]), reading)
-    taken = {*declared.left_out, *(column.name for column in read)}
-    ids = [name for name in declared.ids if name not in declared.ignored]
-    ids += [name for name in examples.columns if name not in taken and is_named_as_id(name)]
-    ids += [column.name for column in read if column.type == "picture"]
-    return next(iter(ids), None), declared.groups
+    unread = [name for name in examples.columns if name not in {column.name for column in read}]
+    pictures = (column.name for column in read if column.type == "picture")
+    return declared.id_column(unread) or next(pictures, None), declared.groups

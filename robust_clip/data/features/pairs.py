@@ -1,18 +1,17 @@
 """Makes features of preference pairs: those of each distinct item, by an ordinary featuriser."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from robust_clip._src.errors import InputError, listing
-from robust_clip._src.notes import Caution, Note, about
+from robust_clip._src.notes import Caution, Note
 from robust_clip.data.dataset import Dataset, Examples, Pairs, Split
 from robust_clip.data.datasets.preference import PROMPT, SIDES
 from robust_clip.data.features import media, roles
-from robust_clip.data.features.column_kinds import is_named_as_id
 from robust_clip.data.features.featuriser import Featurised, Featuriser
 from robust_clip.data.reading import Reading
 from robust_clip.data.sequences import Sequences
@@ -69,34 +68,19 @@ def featurise(
 ) -> Featurised:
     """`fit` makes the features of the items."""
     of_items, table = fit(*as_items(raw, reading)), raw.examples
-    featuriser, notes = of_items.featuriser, [*raw.notes, *of_items.notes]
+    featuriser, notes = of_items.featuriser, list(of_items.notes)
     store = Pairs(of_items.train.store, items_of(table)[1])
     if isinstance(table, Table):
         declared = roles.declared(dataclasses.replace(table, notes=[]), reading)
         others = [name for name in table.columns if name not in (PROMPT, *SIDES)]
         free = [name for name in others if name not in declared.left_out]
-        ids = [name for name in declared.ids if name not in declared.ignored]
-        id_column = next(iter(ids + list(filter(is_named_as_id, free))), None)
+        id_column = declared.id_column(free)
         featuriser = dataclasses.replace(featuriser, id_column=id_column, groups=declared.groups)
         notes += [f"These columns are no features: {listing(map(repr, free))}."] if free else []
         notes += _on_cuts(store, raw.train.rows, table)
-
-    def transformed(split: Split | None, name: str) -> Split | None:
-        if not split:
-            return split
-        said: list[Note] = []
-        split = dataclasses.replace(split, store=transform(featuriser, split.store, said, name))
-        notes.extend(about(name, note) for note in said)
-        return split
-
-    fields: dict[str, Any] = vars(raw) | {
-        "train": dataclasses.replace(raw.train, store=store),
-        "test": transformed(raw.test, "The test split"),
-        "validation": transformed(raw.validation, "The validation split"),
-        "ids": media.ids_of(table, featuriser.id_column),
-        "notes": tuple(notes),
-    }
-    return Featurised(**fields, featuriser=featuriser)
+    of_pairs = functools.partial(transform, featuriser)
+    found = Featurised.from_raw(raw, featuriser, store, of_pairs, notes)
+    return dataclasses.replace(found, ids=media.ids_of(table, featuriser.id_column))
 
 
 def transform(featuriser: Featuriser, examples: Examples, notes: list[Note], source: str) -> Pairs:

@@ -1,6 +1,7 @@
 """Sorts out the columns of a table that are no features: those declared, and those found."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ from robust_clip._src.errors import InputError, listing
 from robust_clip._src.notes import Caution
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.features import dates, leaks
-from robust_clip.data.features.column_kinds import LeftOut
+from robust_clip.data.features.column_kinds import LeftOut, is_named_as_id
 from robust_clip.data.reading import ColumnNames, Reading
 from robust_clip.data.tables.table import Table, as_texts
 
@@ -36,6 +37,12 @@ class Roles:
     def ids(self) -> list[str]:
         """The column of --id, if there is one."""
         return [name for name, why in self.left_out.items() if why == LeftOut.DECLARED_ID]
+
+    def id_column(self, unread: Iterable[str]) -> str | None:
+        """That of --id, or else the first of the `unread` columns that is named like an id."""
+        ids = [name for name in self.ids if name not in self.ignored]
+        ids += [name for name in unread if name not in self.left_out and is_named_as_id(name)]
+        return next(iter(ids), None)
 
 
 def declared(table: Table, reading: Reading) -> Roles:

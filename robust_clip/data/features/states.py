@@ -14,10 +14,10 @@ from robust_clip.models.pretrained.transformer import Transformer
 
 def shape_of(network: Transformer, params: Params, split: Split) -> tuple[int, ...]:
     """That of one example's outputs."""
-    dtype = np.int32 if network.reads_text else np.float32
-    x = jax.ShapeDtypeStruct((1, *split.example_shape), dtype)
     if network.window:
         return split.example_shape[0], network.design.width
+    dtype = np.int32 if network.reads_text else np.float32
+    x = jax.ShapeDtypeStruct((1, *split.example_shape), dtype)
     return jax.eval_shape(network.apply, {"params": params}, x).shape[1:]
 
 

@@ -49,6 +49,15 @@ class ModelTokenizer:
     cuts_left: bool = False
     marks_segments: bool = False
 
+    def room(self, max_length: int, texts: int) -> int:
+        """How many tokens the markers leave for one text, or for two."""
+        markers = self.backend.num_special_tokens_to_add(texts == 2)
+        if max_length < markers + texts:
+            raise InputError(
+                f"--max_length={max_length} leaves no room beside the model's {markers} markers."
+            )
+        return int(max_length - markers)
+
     def as_config(self) -> dict[str, object]:
         """A tokenizer_config.json under which transformers takes `backend` as it is."""
         segments = ["token_type_ids"] if self.marks_segments else []

@@ -1,5 +1,6 @@
 """Turns texts into the token ids of a pretrained model."""
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -49,11 +50,6 @@ def max_length(snapshot: Snapshot, asked: int | None) -> int:
     return asked or int(min(stated or most, most))
 
 
-def open_tokenizer(snapshot: Snapshot) -> "tokenizers.Tokenizer":
-    """The model's tokeniser, without the padding and cutting that its file may ask for."""
-    return tokenizer_files.load(snapshot).backend
-
-
 def enough_of(text: str, max_length: int, from_end: bool = False) -> str:
     """Enough for `max_length` tokens. A tokeniser takes 100 bytes or more for each character."""
     if len(text) <= (most := _LONGEST_TOKEN * max_length):
@@ -72,6 +68,7 @@ class Tokenizer:
         self._name, self.max_length = snapshot.name, max_length
         self._vocabulary = snapshot.read("config.json").get("vocab_size", np.inf)
         self._second = SECOND_SEGMENT if found.marks_segments else 0
+        self._room = functools.partial(found.room, max_length)
         self._room(texts=1)
 
     def __call__(
@@ -121,16 +118,6 @@ class Tokenizer:
         counts = _longest_first(len(places[0]), len(places[1]), room)
         lost = [own[count:] for own, count in zip(places, counts, strict=True)]
         return np.delete(ids, np.concatenate(lost))
-
-    def _room(self, texts: int) -> int:
-        """How many tokens are left for one text, or for two."""
-        markers = self._tokenizer.num_special_tokens_to_add(texts == 2)
-        if self.max_length < markers + texts:
-            raise InputError(
-                f"--max_length={self.max_length} leaves no room beside the model's {markers} "
-                "markers."
-            )
-        return int(self.max_length - markers)
 
 
 def _longest_first(first: int, second: int, room: int) -> tuple[int, int]:

@@ -19,7 +19,6 @@ from robust_clip._src.notes import Note
 from robust_clip.data.dataset import Dataset, Examples, Split, check_decoded_size
 from robust_clip.data.datasets.tokens import places_of
 from robust_clip.data.features import media, roles, states, tokenizer_files, tokens
-from robust_clip.data.features.column_kinds import is_named_as_id
 from robust_clip.data.features.featuriser import Column, Featurised, Featuriser
 from robust_clip.data.features.scaling import Scaling
 from robust_clip.data.labels import UNLABELLED
@@ -119,11 +118,9 @@ class WordFeaturiser(Featuriser):
             )
         table = dataclasses.replace(raw.train.store_as(Table), notes=[])
         declared = roles.declared(table, reading)
-        ids = [name for name in declared.ids if name not in declared.ignored]
-        ids += [n for n in table.columns if n not in declared.left_out and is_named_as_id(n)]
         self = begun or dataclasses.replace(
             WordFeaturiser.of(raw, name, reading.max_length, is_frozen=not pretrained),
-            id_column=next(iter(ids), None),
+            id_column=declared.id_column(table.columns),
             groups=declared.groups or None,
         )
         notes: list[Note] = [
@@ -195,14 +192,10 @@ class WordFeaturiser(Featuriser):
 
     def _pieces(self, sentences: list[list[str]]) -> Pieces:
         snapshot = self.model.snapshot
-        tokenizer, rows = tokenizer_of(snapshot).backend, []
-        if self.max_length <= (markers := tokenizer.num_special_tokens_to_add(False)):
-            raise InputError(
-                f"--max_length={self.max_length} leaves no room beside the model's {markers} "
-                "markers."
-            )
+        tokenizer, rows = tokenizer_of(snapshot), []
+        tokenizer.room(self.max_length, texts=1)  # Refuses a length that holds no word.
         for start in range(0, len(sentences), _CHUNK):
-            for ids, words in _encoded(tokenizer, sentences[start : start + _CHUNK]):
+            for ids, words in _encoded(tokenizer.backend, sentences[start : start + _CHUNK]):
                 rows.append(_in_windows(ids, words, self.max_length))
         ids, firsts = (np.concatenate(parts) for parts in zip(*rows, strict=True))
         if ids.max() >= snapshot.read("config.json")["vocab_size"]:

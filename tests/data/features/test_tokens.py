@@ -9,7 +9,7 @@ import tokenizers
 
 from robust_clip._src.errors import InputError
 from robust_clip.data.dataset import Layout
-from robust_clip.data.features import tokens
+from robust_clip.data.features import tokenizer_files, tokens
 from robust_clip.data.features.model_inputs import TokenFeaturiser
 from robust_clip.experiment import export_inputs
 from robust_clip.models.pretrained import hub
@@ -101,7 +101,7 @@ def test_a_pair_has_a_separator_and_segments_and_its_longer_text_is_cut(tmp_path
 def test_pairs_are_cut_as_the_library_cuts_them(tmp_path, side, length):
     snapshot = bert(tmp_path, {"truncation_side": side}, True, {})
     texts = [" ".join(np.resize(["good", "bad", "a"], count)) for count in range(9)]
-    pairs, library = [(a, b) for a in texts for b in texts], tokens.open_tokenizer(snapshot)
+    pairs, library = [(a, b) for a in texts for b in texts], tokenizer_files.load(snapshot).backend
     library.enable_truncation(length, direction=side)
     assert encode(snapshot, pairs, length)[0] == [pair.ids for pair in library.encode_batch(pairs)]
 
@@ -127,7 +127,7 @@ def test_a_token_of_the_second_segment_gets_that_segments_vector():
 def test_another_class_of_tokeniser_is_refused(tmp_path):
     snapshot = bert(tmp_path, {"tokenizer_class": "BertJapaneseTokenizer"}, True, {})
     with pytest.raises(InputError, match="tokenises with BertJapaneseTokenizer"):
-        tokens.open_tokenizer(snapshot)
+        tokenizer_files.load(snapshot)
 
 
 def assert_as_in_transformers(snapshot, export):

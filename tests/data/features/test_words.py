@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from robust_clip.data import sources
-from robust_clip.data.features import pipeline, tokens, words
+from robust_clip.data.features import pipeline, tokenizer_files, words
 from robust_clip.data.reading import Reading
 from tests import tiny_models as tiny
 
@@ -19,7 +19,7 @@ def featurised(sentences, labels, family="bert", max_length=None):
 
 def test_a_label_goes_to_its_words_first_piece_and_a_word_with_no_piece_gets_one():
     dataset = featurised([["goals", "\u200b", "of", "banks"]], [["B-A", "O", "", "B-A"]])
-    tokenizer = tokens.open_tokenizer(dataset.featuriser.model.snapshot)
+    tokenizer = tokenizer_files.load(dataset.featuriser.model.snapshot).backend
     pieces = list(map(tokenizer.id_to_token, dataset.train.features(slice(None))[0]))
     assert pieces == ["<s>", "goal", "##s", "<unk>", "of", "bank", "##s", "</s>"]
     assert dataset.train.labels.tolist() == [[-1, 0, -1, 1, -1, 0, -1, -1]]
