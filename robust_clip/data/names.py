@@ -54,3 +54,8 @@ def is_rare_beside(count: int, other: int) -> bool:
 def is_hidden(name: str) -> bool:
     """Whether a file or folder is the operating system's, and no part of the data."""
     return name.startswith(".") or name.lower() == "__macosx"
+
+
+def is_named_as_label(header: str) -> bool:
+    """Whether a column is called something like clean_label or tag_names."""
+    return bool(set(re.findall("[a-z]+", header.lower())) & {"label", "labels", "tag", "tags"})

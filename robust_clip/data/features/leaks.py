@@ -74,6 +74,19 @@ def is_group(name: str, codes: np.ndarray, labels: np.ndarray) -> bool:
     return bool(np.median(sizes) < 10) or agreement(codes, labels) > 0.5
 
 
+def may_restate(codes: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether a column may be the classes in other words, however many of the labels are wrong.
+
+    It has no more values than there are classes, and goes with them beyond chance.
+    """
+    from scipy import stats  # noqa: PLC0415 - slow to import.
+
+    codes, labels = codes[codes >= 0], labels[codes >= 0]
+    if not 1 < len(np.unique(codes)) <= len(np.unique(labels)):
+        return False
+    return stats.chi2_contingency(stats.contingency.crosstab(codes, labels).count).pvalue < 0.001
+
+
 def is_class_id(codes: np.ndarray, labels: np.ndarray) -> bool:
     """Whether the groups are the classes, so that holding one out would lose its class."""
     groups, classes = np.unique(codes[codes >= 0]), np.unique(labels)

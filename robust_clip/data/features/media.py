@@ -14,10 +14,15 @@ from robust_clip.data.features import column_kinds, leaks, roles
 from robust_clip.data.features.column_kinds import LeftOut, is_named_as_id
 from robust_clip.data.features.columns import select
 from robust_clip.data.features.featuriser import Column
-from robust_clip.data.names import fold
+from robust_clip.data.names import fold, is_named_as_label
 from robust_clip.data.pictures.files import IMAGE_NAME, Pictures
 from robust_clip.data.reading import Reading
 from robust_clip.data.tables.table import Table, as_texts
+
+_GIVES_LABELS = (
+    "Column {!r} alone gives most labels. If it was made from them, or new rows will not have it, "
+    "name the other column in --text."
+)
 
 
 def find(
@@ -47,6 +52,8 @@ def find(
     notes += [*table.notes, f"The {kind}s are in {listing(map(repr, names))}."]
     if unused := [name for name in free if name not in names]:
         notes.append(f"These columns are not read with them: {listing(map(repr, unused))}.")
+    if kind == "text" and len(names) == 2 and not declared.text:
+        notes += [Caution(_GIVES_LABELS.format(n)) for n in names if _gives_labels(dataset, n)]
     return [Column(name, kind) for name in names]
 
 
@@ -192,17 +199,25 @@ def _text_columns(dataset: Dataset, names: list[str], pairs: bool) -> list[str]:
     return prose or (words if len(words) == 1 else [n for n in words if n.lower() == "text"])
 
 
+def _gives_labels(dataset: Dataset, name: str) -> bool:
+    """Whether a column has few values, and rows of one value mostly share their label."""
+    codes = roles.codes_of(dataset.train.store_as(Table).columns[name])[dataset.train.rows]
+    is_few = len(np.unique(codes)) <= len(codes) / 5
+    return is_few and leaks.agreement(codes, dataset.train.labels) > 0.5
+
+
 def _may_be_paired(dataset: Dataset, name: str, kind: Column | str, beside_prose: bool) -> bool:
     """Whether a column of short cells is more than codes, dates, or the label over again."""
     table, train = dataset.train.store_as(Table), dataset.train
+    if is_named_as_label(name):
+        return False
     if not isinstance(kind, Column):
         return kind == LeftOut.IDS and not beside_prose
     if kind.type != "category" or name in table.categories or leaks.may_be_group(name):
         return False
     if {fold(value) for value in kind.values if value} <= set(map(fold, dataset.classes)):
         return False  # Another annotator's labels, or the true ones.
-    codes = roles.codes_of(table.columns[name])[train.rows].astype(float)
-    versions = [train.labels]
+    codes, versions = roles.codes_of(table.columns[name])[train.rows], [train.labels]
     if dataset.noisy_labels is not None:
         versions.append(dataset.noisy_labels[train.rows])
-    return all(leaks.examine(codes, labels, False) != leaks.RECODING for labels in versions)
+    return not any(leaks.may_restate(codes, labels) for labels in versions)

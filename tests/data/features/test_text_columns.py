@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 
 import robust_clip as rc
 from robust_clip._src.errors import InputError
+from robust_clip._src.notes import cautions
 from robust_clip.data import sources
 from robust_clip.data.features import pipeline
 from robust_clip.data.reading import Reading
@@ -65,6 +66,24 @@ def test_a_fine_tuned_model_reads_two_columns_as_a_pair(columns, text, read, pai
     separators = (found.train.store[np.arange(ROWS)] == 2).sum(1)
     assert (separators == 1 + pair).all()
     assert any("are joined" in str(note) for note in found.notes) == (len(read.split()) > 2)
+
+
+@pytest.mark.parametrize("wrong", [0.1, 0.35])
+def test_the_true_class_in_other_words_is_no_second_text(wrong):
+    random = np.random.RandomState(0)
+    truth = random.randint(2, size=400)
+    labels = truth ^ (random.rand(400) < wrong)
+    frame = pd.DataFrame({"passage": [f"the bank is a {row} of" for row in range(400)]})
+
+    def found(**column):
+        raw = sources.read((frame.assign(**column), labels))
+        return pipeline.featurise(raw, pretrained=BERT)
+
+    assert found(mood=np.array(["sad", "glad"])[truth]).featuriser.names("text") == ["passage"]
+    assert found(aspect=random.choice(["tax", "goal"], 400)).featuriser.pair
+    finer = np.array(["sad", "glad", "grim", "merry"])[labels + 2 * (np.arange(400) % 2)]
+    assert not found(label_names=finer).featuriser.pair
+    assert "'answer' alone gives most labels" in str(cautions(found(answer=finer).notes))
 
 
 @pytest.mark.parametrize(
