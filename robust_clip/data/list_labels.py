@@ -85,16 +85,30 @@ def _of_multi_hot(columns: Sequence[Lists]) -> Encoded:
         notes.append(f"The tags are read as rows of 0s and 1s, and are called 0 to {width - 1}.")
     labels = []
     for column in columns:
-        matrix = multi_hot(column, width)
-        if not (matrix == 0).any() and "-1" in (items := list(map(tidy, column.items))):
-            notes.append(f"{column.source} has no 0, so its -1 is read as a tag that is absent.")
-            is_absent = np.reshape([item == "-1" for item in items], (-1, width))
-            matrix[~column.blank] = np.where(is_absent, 0, matrix[~column.blank])
+        matrix = _with_absences(multi_hot(column, width), column, notes)
         # Columns under other names, as those of the true tags are, go by their order.
         if sorted(column.headers) == sorted(names):
             matrix = matrix[:, list(map(column.headers.index, names))]
         labels.append(matrix)
     return Encoded(labels, names, notes, multi_hot=True)
+
+
+def _with_absences(matrix: np.ndarray, column: Lists, notes: list[Note]) -> np.ndarray:
+    """Where there is no 0, a -1 or else a blank must be how the file says that a tag is absent."""
+    if (matrix == 0).any(0).all():
+        return matrix
+    texts = np.full(matrix.shape, None)
+    texts[~column.blank] = np.reshape(list(map(tidy, column.items)), (-1, matrix.shape[1]))
+    if not (matrix == 0).any() and (texts == "-1").any():
+        notes.append(f"{column.source} has no 0, so its -1 is read as a tag that is absent.")
+        return np.where(texts == "-1", 0, matrix)
+    has_label = (matrix >= 0).any(1) | ~(matrix == 0).any()
+    is_absent = np.isin(texts, ["", "nan"]) & ~(matrix == 0).any(0) & has_label[:, None]
+    if count := np.count_nonzero(is_absent.any(0)):
+        notes.append(
+            f"{column.source} has no 0 for {count} of its tags, so a blank is absent there."
+        )
+    return np.where(is_absent, 0, matrix)
 
 
 def multi_hot(column: Lists, width: int) -> np.ndarray:

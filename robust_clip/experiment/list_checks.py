@@ -11,7 +11,7 @@ from robust_clip.data import list_labels
 from robust_clip.data.dataset import Dataset, Split
 from robust_clip.data.features import words
 from robust_clip.data.labels import UNLABELLED, class_of
-from robust_clip.data.names import tidy, unpadded
+from robust_clip.data.names import fold, tidy, unpadded
 from robust_clip.data.reading import Reading
 from robust_clip.data.tables import list_cells, table_files
 from robust_clip.data.tables.table import Table, as_texts, cell_text
@@ -41,7 +41,8 @@ def read(settings: Settings, dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
     for line in lines:
         if not 0 <= (row := line.row) < len(given):
             raise InputError(f"{line.where}: rows are numbered 0 to {len(given) - 1:,}, not {row}.")
-        if line.items == [DROP] or (settings.target == "preference" and line.items == ["tie"]):
+        is_tie = settings.target == "preference" and list(map(fold, line.items)) == ["tie"]
+        if line.items == [DROP] or is_tie:
             dropped[row] = True
             continue
         found = _labels(line, dataset)
@@ -86,7 +87,8 @@ def _of_file(source: str, settings: Settings, dataset: Dataset) -> Iterator[_Lin
     blank = as_texts(table.columns[header]).str.strip() == ""
     rows = _rows(table, dataset)
     for index in np.flatnonzero(~blank).tolist():  # A blank decides nothing.
-        where = f"{source}, {table.place([index])}"
+        place = table.place([index]) if table.lines is None else f"line {table.lines[index]}"
+        where = f"{source}, {place}"  # Its "row" could be taken for that of the data.
         if isinstance(row := rows[index], str):
             raise InputError(f"{where}: {row!r} names no one row of the training data.")
         yield _Line(row, cells[index] or [], where, tidy(parts[index]))
@@ -137,7 +139,7 @@ def _labels(line: _Line, dataset: Dataset) -> np.ndarray:
 
 def _tags(line: _Line, dataset: Dataset) -> np.ndarray:
     names, items = dataset.classes, line.items
-    if line.part:
+    if line.part and items:  # On any line, [] is about the whole row.
         found = np.full(len(names), UNLABELLED)
         found[_class(line.part, names, line)] = _class(" ".join(items), TAG_VALUES, line)
         return found

@@ -3,9 +3,7 @@
 The label of a pair is the place of its better item, which is 0 unless a column says otherwise.
 """
 
-import contextlib
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import TypeAlias
 
@@ -18,6 +16,7 @@ from robust_clip.data.dataset import Dataset, Layout, Pairs, Split
 from robust_clip.data.datasets import Request, arrays, listed
 from robust_clip.data.labels import UNLABELLED
 from robust_clip.data.names import fold, tidy
+from robust_clip.data.tables import list_cells
 from robust_clip.data.tables.table import Table, as_texts, cell_text, text_series
 
 SIDES, PROMPT = ("chosen", "rejected"), "prompt"
@@ -42,6 +41,15 @@ def load(source: object, request: Request) -> Dataset:
         )
     if len(ties) == len(table):
         raise InputError(f"Every pair of {table.source} is tied, so there is nothing to learn.")
+    blank = np.any([as_texts(table.columns[side]).str.strip() == "" for side in SIDES], 0)
+    if (halves := np.flatnonzero(blank & (labels >= 0))).size:
+        labels[halves] = UNLABELLED
+        where = f"{len(halves):,}, {table.place(halves)}"
+        table.notes.append(
+            Caution(f"Pairs that lack one of their texts, and are left out: {where}.")
+        )
+    if labels.max() < 0:
+        raise InputError(f"No pair of {table.source} has both a chosen and a rejected text.")
     layout = Layout("table", label=header, target=request.layout.target)
     dataset = Dataset.of(dataclasses.replace(table, notes=[]), labels, SIDES, table.notes, layout)
     if not (name := request.clean_label):
@@ -57,9 +65,7 @@ def _label_column(table: Table, request: Request) -> str | None:
         if (header := table.find(name)) is None:
             if name == request.label:
                 raise table.lacks(name, "--label names a column that says chosen, rejected or tie.")
-        elif (
-            name != "label" or request.label or {*map(fold, _cells(table, header))} <= {*_VERDICTS}
-        ):
+        elif name != "label" or request.label or _speaks_of_sides(_cells(table, header)):
             table.notes.append(f"Column {header!r} says which side of each pair is better.")
             return header
         else:
@@ -67,6 +73,11 @@ def _label_column(table: Table, request: Request) -> str | None:
     if request.split and request.layout.label:
         table.notes.append(Caution(f"It has no column {request.layout.label!r}, so {_AS_IT_IS}."))
     return None
+
+
+def _speaks_of_sides(cells: list[str]) -> bool:
+    said = set(map(fold, cells))
+    return said <= {*_VERDICTS} or bool(said & {*SIDES})
 
 
 def _verdicts(table: Table, header: str) -> np.ndarray:
@@ -121,11 +132,19 @@ def _as_texts(table: Table) -> Table:
 
 
 def _messages(cell: str) -> _Messages:
-    """Empty if the cell is plain text."""
-    if cell.lstrip().startswith("[{"):
-        with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-            return [(cell_text(m["role"]), cell_text(m["content"])) for m in json.loads(cell)]
+    """Empty if the cell is plain text. ShareGPT's files say `from` and `value`."""
+    found = list_cells.records(cell)
+    for role, content in (("role", "content"), ("from", "value")):
+        if all(role in message and content in message for message in found):
+            return [(cell_text(m[role]), _content(m[content])) for m in found]
     return []
+
+
+def _content(value: object) -> str:
+    """A message is a text, or a list of parts that each have one."""
+    if isinstance(value, list) and all(isinstance(p, dict) and "text" in p for p in value):
+        return "".join(cell_text(part["text"]) for part in value)
+    return cell_text(value)
 
 
 def _spoken(messages: _Messages) -> str:

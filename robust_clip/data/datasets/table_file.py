@@ -25,7 +25,9 @@ def to_dataset(table: Table, label: str, clean_label: str | None = None) -> Data
     """Reads the labels from one column, and keeps all the others as they are."""
     given = label_column.find(table, label)
     if given is None:
-        raise table.lacks(label, "Name the label column with --label.")
+        are_pairs = table.find("chosen") and table.find("rejected")
+        hint = " For preference pairs, give `train` --target=preference." if are_pairs else ""
+        raise table.lacks(label, f"Name the label column with --label.{hint}")
     header = given.header
     clean = label_column.find(table, clean_label, reserved=[header]) if clean_label else None
     if clean_label and not clean:

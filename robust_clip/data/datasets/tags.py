@@ -5,11 +5,15 @@ import functools
 import re
 from collections.abc import Sequence
 
+import numpy as np
+import pandas as pd
+
 from robust_clip._src.notes import Caution
 from robust_clip.data import list_labels
 from robust_clip.data.dataset import Dataset
 from robust_clip.data.datasets import Request, listed
 from robust_clip.data.list_labels import Encoded, Lists
+from robust_clip.data.names import is_named_as_label
 from robust_clip.data.reading import ColumnNames
 from robust_clip.data.tables import list_cells
 from robust_clip.data.tables.table import Table, as_texts
@@ -82,18 +86,20 @@ def _lists(table: Table, headers: list[str], spaced: bool) -> Lists:
 def _copies(table: Table, taken: list[str], found: Encoded, request: Request) -> list[str]:
     """Columns such as clean_label, which would give the tags away if they were features."""
     words = set(re.findall(r"[^\W\d]\w*", " ".join(found.classes)))
-    declared = {*_parts(request.reading.categorical), *_parts(request.reading.text)}
-    free = [name for name in table.columns if name not in taken and name not in declared]
+    flags = ("categorical", "text", "ignore", "group", "id", "weight")
+    named = {name for flag in flags for name in _parts(getattr(request.reading, flag))}
+    declared = {*taken, *map(table.find, named)}
+    free = [n for n in table.columns if n not in declared and n.partition("[")[0] not in named]
     labels = found.labels[0]
 
     def holds_tags(name: str) -> bool:
         cells = as_texts(table.columns[name])
         own = set(re.findall(r"\w+", " ".join(cells[:1000])))
-        if not own <= {"0", "1", "True", "False"}:
-            return own <= words or (own <= set(found.classes) and _says_so(name))
-        is_set = cells.isin(["1", "True"]).to_numpy(bool)[:, None]
-        is_copy = ((labels < 0) | (labels == is_set)).all(0).any() and 0 < is_set.mean() < 1
-        return bool(own) and (_says_so(name) or (is_copy and len(table) >= _FEWEST_ROWS))
+        if own and len(table) >= _FEWEST_ROWS and _copies_a_tag(cells, labels):
+            return True
+        if own <= {"0", "1", "True", "False"}:
+            return bool(own) and is_named_as_label(name)
+        return own <= words or (own <= set(found.classes) and is_named_as_label(name))
 
     copies = list(filter(holds_tags, free))
     if len(copies) + len(taken) == len(table.columns):
@@ -104,8 +110,13 @@ def _copies(table: Table, taken: list[str], found: Encoded, request: Request) ->
     return copies
 
 
-def _says_so(header: str) -> bool:
-    return bool(set(re.findall("[a-z]+", header.lower())) & {*_USUAL, "tag"})
+def _copies_a_tag(cells: pd.Series, labels: np.ndarray) -> bool:
+    """Whether it has two values, such as yes and no, of which one says that some tag is present."""
+    if len(values := cells.unique()) != 2:
+        return False
+    marks = ((cells == value).to_numpy(bool)[:, None] for value in values)
+    is_mixed = (labels == 0).any(0) & (labels == 1).any(0)
+    return any((((labels < 0) | (labels == mark)).all(0) & is_mixed).any() for mark in marks)
 
 
 def _parts(names: ColumnNames) -> Sequence[str]:

@@ -7,6 +7,7 @@ import re
 
 import numpy as np
 
+from robust_clip._src import entities
 from robust_clip._src.errors import InputError
 from robust_clip.data.reading import Reading
 from robust_clip.data.tables import delimited, packed, table_files
@@ -74,12 +75,14 @@ def _is_table(content: str, sentences: list[list[Row]]) -> bool:
 
 
 def _without_header(sentences: list[list[Row]]) -> list[list[Row]]:
-    """A header calls its first field a word, and has a last one that is no other line's label."""
+    """A header calls its first field a word, and has a last one that is no label."""
     (_, first), *rest = sentences[0]
     others = list(filter(None, [rest, *sentences[1:]]))
     if first[0].lower().removesuffix("s") not in ("word", "token") or not others:
         return sentences
-    is_label = any(cells[-1] == first[-1] for lines in others for _, cells in lines)
+    is_label = bool(entities.parts(first[-1])) or any(
+        cells[-1] == first[-1] for lines in others for _, cells in lines
+    )
     return sentences if is_label or len(first) == 1 else others
 
 

@@ -15,6 +15,7 @@ Cell: TypeAlias = list[str] | None
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _SEPARATORS = ",;|"
+_CUT_OFF = re.compile(r"""\[\s*["']""")
 
 
 def words(table: Table, header: str) -> list[Cell]:
@@ -39,6 +40,11 @@ def names(table: Table, header: str, spaced: bool) -> list[Cell]:
     texts = [text.strip() for text in as_texts(table.columns[header]).tolist()]
     listed = list(map(_listed, texts))
     bare = {text for text, found in zip(texts, listed, strict=True) if found is None and text}
+    if cut := [row for row, text in enumerate(texts) if text in bare and _CUT_OFF.match(text)]:
+        raise InputError(
+            f"Column {header!r} of {table.source} has a list that does not end, in "
+            f"{table.place(cut)}."
+        )
     separator = _mark(table, header, bare) or (" " if spaced else None)
     has_brackets = any(found is not None for found in listed)
     if not has_brackets and "" in texts:  # Such a column has no other way to say so.
@@ -51,6 +57,18 @@ def names(table: Table, header: str, spaced: bool) -> list[Cell]:
         return [part for part in (text.split(separator) if separator else [text]) if part.strip()]
 
     return [divided(t) if found is None else found for t, found in zip(texts, listed, strict=True)]
+
+
+def records(text: str) -> list[dict[str, object]]:
+    """A list of mappings, as JSON, Python or NumPy prints it. Empty for any other text."""
+    if not re.match(r"""\s*\[\s*\{\s*["']""", text):
+        return []
+    printed = re.sub(r"\}\r?\n \{", "}, {", text.strip())  # NumPy puts no commas between them.
+    for parse, source in ((json.loads, text), (ast.literal_eval, printed)):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            found = parse(source)
+            return found if all(isinstance(item, dict) for item in found) else []
+    return []
 
 
 def _mark(table: Table, header: str, cells: set[str]) -> str | None:

@@ -54,7 +54,8 @@ def from_rows(
         raise InputError(
             f"{source} seems to have no header: line {top[0][0]} looks like the rows below it. "
             "Pass --noheader to call the columns column1, column2 and so on, with the labels in "
-            "the last unless --label says otherwise; or --header if that line does name them."
+            "the last unless --label says otherwise; or --header if that line does name them. "
+            "For a CoNLL file, give `train` --target=tokens."
         )
     if start:
         notes.append(f"The table begins on line {header_line}; what is above is taken as a title.")

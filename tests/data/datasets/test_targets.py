@@ -13,6 +13,7 @@ from robust_clip._src.errors import InputError
 from robust_clip._src.notes import cautions
 from robust_clip.data import sources, split_files
 from robust_clip.data.features import pairs, words
+from robust_clip.data.reading import Reading
 
 TAGS = [["cat", "big dog"], [], ["big dog"], ["ant", "cat"]]
 MULTI_HOT = [[0, 1, 1], [0, 0, 0], [0, 1, 0], [1, 0, 1]]
@@ -93,7 +94,7 @@ def test_spaces_separate_tags_only_if_the_parts_are_tags_too():
 
 
 def test_copies_of_the_tags_are_no_features_and_other_yes_or_no_columns_are():
-    frame = tagged(truth=TAGS, clean_label=MULTI_HOT[::-1], ant=[0, 0, 0, 1], vintage=[0, 1, 1, 0])
+    frame = tagged(truth=TAGS, clean_label=MULTI_HOT[::-1], ant=[0, 0, 0, 1], vintage=[1, 1, 0, 0])
     dataset = read(pd.concat([frame] * 5), "tags")
     assert list(dataset.examples.columns) == ["size", "vintage"]
     assert ["holds tags too" in note for note in cautions(dataset.notes)] == [True] * 3
@@ -134,6 +135,7 @@ def test_a_tag_that_only_the_test_data_has_is_added_and_named():
     [
         ([[0, 1, 1], [0, 0], [0, 1, 0], [1, 0, 1]], "There are 2 in row 1"),
         ([[0.2, 0.7], [0, 1], [1, 0], [0.5, 0.5]], "holds 0.2"),
+        (["['a']", "['a', 'b'", "[]", "['b']"], "does not end, in row 1"),
         (["a,b", "a;b", "a", "b"], "unclear which"),
         ([[["a"], ["b"]], ["a"], ["b"], []], "lists of names"),
     ],
@@ -261,3 +263,62 @@ def test_arrays_of_pairs_need_two_items_in_a_row_and_no_labels():
         read(x.reshape(4, 3, 2), "preference")
     with pytest.raises(InputError, match="second item always wins"):
         read((x, np.ones(4)), "preference")
+
+
+@pytest.mark.parametrize("ticked", ["abc", "b"])
+def test_a_tag_that_is_ticked_or_left_blank_is_present_or_absent(tmp_path, ticked):
+    frame = pd.DataFrame(MULTI_HOT, columns=list("abc")).assign(size=[1, 2, 3, 4])
+    for name in ticked:
+        frame[name] = frame[name].where(frame[name] == 1)
+    frame.to_csv(tmp_path / "data.csv", index=False)
+    assert_array_equal(read(str(tmp_path / "data.csv"), "tags", "a:b:c").train.labels, MULTI_HOT)
+
+
+def test_a_yes_or_no_column_that_copies_a_tag_is_left_out():
+    dataset = read(pd.concat([tagged(no_cat=["no", "yes", "yes", "no"])] * 5), "tags")
+    assert list(dataset.examples.columns) == ["size"]
+
+
+@pytest.mark.parametrize("flag", ["ignore", "group", "id", "categorical"])
+def test_a_flag_can_name_a_column_that_holds_tags(flag):
+    frame, reading = tagged(Topic=["cat", "ant", "cat", "ant"]), Reading(**{flag: "topic"})
+    dataset = sources.read(frame, None, None, None, reading, target="tags")
+    assert list(dataset.examples.columns) == ["size", "Topic"]
+
+
+def test_a_first_word_that_could_be_a_heading_is_kept_if_it_marks_an_entity(save):
+    dataset = read(save("Word B-MISC\nis O\n\nBob B-PER\n"), "tokens")
+    assert named(dataset) == [["B-MISC", "O"], ["B-PER"]]
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        lambda role, text: {"role": role, "content": text},
+        lambda role, text: {"from": role, "value": text},
+        lambda role, text: {"role": role, "content": [{"type": "text", "text": text}]},
+    ],
+)
+@pytest.mark.parametrize("form", [list, np.array, json.dumps])
+def test_conversations_in_a_csv_have_their_prompt(tmp_path, message, form):
+    row = {
+        side: form([message("user", "It's {a}\n {b}?"), message("assistant", text)])
+        for side, text in (("chosen", "Blue."), ("rejected", "Red."))
+    }
+    pd.DataFrame([row] * 2).to_csv(tmp_path / "pairs.csv", index=False)
+    expected = [["It's {a}\n {b}?", "Blue."], ["It's {a}\n {b}?", "Red."]]
+    assert texts(read(str(tmp_path / "pairs.csv"), "preference")) == [expected] * 2
+
+
+def test_a_pair_that_lacks_a_text_is_left_out_and_named(save):
+    rows = [{"chosen": None, "rejected": "b"}, {"chosen": "a", "rejected": "b"}, {"chosen": "a"}]
+    dataset = read(save(rows), "preference")
+    assert dataset.train.rows.tolist() == [1] and "2, rows 0, 2" in cautions(dataset.notes)[0]
+    with pytest.raises(InputError, match="has both a chosen and a rejected text"):
+        read(save(rows[::2]), "preference")
+
+
+def test_a_mistyped_verdict_on_a_pair_is_refused(save):
+    rows = [{"chosen": "a", "rejected": "b", "label": said} for said in ("rejected", "choosen")]
+    with pytest.raises(InputError, match=r"has 'choosen' in row 1 \(line 2\)"):
+        read(save(rows), "preference")
