@@ -192,7 +192,7 @@ def audit_indices(
 
     suggested[judged] = estimate.posterior.suggested
     # A class that the model cannot find looks like noise, whether or not it is.
-    lost = _unrecognised(evidence.labels, estimate.predicted, 1 - scores[judged], count)
+    lost = unrecognised(evidence.labels, estimate.predicted, 1 - scores[judged], count)
     silenced[judged] = lost[given[judged]] | np.isin(given[judged], [label for _, label in crossed])
     flagged[:] = is_suspect(scores, suggested, given) & ~silenced
     found = dataclasses.replace(
@@ -270,7 +270,7 @@ def _crossed(labels: np.ndarray, predicted: np.ndarray, count: int) -> list[tupl
     ]
 
 
-def _unrecognised(
+def unrecognised(
     labels: np.ndarray, predicted: np.ndarray, believed: np.ndarray, count: int
 ) -> np.ndarray:
     """The classes of which the model finds few, even among the labels that are `believed`."""

@@ -2,6 +2,7 @@
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -38,12 +39,16 @@ def _suspects(
     task: Task, scores: np.ndarray, suggested: np.ndarray, belief: np.ndarray | None
 ) -> str:
     """A line for each example; or if it has several labels, for each of those."""
+    from robust_clip.audit.label_errors import is_suspect  # noqa: PLC0415 - SciPy is slow.
+
     train, names = task.train, label_names.values(task.dataset)
     lined = train.labels >= 0 if train.labels.ndim > 1 else np.ones(len(train), bool)
 
     def by_line(values: np.ndarray) -> np.ndarray:
         return values.reshape(lined.shape)[lined]
 
+    # A judge has a guard of its own, and checks may show that a whole class is wrong.
+    may_flag = True if task.judged else by_line(_of_learnt_class(task, scores, suggested))
     given, suggested, rows = by_line(train.labels), by_line(suggested), np.nonzero(lined)[0]
     labelled = given != UNLABELLED
     scores = np.where(labelled, by_line(scores), 0)  # A label that is not there cannot be wrong.
@@ -59,7 +64,7 @@ def _suspects(
         given_label=names[given],
         suggested_label=names[suggested],
         score=scores,
-        flagged=(scores > 1 / 2) & (suggested != given),
+        flagged=is_suspect(scores, suggested, given) & may_flag,
         id=None if ids is None else [ids[row] for row in train.rows[rows]],
         **label_names.parts(task.raw, train),
         note=notes.tolist(),
@@ -70,6 +75,21 @@ def _suspects(
     keys = (-scores,) if belief is None else (belief, -scores)
     order = np.lexsort((*keys, ~labelled))
     return table.as_csv(order, id_heading)
+
+
+def _of_learnt_class(task: Task, scores: np.ndarray, suggested: np.ndarray) -> np.ndarray:
+    """For each label. A model disputes every label of a class that it has not learnt."""
+    from robust_clip.audit.label_errors import unrecognised  # noqa: PLC0415
+
+    def classes(labels: np.ndarray) -> np.ndarray:
+        labels = labels.reshape(task.train.labels.shape).clip(0)
+        judged_as = task.target.judged_as(jnp.asarray(labels))
+        return np.ravel(labels if judged_as is None else np.asarray(judged_as))
+
+    given, known = classes(task.train.labels), task.train.labels.ravel() >= 0
+    # A score that was rounded to 1 must still count for a little.
+    believed = np.where(known, np.maximum(1 - scores.ravel(), 1e-9), 0)
+    return ~unrecognised(given, classes(suggested), believed, task.target.num_classes)[given]
 
 
 def _history(task: Task, job: Job, state: TrainState) -> str:

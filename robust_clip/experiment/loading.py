@@ -145,7 +145,7 @@ def read(request: DataRequest) -> Loaded:
     groups, notes = related_rows.group_columns(raw.with_strata(), request.reading)
     raw = dataclasses.replace(raw, notes=(*raw.notes, *notes))
     reading = dataclasses.replace(request.reading, group=groups)
-    if not (request.pretrained or request.target) and (earlier := _table_of(warm_start, raw)):
+    if not request.pretrained and (earlier := _table_of(warm_start, raw)):
         dataset = pipeline.featurise_like(earlier, raw, reading)
     else:
         begun = pipeline.restore(*json.loads(request.begun)) if request.begun else None
@@ -204,4 +204,6 @@ def _table_of(warm_start: WarmStart | None, raw: Dataset) -> Featuriser | None:
     if warm_start is None or warm_start.data is None or raw.layout.kind != "table":
         return None
     earlier = pipeline.restore(warm_start.data["encoding"], warm_start.data["example_shape"])
+    if (earlier.layout.target == "tokens") != (raw.layout.target == "tokens"):
+        return None  # Lists of words are no ordinary column.
     return earlier if earlier.layout.kind == "table" and not earlier.pretrained else None

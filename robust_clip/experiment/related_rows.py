@@ -117,22 +117,33 @@ def _of_pairs(
     """A model remembers an item's reward, so pairs that share one stay together if they can."""
     from scipy import sparse
 
+    from robust_clip.data.datasets.preference import PROMPT
     from robust_clip.data.features import grouping, pairs
+    from robust_clip.data.tables.table import Table
 
     items, index = pairs.items_of(raw.examples)
-    index, prompts = index[rows], []
+    index, prompts = index[rows], None
     if isinstance(items, Rows):
         every = Split.whole(_Vectors(items), np.zeros(items.shape[0]))
         index = np.unique(grouping.digests(every, None), return_inverse=True)[1][index]
     else:
-        prompts = pairs.prompt_codes(items, index)
+        assert isinstance(items, Table)
+        if PROMPT in items.columns:
+            prompts = pairs.text_codes(items, PROMPT)[index[:, 0]]
+        index = pairs.text_codes(items, pairs.RESPONSE)[index]  # It is remembered under any prompt.
     graph = sparse.coo_matrix((np.ones(len(index)), index.T), (items.shape[0],) * 2)
     linked = sparse.csgraph.connected_components(graph, directed=False)[1][index[:, 0]]
     same = np.unique(np.sort(index), axis=0, return_inverse=True)[1]
-    options = {"pairs with the same prompt": prompts, "pairs that share an item": [linked]}
+    options = {"pairs that share an item": [linked]}
+    if prompts is not None:  # The strictest comes first.
+        options = {
+            "pairs that share a prompt or an item": [prompts, linked],
+            "pairs with the same prompt or the same two items": [prompts, same],
+            "pairs with the same prompt": [prompts],
+        } | options
     for reason, codes in options.items():
         of_row = grouping.joined([*declared, *codes], len(rows))
-        if codes and np.bincount(of_row).max() <= _LARGEST_GROUP * len(rows):
+        if np.bincount(of_row).max() <= _LARGEST_GROUP * len(rows):
             return _related(raw, rows, of_row, [*reasons, reason])
     of_row = grouping.joined([*declared, same], len(rows))
     found = _related(raw, rows, of_row, [*reasons, "pairs of the same two items"], always=True)

@@ -242,7 +242,7 @@ class Run:
             return None
         written = map(exports.inert, self._data["classes"])
         label_of = dict(zip(written, self.classes.tolist(), strict=True))
-        readers: dict[str, Callable[[str], object]] = {"word": str, "tag": label_of.get}
+        readers: dict[str, Callable[[str], object]] = {"word": exports.uninert, "tag": label_of.get}
         target = self.config.get("target")
         # A tag is present or absent, and a row's list of words' labels is JSON.
         if target != "tags" and (target, name) != ("tokens", "examples.csv"):

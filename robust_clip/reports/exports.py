@@ -61,6 +61,11 @@ def as_latex(rows: Sequence[Sequence[str]], header_rows: int = 1) -> str:
     return "\n".join([begin, r"\toprule", *header, r"\midrule", *body, r"\bottomrule", end, ""])
 
 
+def uninert(cell: str) -> str:
+    """The text that `as_csv` wrote as this cell."""
+    return cell[1:] if inert(cell[1:]) == cell else cell
+
+
 def inert(cell: object) -> object:
     """The cell as `as_csv` writes it."""
     risky = isinstance(cell, str) and re.match(r"[\t\r]|\s*[=+\-@]", cell)

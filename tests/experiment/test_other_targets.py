@@ -357,6 +357,58 @@ def test_pairs_that_share_a_prompt_or_an_item_stay_on_one_side_of_the_split():
         assert not set(prompts[found.train.rows]) & set(prompts[found.test.rows])
 
 
+def test_a_pair_under_several_prompts_stays_on_one_side_and_so_does_a_prompt_beside_a_blank():
+    rows, sets = np.arange(120), np.arange(120) // 3
+    repeated = {"prompt": rows, "chosen": sets, "rejected": sets + 100}
+    one_blank = {"prompt": sets, "chosen": rows, "rejected": rows + 200}
+    for columns in (repeated, one_blank):
+        frame = pd.DataFrame(columns).map("some text {}".format)
+        frame.loc[0, "prompt"] = ""
+        found = task.prepare(Settings.of(dataset=frame, target="preference", encoder="none"))
+        assert not set(sets[found.train.rows]) & set(sets[found.test.rows]) - {0}
+
+
+def test_saved_weights_find_their_columns_and_words():
+    still = LINEAR | {"learning_rate": 1e-9, "epochs": 1}
+    table = pd.DataFrame(X, columns=list("abcd")).assign(label=TAGS)
+    other_texts = TEXTS[:25].assign(rejected=TEXTS.rejected[:25] + " and an ant")
+    for flags, first, second in (
+        ({"target": "tags"}, table, table[["d", "c", "a", "b", "label"]]),
+        ({"target": "preference", "encoder": "none", "group": "none"}, TEXTS, other_texts),
+    ):
+        earlier = rc.train(first, **flags, **LINEAR)
+        later = rc.train(second, init_from=earlier, **flags, **still)
+        assert_allclose(later.predict_logits(first), earlier.predict_logits(first), atol=1e-4)
+    earlier = rc.train(table, target="tags", **LINEAR)
+    classes = rc.train(table.assign(label=X[:, :3].argmax(1)), init_from=earlier, **still)
+    assert_array_equal(classes.predict(table), earlier.predict_logits(table).argmax(1))
+
+
+def test_a_class_that_the_model_has_not_learnt_is_not_flagged():
+    is_rare = np.arange(SIZE) % 10 == 0  # No feature tells of it.
+    flags = LINEAR | {"method": "adaptive", "noise_rate": 0.05}
+    tags = rc.train((X, np.column_stack([X[:, 0] > 0, is_rare])), target="tags", **flags).suspects
+    of_rare = tags[(tags.tag == 1) & (tags.given_label == "present")]
+    assert (of_rare.score > 0.5).all() and not of_rare.flagged.any()
+    of_first = tags[tags.tag == 0]
+    assert of_first.flagged[of_first.given_label != of_first.clean_label].mean() > 0.7
+    rows = rc.train((X, np.where(is_rare, 2, X[:, 0] > 0)), **flags).suspects
+    assert rows.flagged.any() and not rows.flagged[rows.given_label == 2].any()
+
+
+def test_a_word_that_looks_like_a_formula_comes_back_as_it_was(tmp_path):
+    sentences = [[*words[:-1], "="] for words in SENTENCES[:40]]
+    flags = LINEAR | {"encoder": str(tiny.FOLDER / "bert"), "method": "adaptive", "epochs": 1}
+    run = rc.train((sentences, LABELS[:40]), target="tokens", workdir=tmp_path, **flags)
+    found = run.suspects
+    assert found.word.tolist() == [
+        sentences[r][p] for r, p in zip(found.row, found.position, strict=True)
+    ]
+    assert ",'=," in (tmp_path / "suspects.csv").read_text()
+    again = rc.train((sentences, LABELS[:40]), target="tokens", init_from=run, **LINEAR)
+    assert len(again.predict(sentences[:1])[0]) == len(sentences[0])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ARRAYS)
 def test_a_stopped_run_goes_on_exactly(target, monkeypatch, final_arrays, tmp_path):

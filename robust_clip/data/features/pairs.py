@@ -36,12 +36,9 @@ def items_of(examples: Examples) -> tuple[Examples, np.ndarray]:
     return Table(examples.source, columns, examples.lines, rows=firsts // 2), index.reshape(-1, 2)
 
 
-def prompt_codes(items: Examples, index: np.ndarray) -> list[np.ndarray]:
-    """A code for each pair's prompt, as the only entry; or no entry if they have none."""
-    if not isinstance(items, Table) or PROMPT not in items.columns:
-        return []
-    codes = roles.codes_of(items.columns[PROMPT])[index[:, 0]]
-    return [codes] if codes.min() >= 0 else []
+def text_codes(items: Table, name: str) -> np.ndarray:
+    """A number for each item, the same wherever this column has the same text, or none."""
+    return pd.factorize(items.columns[name].str.strip())[0]
 
 
 def as_items(raw: Dataset, reading: Reading) -> tuple[Dataset, Reading]:
@@ -71,6 +68,11 @@ def featurise(
     featuriser, notes = of_items.featuriser, list(of_items.notes)
     store = Pairs(of_items.train.store, items_of(table)[1])
     if isinstance(table, Table):
+        notes.insert(
+            0,
+            f"The {len(table):,} pairs have {store.items.shape[0]:,} distinct texts. Each is read "
+            f"as a row, in a column {RESPONSE!r}.",
+        )
         declared = roles.declared(dataclasses.replace(table, notes=[]), reading)
         others = [name for name in table.columns if name not in (PROMPT, *SIDES)]
         free = [name for name in others if name not in declared.left_out]

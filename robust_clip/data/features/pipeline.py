@@ -131,11 +131,18 @@ def _of_examples(
 
 def featurise_like(earlier: Featuriser, raw: Dataset, reading: Reading) -> Featurised:
     """A table under what was fitted to another, so that saved weights find their columns in it."""
-    from robust_clip.data.features import roles
+    from robust_clip.data.features import pairs, roles
     from robust_clip.data.tables.table import Table
 
     groups = roles.find_all(raw.train.store_as(Table), reading.group, "group")
-    return _under(dataclasses.replace(earlier, groups=groups), raw)
+    of_labels = {name: getattr(raw.layout, name) for name in ("target", "multi_hot", "spaced_tags")}
+    layout = dataclasses.replace(earlier.layout, **of_labels)
+    earlier = dataclasses.replace(earlier, groups=groups, layout=layout)
+    if raw.layout.target == "tokens":
+        return featurise(raw, reading, earlier)
+    if raw.layout.target == "preference":
+        return pairs.featurise(raw, reading, lambda items, _: _under(earlier, items))
+    return _under(earlier, raw)
 
 
 def _under(featuriser: Featuriser, raw: Dataset) -> Featurised:

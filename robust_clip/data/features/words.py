@@ -111,7 +111,8 @@ class WordFeaturiser(Featuriser):
         raw: Dataset, reading: Reading, pretrained: str | None, begun: "WordFeaturiser | None"
     ) -> Featurised:
         """`pretrained` is the NAME of --model=hf:NAME."""
-        if not (name := pretrained or reading.encoder) or name in ("auto", "none"):
+        name = begun.model.name if begun else pretrained or reading.encoder
+        if not name or name in ("auto", "none"):
             raise Incompatible(
                 "Words need a pretrained model: --model=hf:NAME to fine-tune it, or --encoder=NAME "
                 "to give its states to another model. A model of your own can also take arrays."
