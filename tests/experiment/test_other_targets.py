@@ -368,6 +368,7 @@ def test_a_pair_under_several_prompts_stays_on_one_side_and_so_does_a_prompt_bes
         assert not set(sets[found.train.rows]) & set(sets[found.test.rows]) - {0}
 
 
+@pytest.mark.slow
 def test_saved_weights_find_their_columns_and_words():
     still = LINEAR | {"learning_rate": 1e-9, "epochs": 1}
     table = pd.DataFrame(X, columns=list("abcd")).assign(label=TAGS)
@@ -384,6 +385,7 @@ def test_saved_weights_find_their_columns_and_words():
     assert_array_equal(classes.predict(table), earlier.predict_logits(table).argmax(1))
 
 
+@pytest.mark.slow
 def test_a_class_that_the_model_has_not_learnt_is_not_flagged():
     is_rare = np.arange(SIZE) % 10 == 0  # No feature tells of it.
     flags = LINEAR | {"method": "adaptive", "noise_rate": 0.05}
@@ -396,6 +398,7 @@ def test_a_class_that_the_model_has_not_learnt_is_not_flagged():
     assert rows.flagged.any() and not rows.flagged[rows.given_label == 2].any()
 
 
+@pytest.mark.slow
 def test_a_word_that_looks_like_a_formula_comes_back_as_it_was(tmp_path):
     sentences = [[*words[:-1], "="] for words in SENTENCES[:40]]
     flags = LINEAR | {"encoder": str(tiny.FOLDER / "bert"), "method": "adaptive", "epochs": 1}
