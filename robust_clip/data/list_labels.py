@@ -95,15 +95,16 @@ def _of_multi_hot(columns: Sequence[Lists]) -> Encoded:
 
 def _with_absences(matrix: np.ndarray, column: Lists, notes: list[Note]) -> np.ndarray:
     """Where there is no 0, a -1 or else a blank must be how the file says that a tag is absent."""
-    if (matrix == 0).any(0).all():
+    has_zero = (matrix == 0).any(0)
+    if has_zero.all() or (matrix >= 0).all():
         return matrix
     texts = np.full(matrix.shape, None)
     texts[~column.blank] = np.reshape(list(map(tidy, column.items)), (-1, matrix.shape[1]))
-    if not (matrix == 0).any() and (texts == "-1").any():
+    if not has_zero.any() and (texts == "-1").any():
         notes.append(f"{column.source} has no 0, so its -1 is read as a tag that is absent.")
         return np.where(texts == "-1", 0, matrix)
-    has_label = (matrix >= 0).any(1) | ~(matrix == 0).any()
-    is_absent = np.isin(texts, ["", "nan"]) & ~(matrix == 0).any(0) & has_label[:, None]
+    has_label = (matrix >= 0).any(1) | ~has_zero.any()
+    is_absent = np.isin(texts, ["", "nan"]) & ~has_zero & has_label[:, None]
     if count := np.count_nonzero(is_absent.any(0)):
         notes.append(
             f"{column.source} has no 0 for {count} of its tags, so a blank is absent there."

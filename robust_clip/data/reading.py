@@ -27,6 +27,8 @@ Codec = Annotated[
 ColumnNames = Annotated[
     str | tuple[str, ...], Must("names of columns", lambda names: names != "", _columns)
 ]
+# The settings that name columns of a table.
+COLUMN_FLAGS = ("id", "group", "ignore", "categorical", "weight", "text")
 
 
 @dataclasses.dataclass(frozen=True)

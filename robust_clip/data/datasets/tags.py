@@ -14,7 +14,7 @@ from robust_clip.data.dataset import Dataset
 from robust_clip.data.datasets import Request, listed
 from robust_clip.data.list_labels import Encoded, Lists
 from robust_clip.data.names import is_named_as_label
-from robust_clip.data.reading import ColumnNames
+from robust_clip.data.reading import COLUMN_FLAGS, ColumnNames
 from robust_clip.data.tables import list_cells
 from robust_clip.data.tables.table import Table, as_texts
 
@@ -86,8 +86,7 @@ def _lists(table: Table, headers: list[str], spaced: bool) -> Lists:
 def _copies(table: Table, taken: list[str], found: Encoded, request: Request) -> list[str]:
     """Columns such as clean_label, which would give the tags away if they were features."""
     words = set(re.findall(r"[^\W\d]\w*", " ".join(found.classes)))
-    flags = ("categorical", "text", "ignore", "group", "id", "weight")
-    named = {name for flag in flags for name in _parts(getattr(request.reading, flag))}
+    named = {name for flag in COLUMN_FLAGS for name in _parts(getattr(request.reading, flag))}
     declared = {*taken, *map(table.find, named)}
     free = [n for n in table.columns if n not in declared and n.partition("[")[0] not in named]
     labels = found.labels[0]

@@ -79,11 +79,11 @@ def may_restate(codes: np.ndarray, labels: np.ndarray) -> bool:
 
     It has no more values than there are classes, and goes with them beyond chance.
     """
-    from scipy import stats  # noqa: PLC0415 - slow to import.
-
     codes, labels = codes[codes >= 0], labels[codes >= 0]
     if not 1 < len(np.unique(codes)) <= len(np.unique(labels)):
         return False
+    from scipy import stats  # noqa: PLC0415 - slow to import.
+
     return stats.chi2_contingency(stats.contingency.crosstab(codes, labels).count).pvalue < 0.001
 
 

@@ -18,11 +18,10 @@ from robust_clip.data.features.arrays import ArrayFeaturiser, PixelFeaturiser
 from robust_clip.data.features.featuriser import Featurised, Featuriser
 from robust_clip.data.pictures import damage, pixels
 from robust_clip.data.pictures.files import Listed, Pictures
-from robust_clip.data.reading import DEFAULT_READING, Reading
+from robust_clip.data.reading import COLUMN_FLAGS, DEFAULT_READING, Reading
 
 # Up to this many pixels a side, `fit` learns from the pixels unless it is given a model's name.
 _THUMBNAIL = 40
-_NAMING_COLUMNS = ("id", "group", "ignore", "categorical", "weight", "text")
 
 
 def load(
@@ -56,7 +55,7 @@ def featurise(
     is_table, target = raw.layout.kind == "table", raw.layout.target
     if begun and begun.layout.kind != raw.layout.kind:
         begun = None
-    if not is_table and (named := [flag for flag in _NAMING_COLUMNS if getattr(reading, flag)]):
+    if not is_table and (named := [flag for flag in COLUMN_FLAGS if getattr(reading, flag)]):
         raise InputError(f"--{named[0]} names columns, and this data is not a table.")
     if target == "tokens" and is_table:
         from robust_clip.data.features.words import WordFeaturiser
