@@ -11,11 +11,16 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from robust_clip._src.numerics import widen
 
 # A batch's tiles are made a chunk at a time, of about this size, so that they stay in the cache.
 CHUNK_BYTES = 2**21
+# Along a side this short, one product with a banded matrix beats copying the windows out first.
+_SHORT_SIDE = 16
+# Names which corner won each pool, the one thing that a chunk keeps for its backward pass.
+_WINNER = "winner"
 
 
 def convolve(
@@ -101,7 +106,7 @@ def _max_of_corners(corners: jax.Array) -> jax.Array:
 
 def _max_forward(corners: jax.Array) -> tuple[jax.Array, jax.Array]:
     pooled, winner = _largest(*corners)
-    return pooled, winner.astype(jnp.int8)
+    return pooled, checkpoint_name(winner.astype(jnp.int8), _WINNER)
 
 
 def _max_backward(winner: jax.Array, cotangent: jax.Array) -> tuple[jax.Array]:
@@ -152,7 +157,7 @@ def _shift(x: jax.Array, offset: int, length: int, axis: int) -> jax.Array:
 
 
 def _toom_cook(points: list[float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Input, kernel and output transforms for 3x3 correlation (Lavin and Gray, 2016).
+    """Input, kernel and output transforms for a correlation of size 3 (Lavin and Gray, 2016).
 
     Polynomials are multiplied by evaluating them at `points` and at infinity, and interpolating.
     """
@@ -161,12 +166,13 @@ def _toom_cook(points: list[float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]
         return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
 
     window = len(points) + 1
-    inputs, kernel, outputs = np.linalg.inv(evaluate(window)).T, evaluate(3), evaluate(window - 2).T
-    return np.kron(inputs, inputs), np.kron(kernel, kernel), np.kron(outputs, outputs)
+    return np.linalg.inv(evaluate(window)).T, evaluate(3), evaluate(window - 2).T
 
 
-_TILE = 4
-_INPUT, _KERNEL, _OUTPUT = _toom_cook([0, 2 / 3, -2 / 3, 1.5, -1.5])
+# A tile of 4x4 outputs is made from a window of 6x6 inputs.
+_TILE, _WINDOW = 4, 6
+_INPUT, _KERNEL_SIDE, _OUTPUT_SIDE = _toom_cook([0, 2 / 3, -2 / 3, 1.5, -1.5])
+_KERNEL, _OUTPUT = np.kron(_KERNEL_SIDE, _KERNEL_SIDE), np.kron(_OUTPUT_SIDE, _OUTPUT_SIDE)
 # The same outputs, ordered by their corner of a 2x2 pool, so that pooling needs no transpose.
 _OUTPUT_BY_CORNER = _OUTPUT.reshape(2, 2, 2, 2, -1).transpose(1, 3, 0, 2, 4).reshape(_OUTPUT.shape)
 
@@ -186,7 +192,10 @@ def _winograd_in_chunks(x: jax.Array, kernel: jax.Array, pool: bool) -> jax.Arra
         return of_chunk(x)
     count = min(range(min(least, batch), 2 * least), key=lambda count: -batch % count)
     x = jnp.pad(x, [(0, -batch % count), (0, 0), (0, 0), (0, 0)])
-    y = jax.lax.map(of_chunk, x.reshape(count, -1, *x.shape[1:]))
+    # Making a chunk's tiles again is quicker than keeping them, which sends them out of the cache.
+    policy = jax.checkpoint_policies.save_only_these_names(_WINNER)
+    forgetful = jax.checkpoint(of_chunk, prevent_cse=False, policy=policy)
+    y = jax.lax.map(forgetful, x.reshape(count, -1, *x.shape[1:]))
     return y.reshape(-1, *y.shape[2:])[:batch]
 
 
@@ -196,14 +205,35 @@ def _winograd(x: jax.Array, kernel: jax.Array, pool: bool) -> jax.Array:
     The kernel has been transformed.
     """
     height, width, batch, channels = x.shape
-    features, window = kernel.shape[-1], _TILE + 2
-    x = jnp.pad(x, [(1, 1 + -height % _TILE), (1, 1 + -width % _TILE), (0, 0), (0, 0)])
-    tiles = _windows(_windows(x, window, _TILE, 1, 0), window, _TILE, 1, 0)
-    rows, columns = tiles.shape[2:4]
-    tiles = jnp.asarray(_INPUT, x.dtype) @ tiles.reshape(window**2, -1)
-    y = tiles.reshape(window**2, -1, channels) @ kernel
-    y = jnp.asarray(_OUTPUT_BY_CORNER if pool else _OUTPUT, x.dtype) @ y.reshape(window**2, -1)
+    rows, columns, features = -(-height // _TILE), -(-width // _TILE), kernel.shape[-1]
+    tiles = _transform_side(x.reshape(1, height, -1))
+    tiles = tiles.reshape(_WINDOW, rows, width, -1).swapaxes(1, 2)
+    tiles = _transform_side(tiles.reshape(_WINDOW, width, -1))
+    y = tiles.reshape(_WINDOW**2, -1, channels) @ kernel
+    y = jnp.asarray(_OUTPUT_BY_CORNER if pool else _OUTPUT, x.dtype) @ y.reshape(_WINDOW**2, -1)
     y, side = (_max_of_corners(y.reshape(4, -1)), _TILE // 2) if pool else (y, _TILE)
-    y = y.reshape(side, side, rows, columns, batch, features).transpose(2, 0, 3, 1, 4, 5)
+    y = y.reshape(side, side, columns, rows, batch, features).transpose(3, 0, 2, 1, 4, 5)
     y = y.reshape(rows * side, columns * side, batch, features)
     return y[: height * side // _TILE, : width * side // _TILE]
+
+
+def _transform_side(x: jax.Array) -> jax.Array:
+    """The input transform along the middle axis: [a, side, b] to [a, window, tiles * b]."""
+    length = x.shape[1]
+    if length <= _SHORT_SIDE:
+        matrix = _banded_transform(length)
+    else:
+        x = jnp.pad(x, [(0, 0), (1, 1 + -length % _TILE), (0, 0)])
+        matrix, x = _INPUT, _windows(x, _WINDOW, _TILE, 1, 1).reshape(len(x), _WINDOW, -1)
+    # With a matrix for each of `a`, XLA has no need to transpose x.
+    matrices = jnp.broadcast_to(jnp.asarray(matrix, x.dtype), (len(x), *matrix.shape))
+    return (matrices @ x).reshape(len(x), _WINDOW, -1)
+
+
+def _banded_transform(length: int) -> np.ndarray:
+    """One matrix that pads a side, cuts it into windows and transforms each of those."""
+    tiles = -(-length // _TILE)
+    matrix = np.zeros((_WINDOW, tiles, tiles * _TILE + 2))
+    for tile in range(tiles):
+        matrix[:, tile, tile * _TILE : tile * _TILE + _WINDOW] = _INPUT
+    return matrix[:, :, 1 : length + 1].reshape(-1, length)

@@ -46,6 +46,8 @@ def assert_paths_agree(model, x, *rest, tolerance=2e-5):
     [
         (Conv(8, 3), (2, 8, 8, 16)),
         (Conv(4, 3), (3, 7, 5, 16)),
+        (Conv(4, 3), (2, 19, 6, 16)),
+        (Conv(4, 3, pool=True), (2, 9, 18, 16)),
         (Conv(4, 3), (2, 6, 6, 3)),
         (Conv(4, 3, 2), (2, 7, 8, 16)),
         (Conv(4, 7, 2), (2, 9, 12, 3)),
