@@ -255,8 +255,9 @@ class Settings:
     dtype: Annotated[
         Literal["float32", "bfloat16"],
         Flag(
-            "Compute type; parameters stay float32. GPUs and TPUs round the inputs of float32 "
-            "products unless JAX_DEFAULT_MATMUL_PRECISION=highest."
+            "Compute type; parameters stay float32. On a CPU, the built-in convolutional networks "
+            "compute in float32 either way, which is quicker. GPUs and TPUs round the inputs of "
+            "float32 products unless JAX_DEFAULT_MATMUL_PRECISION=highest."
         ),
     ] = "float32"
 

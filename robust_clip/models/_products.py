@@ -13,8 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from robust_clip._src.numerics import widen
-
 # A batch's tiles are made a chunk at a time, of about this size, so that they stay in the cache.
 CHUNK_BYTES = 2**21
 # Along a side this short, one product with a banded matrix beats copying the windows out first.
@@ -30,8 +28,7 @@ def convolve(
     size, _, channels, features = kernel.shape
     # Winograd's transforms do not pay on a few channels.
     if (size, stride, padding) == (3, 1, 1) and channels >= 16:
-        # They lose too many digits in bfloat16, and are quicker than XLA's products of that type.
-        return _winograd_in_chunks(widen(x), widen(kernel), pool).astype(x.dtype)
+        return _winograd_in_chunks(x, kernel, pool)
     x = x.transpose(1, 2, 0, 3)  # Rows and columns first, so that windows copy long runs.
     x = jnp.pad(x, [(padding, padding)] * 2 + [(0, 0)] * 2)
     windows = _windows(_windows(x, size, stride, 1, 3), size, stride, 0, 3)

@@ -14,7 +14,7 @@ import numpy as np
 
 from robust_clip._src.fields import Flag
 from robust_clip.models.augmentation import Shift
-from robust_clip.models.layers import Conv, dense, normalize, uniform
+from robust_clip.models.layers import Conv, dense, in_working_type, normalize, uniform
 from robust_clip.models.model import Architecture, Model, Problem, Width
 
 
@@ -35,6 +35,7 @@ class FastNet(nn.Module):
 
     @nn.compact
     def _logits(self, x: jax.Array, keys: jax.Array | None) -> jax.Array:
+        x = in_working_type(x, self.native)
         rows, columns = x.shape[1] // 2, x.shape[2] // 2
         x = x[:, : 2 * rows, : 2 * columns].reshape(len(x), rows, 2, columns, 2, -1)
         x = x.transpose(0, 1, 3, 2, 4, 5).reshape(len(x), rows, columns, -1)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from robust_clip._src.numerics import widen
 from robust_clip.models import _products
 
 # The recipes were tuned under PyTorch's default, which has a third of LeCun's variance.
@@ -18,6 +19,15 @@ uniform = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
 def dense(features: int, dtype: DTypeLike, name: str) -> nn.Dense:
     return nn.Dense(features, dtype=dtype, kernel_init=uniform, name=name)
+
+
+def in_working_type(x: jax.Array, native: bool) -> jax.Array:
+    """The products are always in float32, and the layers after them follow.
+
+    On a CPU their backward pass is slower in bfloat16, and Winograd's transforms lose too many of
+    its digits.
+    """
+    return x if native else widen(x)
 
 
 class Conv(nn.Module):
@@ -32,6 +42,7 @@ class Conv(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        x = in_working_type(x, self.native)
         shape = (self.size, self.size, x.shape[-1], self.features)
         kernel = self.param("kernel", self.kernel_init, shape).astype(x.dtype)
         if not self.native:
@@ -50,6 +61,7 @@ class ConvPool(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        x = in_working_type(x, self.native)
         kernel = self.param("kernel", uniform, (5, 5, x.shape[-1], self.features)).astype(x.dtype)
         bias = self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         if not self.native:

@@ -146,3 +146,14 @@ def test_a_batch_that_goes_in_uneven_chunks_is_convolved_alike():
     kernel = np.zeros((3, 3, 16, 4), np.float32)
     assert "scan" in str(jax.make_jaxpr(lambda x: _products.convolve(x, kernel, 1, 1))(x))
     assert_paths_agree(Conv(4, 3, pool=True), x)
+
+
+@pytest.mark.parametrize("name", ["fastnet", "lenet", "cnn", "resnet18"])
+@pytest.mark.parametrize("native", [False, True])
+def test_only_native_convolutions_compute_in_bfloat16(name, native):
+    settings = {"width": 18, "mirror": False, "dropout": 0}
+    module = MODELS[name].make(settings, Problem((16, 16, 3), Classes(10))).module
+    module, x = module.clone(native=native), jnp.zeros((2, 16, 16, 3), "bfloat16")
+    program = jax.make_jaxpr(module.apply)(jax.eval_shape(module.init, jax.random.key(0), x), x)
+    narrow = [step for step in program.eqns if step.outvars[0].aval.dtype == "bfloat16"]
+    assert bool(narrow) == native
