@@ -6,10 +6,12 @@ these results only as plots, so there are no published numbers to set beside our
 
 import dataclasses
 import itertools
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
+import numpy as np
+from long_runs import LongRuns, Scores
 from matplotlib.figure import Figure
-from script import Experiment, SweepFlags, matching, percent
+from script import Experiment, SweepFlags
 
 from robust_clip._src.fields import Count, Flag, Text
 from robust_clip.cli import runtime
@@ -32,6 +34,19 @@ class Flags(SweepFlags):
     ] = None
 
 
+class Problem(NamedTuple):
+    """One row of the table. Of the images labelled positive, the share `pi` really are."""
+
+    task: str
+    pi: str
+    pi_prime: str
+    objective: str
+
+    @property
+    def metric(self) -> str:
+        return f"test_{OBJECTIVES[self.objective].metric}"
+
+
 def main(arguments: list[str]) -> None:
     experiment = Experiment(__file__, __doc__, Flags, arguments)
     flags = experiment.flags
@@ -41,55 +56,52 @@ def main(arguments: list[str]) -> None:
         "airplane against horse": {"train_size": "9080"}
         | ({"dataset": flags.airplane_horse} if flags.airplane_horse else cifar),
     }
-    common = {"model": "cnn", "loss": ",".join(LOSSES), "eval_every": "5"}
-    common |= {"objective": flags.objective, "seed": flags.seed}
+    common = {"model": "cnn", "eval_every": "5", "seed": flags.seed}
     common |= {"train_size": str(flags.train_size)} if flags.train_size else {}
+    losses = ("sigmoid",) if experiment.quick else LOSSES
     if experiment.quick:
-        common |= {"loss": "sigmoid", "epochs": "1", "train_size": "16", "test_size": "8"}
+        common |= {"epochs": "1", "train_size": "16", "test_size": "8"}
     priors = [pair.partition(":")[::2] for pair in flags.priors.split(",")]
-    configs = [
-        config
-        for task, (pi, pi_prime) in itertools.product(tasks.values(), priors)
-        for config in experiment.configs(**task | common, pi=pi, pi_prime=pi_prime)
+    problems = [
+        Problem(task, pi, pi_prime, objective)
+        for (pi, pi_prime), objective in itertools.product(priors, flags.objective.split(","))
+        for task in tasks
     ]
-    runs, rows, panels = experiment.sweep("poster_cnn", configs), [], {}
-    for (name, task), (pi, pi_prime), objective in itertools.product(
-        tasks.items(), priors, flags.objective.split(",")
-    ):
-        problem = {"pi": float(pi), "pi_prime": float(pi_prime), "objective": objective}
-        mine, metric = (
-            matching(runs, dataset=task["dataset"], **problem),
-            f"test_{OBJECTIVES[objective].metric}",
-        )
-        panels[f"{name}, ({pi}, {pi_prime})", metric] = mine
-        for loss in common["loss"].split(","):
-            sizes = {key: mine[0].config[key] for key in ("train_size", "epochs")}
-            cell = percent(matching(mine, loss=loss), metric)
-            rows.append({"task": name, **problem, **sizes, "loss": loss, **cell})
+    cells = {}
+    for problem, loss in itertools.product(problems, losses):
+        settings = problem._asdict() | common
+        task = tasks[settings.pop("task")]
+        cells[problem, loss] = experiment.configs(**task | settings, loss=loss)
+    runs = LongRuns(experiment, "poster_cnn", ["test_balanced_accuracy", "test_auc"])
+    runs.finish(sorted(itertools.chain(*cells.values()), key=lambda config: config.seed))
+
+    rows = [
+        problem._asdict()
+        | {"train_size": configs[0].train_size, "loss": loss}
+        | runs.percent(configs, problem.metric)
+        for (problem, loss), configs in cells.items()
+    ]
     experiment.save_table("poster_cnn", rows)
+    panels = {p: {loss: runs.scores(cells[p, loss]) for loss in losses} for p in problems}
     with pages.style():
         experiment.save_figure("poster_cnn", draw(panels))
 
 
-def draw(panels: dict[tuple[str, str], list[summary.Entry]]) -> Figure:
-    figure = Figure(figsize=(10, 0.7 + 1.7 * len(panels)))
+def draw(panels: dict[Problem, dict[str, list[Scores]]]) -> Figure:
+    """Each task has a column. The symmetric losses have solid lines."""
+    figure = Figure(figsize=(10, 0.7 + 1.6 * len(panels)))
     lines: dict[str, Any] = {}
-    grid = figure.subplots(len(panels) // 2, 2, squeeze=False).T.flat
-    for axes, ((title, metric), runs) in zip(grid, panels.items(), strict=True):
-        for index, loss in enumerate(LOSSES):
-            finished = [run for run in matching(runs, loss=loss) if run.status == "finished"]
-            curves = [[record for record in run.history if metric in record] for run in finished]
-            if curves:
-                means = [
-                    sum(r[metric] for r in at) * 100 / len(at) for at in zip(*curves, strict=True)
-                ]
-                epochs, look = (
-                    [record["epoch"] for record in curves[0]],
-                    ".-" if index < 3 else ".--",
+    grid = figure.subplots(len(panels) // 2, 2, squeeze=False).flat
+    for axes, (problem, by_loss) in zip(grid, panels.items(), strict=True):
+        for loss, runs in by_loss.items():
+            if curves := [run["curves"] for run in runs if run["curves"]]:
+                means = 100 * np.mean([curve[problem.metric] for curve in curves], 0)
+                look = ".-" if loss in LOSSES[:3] else ".--"
+                (lines["logistic" if loss == "ce" else loss.replace("_", " ")],) = axes.plot(
+                    curves[0]["epoch"], means, look, color=f"C{LOSSES.index(loss)}"
                 )
-                label = "logistic" if loss == "ce" else loss
-                (lines[label],) = axes.plot(epochs, means, look, color=f"C{index}")
-        axes.set(title=title, xlabel="Epoch", ylabel=f"{summary.METRICS[metric]} (%)")
+        title = f"{problem.task}, ({problem.pi}, {problem.pi_prime})"
+        axes.set(title=title, xlabel="Epoch", ylabel=f"{summary.METRICS[problem.metric]} (%)")
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=7)
     return figure
 

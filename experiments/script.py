@@ -115,7 +115,10 @@ class Experiment(Generic[Declared]):
 
 def percent(runs: Sequence[summary.Entry], metric: str) -> dict[str, float]:
     """The columns that say how the finished runs of one cell did."""
-    values = summary.Group({}, list(runs)).values(metric)
+    return as_percentages(summary.Group({}, list(runs)).values(metric))
+
+
+def as_percentages(values: Sequence[float]) -> dict[str, float]:
     mean, error = summary.mean_and_error(values)
     return {"ours": round(100 * mean, 2), "ours_stderr": round(100 * error, 2), "runs": len(values)}
 
