@@ -1,4 +1,4 @@
-"""The set-up that the tables of fastnet on 10,000 CIFAR-10 images share."""
+"""The set-up that the tables of fastnet on CIFAR share."""
 
 import dataclasses
 from typing import Annotated
@@ -9,6 +9,7 @@ from robust_clip._src.fields import Flag, Text
 from robust_clip.experiment.settings import Settings
 
 HUMAN = "human"
+JUDGE = {"judge": "facebook/dinov2-small", "image_size": 98}
 _QUICK = {"first_rows": "40:10", "max_steps": "2", "batch_size": "8", "width": "3"}
 
 
@@ -19,8 +20,15 @@ class FastnetFlags(SweepFlags):
     ] = None
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JudgedFlags(FastnetFlags):
+    features: Annotated[
+        Text | None, Flag("A .npy of the images' features, in place of the judge's encoder.")
+    ] = None
+
+
 def start(experiment: Experiment[FastnetFlags]) -> Settings:
-    """The run with cross-entropy and clean labels."""
+    """The run with cross-entropy and clean labels, on the first 10,000 images of CIFAR-10."""
     changes = _QUICK if experiment.quick else {}
     (base,) = experiment.configs(
         "fastnet.flags", dataset=experiment.flags.dataset or "cifar10", **changes

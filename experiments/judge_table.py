@@ -3,36 +3,25 @@
 The same network without a judge is in cifar_table.py. Random features are the control.
 """
 
-import dataclasses
 import io
-from typing import Annotated
 
 import numpy as np
-from fastnet_runs import HUMAN, FastnetFlags, start, with_noise
+from fastnet_runs import HUMAN, JUDGE, JudgedFlags, start, with_noise
 from script import Experiment, percent
 
-from robust_clip._src.fields import Flag, Text
 from robust_clip.cli import runtime
 from robust_clip.experiment.settings import Settings
 from robust_clip.reports import summary
 from robust_clip.runs import storage
 
-ENCODER = {"judge": "facebook/dinov2-small", "image_size": 98}
 OF_THE_JUDGE = ("judge_accuracy", "judge_target_accuracy", "judge_noise_rate")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Flags(FastnetFlags):
-    features: Annotated[
-        Text | None, Flag("A .npy of the images' features, in place of the encoder.")
-    ] = None
-
-
 def main(arguments: list[str]) -> None:
-    experiment = Experiment(__file__, __doc__, Flags, arguments)
+    experiment = Experiment(__file__, __doc__, JudgedFlags, arguments)
     flags = experiment.flags
     base = start(experiment)
-    judged = base.replace(**({"judge": flags.features} if flags.features else ENCODER))
+    judged = base.replace(**({"judge": flags.features} if flags.features else JUDGE))
     control = base.replace(judge=random_features(experiment.workdir, base))
     judges = {"DINOv2-small": judged, "Random features": control}
     cells = [("DINOv2-small", noise) for noise in ("0.6", HUMAN, "0")]
