@@ -22,12 +22,7 @@ CHECKOUT = pathlib.Path(__file__).resolve().parents[1]
 WHEEL = f"robust_clip-{robust_clip.__version__}-py3-none-any.whl"
 PYTHON = "robust_clip_env/bin/python"
 LOG = "robust_clip.log"
-# The Python of a TPU VM's image may be older than 3.11, so uv brings one.
-INSTALL = (
-    "python3 -m pip install --quiet --user uv",
-    "python3 -m uv venv --allow-existing --python=3.12 robust_clip_env",
-    f"python3 -m uv pip install --python={PYTHON} --reinstall-package=robust_clip './{WHEEL}[tpu]'",
-)
+UV = "robust_clip_uv/bin/uv"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,6 +31,29 @@ class Flags(LaunchFlags):
     zone: Annotated[Text, Flag("Its zone.")]
     project: Annotated[Text | None, Flag("Its project; by default, gcloud's.")] = None
     install: Annotated[bool, Flag("With --noinstall, use what an earlier launch installed.")] = True
+    extras: Annotated[
+        Text, Flag("The extras to install. An --encoder that runs in PyTorch needs `encoders` too.")
+    ] = "tpu,pretrained"
+
+
+def installing(extras: str) -> list[list[str]]:
+    """What each worker runs. The Python of its image may be older than 3.11, so uv brings one."""
+    package = f"./{WHEEL}[{extras}]"
+    return [
+        # Ubuntu 24.04 refuses --user, and lets pip install only into a folder that is named.
+        [
+            "python3",
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--upgrade",
+            "--target=robust_clip_uv",
+            "uv",
+        ],
+        [UV, "venv", "--allow-existing", "--python=3.12", "robust_clip_env"],
+        [UV, "pip", "install", f"--python={PYTHON}", "--reinstall-package=robust_clip", package],
+    ]
 
 
 def main(arguments: list[str]) -> None:
@@ -60,7 +78,7 @@ def main(arguments: list[str]) -> None:
         build = ["-m", "pip", "wheel", "--quiet", "--no-deps", f"--wheel-dir={dist}", str(CHECKOUT)]
         launcher.execute([sys.executable, *build])
         launcher.execute(gcloud("scp", str(dist / WHEEL), f"{flags.tpu}:"))
-        launcher.execute(ssh(" && ".join(INSTALL)))
+        launcher.execute(ssh(" && ".join(map(shlex.join, installing(flags.extras)))))
     command = shlex.join([PYTHON, *launcher.arguments, "--distributed"])
     launcher.execute(ssh(f"nohup {command} >> {LOG} 2>&1 < /dev/null &"))
     print(f"# To follow it: {shlex.join(ssh(f'tail -f {LOG}'))}")

@@ -98,6 +98,7 @@ def test_tpu_runs_what_its_dry_run_prints_and_values_arrive_whole(launch, stand_
 
     steps = [shlex.split(line) for line in launch("tpu", *arguments[:-1], "--dry_run").splitlines()]
     assert [steps[0][3], steps[1][4], steps[1][6], steps[2][4]] == ["wheel", "scp", "pod:", "ssh"]
+    assert "[tpu,pretrained]" in steps[2][6] and "--user" not in steps[2][6]
     stand_in("gcloud", code=3)
     with pytest.raises(RunError, match="exit code 3"):
         launch("tpu", *arguments, "--noinstall")
@@ -119,6 +120,11 @@ def test_local_gives_each_gpu_a_shard(launch):
         ("slurm train --workdir=w --clip=x", "--clip"),
         ("slurm train --workdir=w", "sbatch is not on PATH"),
         ("tpu train --tpu=a --zone=z --workdir=w", "gs://"),
+        (
+            "tpu train --tpu=a --zone=z --workdir=gs://w --dataset=webvision --data_dir=gs://d",
+            "disk",
+        ),
+        ("slurm sweep --workdir=w --dataset=mnist,list:a.txt --data_dir=gs://d", "disk"),
         ("local sweep --workdir=w", "No GPU"),
     ],
 )

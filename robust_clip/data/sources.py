@@ -101,6 +101,15 @@ def read_split(source: object, request: Request) -> Dataset:
     return _load(source, request)
 
 
+def check_data_dir(source: str, data_dir: str | None) -> None:
+    """Pictures are read one file at a time, which a bucket is too slow for."""
+    if is_url(data_dir) and (source in PHOTO_SETS or source.startswith(LIST)):
+        raise InputError(
+            f"--dataset={source} is read from a disk, and --data_dir={data_dir} is not on one. "
+            "Copy the pictures to each host, or mount the bucket as a folder."
+        )
+
+
 def has_validation(source: object) -> bool:
     """Whether a value of --dataset has the arrays x_val and y_val."""
     if not isinstance(source, str):

@@ -32,7 +32,7 @@ from robust_clip._src.fields import (
     one_of,
 )
 from robust_clip._src.loss_choices import ALIASES, LOSSES
-from robust_clip.data import split_files
+from robust_clip.data import sources, split_files
 from robust_clip.data.reading import Reading
 from robust_clip.experiment.flag_files import METHOD_ARGUMENT
 from robust_clip.experiment.user_code import Supplied, is_reference, name_of
@@ -292,7 +292,9 @@ class Settings:
     optimizer: Annotated[
         str, _choice_or_code("optimizer"), Flag(f"The optimiser. {_BY_RECIPE}")
     ] = "adam"
-    momentum: Annotated[Part | None, Flag("Nesterov momentum.")] = None
+    momentum: Annotated[
+        Part | None, Flag("Momentum: plain for heavy_ball, or else Nesterov's.")
+    ] = None
     learning_rate: Annotated[Positive | None, Flag("The initial learning rate.")] = None
     weight_decay: Annotated[
         NonNegative, Flag(f"L2 penalty, after any clipping; for adamw, decoupled. {_BY_RECIPE}")
@@ -395,14 +397,14 @@ class Settings:
         elif self.pi is not None or self.pi_prime is not None:
             raise InputError("--pi and --pi_prime go together, as in --pi=0.65 --pi_prime=0.45.")
         is_symmetric = self.noise == "symmetric"
-        sources = {
+        noises = {
             "pi": self.pi is not None,
             "noise": not is_symmetric,
             "noise_rate": is_symmetric and self.noise_rate,
             "noisy_labels": self.noisy_labels,
             "clean_label": self.clean_label,
         }
-        if len(used := [name for name, is_used in sources.items() if is_used]) > 1:
+        if len(used := [name for name, is_used in noises.items() if is_used]) > 1:
             raise InputError(f"--{used[0]} and --{used[1]} are two sources of noise; use one.")
         if self.clean_label and self.clean_label == self.label:
             raise InputError("--clean_label and --label must name different labels.")
@@ -412,6 +414,7 @@ class Settings:
             )
         if self.negative and not self.positive:
             raise InputError("--negative needs --positive.")
+        sources.check_data_dir(self.dataset, self.data_dir)
 
 
 def is_method_argument(name: str) -> bool:
