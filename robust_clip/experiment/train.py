@@ -1,12 +1,14 @@
 """One run: the loop, with a workdir attached if there is one, and the result that it ends with."""
 
 import contextlib
+import hashlib
 import json
 import logging
 import os
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 
 from robust_clip._src.errors import InputError, RunError
 from robust_clip._src.fields import as_text
@@ -32,6 +34,9 @@ _UNCHECKED_TEST = (
     "The test labels are as they were given, with the mistakes that the checks teach the model to "
     "avoid. So a better model may score lower. To measure it, give true labels as --test_data."
 )
+# Processes compare an encoder's vectors on this many rows, and allow them to differ by this share
+# of their length. A TPU rounds the inputs of its products to bfloat16, which is by up to 0.4%.
+_ROWS_COMPARED, _ROUNDING = 16, 0.05
 _log = logging.getLogger(__name__)
 
 
@@ -61,9 +66,8 @@ def train(
     """Runs a task to its end, or on from its last checkpoint."""
     job = task.job
     description = _description(task, job)
-    ours = identity(description["config"], task.fingerprint)
-    if cluster.share(ours) != ours:
-        raise InputError(f"Process {jax.process_index()} has other flags or data than process 0.")
+    if jax.process_count() > 1:
+        _check_processes_agree(task)
     if workdir is None:
         task, job = _with_slow_parts_done(task, job, None)
         with StepBar(title, 0, job.plan.steps) as bar:
@@ -92,6 +96,21 @@ def train(
             ):
                 trained = loop.train(job, recorder, (saved, progress))
         return _finish(task, job, _as_stored(description, directory), trained, directory)
+
+
+def _check_processes_agree(task: Task) -> None:
+    """Hosts that share no cache each run any encoder, so its vectors need only be close."""
+    data, sample = task.fingerprint, np.zeros(0)
+    if task.dataset.featuriser.runs_encoder:
+        splits = filter(None, (task.train, task.validation, task.test))
+        labelled = b"".join(split.rows.tobytes() + split.labels.tobytes() for split in splits)
+        data = hashlib.sha256(labelled).hexdigest()
+        sample = np.nan_to_num(task.train.spread(_ROWS_COMPARED).features(slice(None)))
+    ours = identity(task.settings.to_json(), data) + str(sample.shape)
+    is_same = cluster.share(ours) == ours
+    first = np.array(cluster.share(sample.tolist()))
+    if not is_same or np.linalg.norm(sample - first) > _ROUNDING * np.linalg.norm(first):
+        raise InputError(f"Process {jax.process_index()} has other flags or data than process 0.")
 
 
 def writers_directory(workdir: str | os.PathLike[str] | None) -> RunDirectory | None:

@@ -1,11 +1,13 @@
 """Real processes: killed, signalled, short of disk, and several in one run."""
 
+import contextlib
 import json
 import os
 import pathlib
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
@@ -141,6 +143,29 @@ def test_when_one_process_dies_the_other_exits_with_a_reason(python, train, tmp_
     output = pair[1 - victim].communicate(timeout=30)[0]
     assert pair[1 - victim].returncode
     assert "another process of this run has stopped" in output or "another task died" in output
+
+
+@pytest.mark.parametrize(("change", "is_refused"), [(1e-3, False), (1.0, True)])
+def test_hosts_may_round_an_encoders_vectors_differently(
+    python, root, tmp_path, change, is_refused
+):
+    words = np.random.RandomState(0).choice(["goal", "match", "bank", "stock", "tax"], (60, 8))
+    lines = [f"{' '.join(row)},{index % 2}" for index, row in enumerate(words)]
+    (tmp_path / "texts.csv").write_text("\n".join(["text,label", *lines]))
+    train = ["-m", "robust_clip", "train", f"--dataset={tmp_path}/texts.csv", "--epochs=1"]
+    train += [f"--encoder={root}/tests/fixtures/pretrained/bert", "--model=linear"]
+    homes = [{"XDG_CACHE_HOME": str(tmp_path / name)} for name in ("one", "other")]
+    python.run(*train, f"--workdir={tmp_path}/alone", **homes[1])
+    (path,) = tmp_path.glob("other/robust_clip/embeddings/*.sqlite")
+    with contextlib.closing(sqlite3.connect(path)) as cache, cache:
+        for key, vector in cache.execute("SELECT key, vector FROM vectors").fetchall():
+            moved = np.frombuffer(vector, "<f4") * np.float32(1 + change)
+            cache.execute("UPDATE vectors SET vector = ? WHERE key = ?", (moved.tobytes(), key))
+
+    first, second = together(python, [[*train, f"--workdir={tmp_path}/pair"]] * 2, homes)
+    assert ("other flags or data" in python.finish(second, 2 * is_refused)) == is_refused
+    first.communicate(timeout=60)
+    assert (tmp_path / "pair/result.json").exists() != is_refused
 
 
 def test_when_one_process_raises_the_other_exits(python, train, tmp_path):

@@ -44,6 +44,10 @@ class EmbeddingFeaturiser(Featuriser):
         x = of_pictures(pictures, encoder, deep)
         return cls(layout=raw.layout, encoder=encoder, deep=deep).applied_to(raw, x, notes)
 
+    @property
+    def runs_encoder(self) -> bool:
+        return True
+
     def transform(self, examples: Examples, notes: list[Note], source: str) -> Rows:
         x = of_pictures(_pictures(examples, source), self.encoder, self.deep)
         return self._checked(x, source)

@@ -108,6 +108,11 @@ class Featuriser(abc.ABC):
         return False
 
     @property
+    def runs_encoder(self) -> bool:
+        """Whether some features come from an encoder, whose last digits depend on the machine."""
+        return False
+
+    @property
     def has_media(self) -> bool:
         """Whether a column of free text or of pictures is read."""
         return bool(self.names("text") or self.names("picture"))

@@ -87,6 +87,10 @@ class TableFeaturiser(Featuriser):
             perfect=tuple(f"Column {name!r}" for name in names if name in leaking),
         )
 
+    @property
+    def runs_encoder(self) -> bool:
+        return bool(self.text_encoder or self.picture_encoder)
+
     def transform(self, examples: Examples, notes: list[Note], source: str) -> Rows:
         if isinstance(examples, Pictures) and (named := self.names("picture")):
             paths = text_series([str(file.absolute()) for file in examples.files])

@@ -160,6 +160,10 @@ class WordFeaturiser(Featuriser):
     def scaling(self) -> Scaling:
         return Scaling.none()
 
+    @property
+    def runs_encoder(self) -> bool:
+        return self.is_frozen
+
     def transform(self, examples: Examples, notes: list[Note], source: str) -> Pieces:
         if not isinstance(examples, Table) or (sentences := sentences_of(examples)) is None:
             raise InputError(f"{source} does not suit this model, which reads lists of words.")
