@@ -100,7 +100,7 @@ class Keywords(TypedDict, Generic[Else], total=False):
     schedule: Literal["constant", "exponential", "step", "cosine", "linear"] | Else
     decay_factor: float | Else
     decay_steps: int | Else
-    decay_epochs: Sequence[int] | int | str | Else
+    decay_epochs: Sequence[float] | float | str | Else
     warmup_steps: int | Else
     epochs: int | Else
     max_steps: int | Else

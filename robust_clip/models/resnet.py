@@ -92,7 +92,7 @@ def _recipe(problem: Problem) -> Values:
 
 _SGD = {
     "optimizer": "sgd",
-    "learning_rates": {"sgd": 0.1},
+    "learning_rates": {"sgd": 0.1, "heavy_ball": 0.1},
     "momentum": 0.1,
     "weight_decay": 5e-4,
     "schedule": "step",

@@ -129,6 +129,11 @@ def sgd(optimizer: Optimizer, rate: chex.Numeric) -> Stages:
     return _coupled(optimizer, optax.trace(optimizer.momentum, nesterov=True), rate)
 
 
+def heavy_ball(optimizer: Optimizer, rate: chex.Numeric) -> Stages:
+    """SGD with plain momentum, which is what PyTorch's SGD has unless it is told otherwise."""
+    return _coupled(optimizer, optax.trace(optimizer.momentum), rate)
+
+
 def adamw(optimizer: Optimizer, rate: chex.Numeric) -> Stages:
     return [
         *_penalties(optimizer, decay=False),
@@ -155,5 +160,6 @@ OPTIMIZERS: dict[str, Choice] = {
     "adamw": Choice(lambda: adamw, recipe={"learning_rate": 1e-3, "weight_decay": 0.01}),
     "amsgrad": Choice(lambda: amsgrad, recipe={"learning_rate": 1e-3}),
     "sgd": Choice(lambda: sgd, {"learning_rate": 0.01}, enables={"momentum": 0.9}),
+    "heavy_ball": Choice(lambda: heavy_ball, {"learning_rate": 0.01}, enables={"momentum": 0.9}),
     "muon": Choice(lambda: muon_and_adam, {"learning_rate": 0.12}, enables={"momentum": 0.6}),
 }

@@ -1,12 +1,13 @@
 """How long a run is, and the values of --schedule. These run on the host, uncompiled."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from robust_clip._src.fields import Choice, Count, Counts, Flag, Positive, Values
+from robust_clip._src.fields import Choice, Count, Flag, Must, Positive, Values, convert
 
 
 class Plan(NamedTuple):
@@ -20,6 +21,15 @@ class Plan(NamedTuple):
 
 Curve = Callable[[np.ndarray, Plan], np.ndarray | float]
 _Factor = Annotated[Positive, Flag("The factor by which the learning rate falls.")]
+_Epochs = Annotated[
+    tuple[float, ...],
+    Must(
+        "numbers above 0, separated by colons",
+        lambda epochs: epochs and all(0 < x < math.inf for x in epochs),
+        # A whole number stays one, so that 60 and 60.0 name the same run.
+        lambda given: tuple(int(x) if x % 1 == 0 else x for x in convert(tuple[float, ...], given)),
+    ),
+]
 
 
 def constant(value: float = 1.0) -> Curve:
@@ -40,15 +50,16 @@ def _milestones(settings: Values) -> tuple[int, ...]:
 def stepwise(
     decay_factor: _Factor = 0.1,
     decay_epochs: Annotated[
-        Counts,
+        _Epochs,
         Flag(
-            "The epochs at which it falls; by default, the recipe's shares of --epochs.",
+            "The epochs after which it falls, as in 60:120 or 1.5; by default, the recipe's "
+            "shares of --epochs.",
             default_from=_milestones,
         ),
     ] = (),
 ) -> Curve:
     def factor(steps: np.ndarray, plan: Plan) -> np.ndarray:
-        epochs = steps[..., None] // plan.steps_per_epoch
+        epochs = steps[..., None] / plan.steps_per_epoch
         return decay_factor ** (epochs >= np.array(decay_epochs)).sum(-1)
 
     return factor

@@ -14,7 +14,7 @@ from robust_clip.data.features import pipeline
 from robust_clip.experiment import defaults, task, train
 from robust_clip.experiment.settings import Settings
 from robust_clip.targets import Classes
-from robust_clip.training import devices, feed, loop, step
+from robust_clip.training import devices, feed, loop, optimizers, step
 
 CE = rc.losses.cross_entropy()
 
@@ -119,6 +119,25 @@ def test_the_trainer_takes_the_steps_of_plain_optax(
     assert_allclose(final_arrays(tmp_path)["params.output.kernel"], expected["kernel"], atol=1e-5)
 
 
+def test_heavy_ball_has_pytorchs_plain_momentum():
+    rule = optimizers.Optimizer(optimizers.heavy_ball, momentum=0.9, weight_decay=0.5)
+    tx, weight = optax.named_chain(*optimizers.heavy_ball(rule, 0.1)), np.float32(2)
+    state = tx.init(weight)
+    for gradient in (1.0, 3.0):
+        update, state = tx.update(np.float32(gradient), state, weight)
+        weight += update
+    # The velocity is 1 + 0.5 * 2 = 2, and then 0.9 * 2 + 3 + 0.5 * 1.8 = 5.7.
+    assert_allclose(weight, 2 - 0.1 * 2 - 0.1 * 5.7, rtol=1e-6)
+
+
+def test_whole_decay_epochs_name_the_same_run_however_they_are_written():
+    stored = {
+        json.dumps(Settings.of(decay_epochs=given).to_json()["decay_epochs"])
+        for given in ("60:120", [60.0, 120], (60, 120))
+    }
+    assert stored == {"[60, 120]"}
+
+
 def test_the_l1_penalty_pulls_every_weight_by_its_sign(command, blobs, final_arrays, tmp_path):
     flags = {"model": "linear", "optimizer": "sgd", "momentum": 0, "learning_rate": 1e-4}
     command(
@@ -159,6 +178,7 @@ def test_validation_labels_are_noisy_and_selection_never_sees_the_test_set(blobs
     [
         ({"schedule": "exponential", "decay_steps": 10}, [1, 0.1, 0.01]),
         ({"schedule": "step", "decay_epochs": "2", "decay_factor": 0.2}, [1, 1, 0.2]),
+        ({"schedule": "step", "decay_epochs": "0.9:2.1", "decay_factor": 0.2}, [1, 0.2, 0.2]),
         ({"schedule": "cosine"}, [1, 0.75, 0.25]),
         ({"warmup_steps": 20}, [0.05, 0.55, 1]),
     ],

@@ -212,7 +212,7 @@ def _recipe(problem: Problem) -> Values:
         return float(f"{10 * rate(settings):.2g}")
 
     rates = dict.fromkeys(("adamw", "adam", "amsgrad"), rate)
-    return {"learning_rates": rates | dict.fromkeys(("sgd", "muon"), ten_times)}
+    return {"learning_rates": rates | dict.fromkeys(("sgd", "heavy_ball", "muon"), ten_times)}
 
 
 PRETRAINED = Architecture(

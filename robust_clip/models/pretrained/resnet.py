@@ -18,7 +18,8 @@ from robust_clip.models.resnet import ResNet
 
 CLASSIFIER = "ResNetForImageClassification"
 # The usual rates for fine-tuning one, a tenth or less of those that train it from scratch.
-LEARNING_RATES = {"adamw": 1e-4, "adam": 1e-4, "amsgrad": 1e-4, "sgd": 2e-3, "muon": 2e-3}
+LEARNING_RATES = dict.fromkeys(("adamw", "adam", "amsgrad"), 1e-4)
+LEARNING_RATES |= dict.fromkeys(("sgd", "heavy_ball", "muon"), 2e-3)
 _LEAVES = {
     "kernel": "convolution.weight",
     "scale": "normalization.weight",
