@@ -30,6 +30,7 @@ from typing import Annotated, Any
 import jax
 import numpy as np
 import optax
+import side_by_side
 from PIL import Image
 from scripting import Experiment, ScriptFlags
 
@@ -63,12 +64,12 @@ class Flags(ScriptFlags):
     ] = None
     rounds: Annotated[Count, Flag("Turns that each side gets.")] = 5
     parts: Annotated[Text, Flag("What to measure.")] = (
-        "lenet,fastnet,bfloat16,resnet18,clips,fastnet_clips,adaptive,loss,start,scaling,"
+        "lenet,fastnet,bfloat16,resnet18,clips,fastnet_clips,adaptive,seeds,loss,start,scaling,"
         "photographs"
     )
 
 
-def row(measure: str, values: Sequence[float], unit: str, detail: str = "") -> Row:
+def row(measure: str, values: Sequence[float] | np.ndarray, unit: str, detail: str = "") -> Row:
     low, median, high = (round(float(x), 3) for x in np.percentile(values, [25, 50, 75]))
     spread = {"median": median, "lower_quartile": low, "upper_quartile": high}
     return {"measure": measure, **spread, "unit": unit, "rounds": len(values), "detail": detail}
@@ -226,6 +227,26 @@ def adaptive(data_dir: str | None, rounds: int, size: int | None) -> Iterator[Ro
         yield row(f"adaptive run time over a plain run, {model}", ours / plain, "x")
 
 
+def seeds(flags: Flags, rounds: int, size: int | None) -> Iterator[Row]:
+    """Four seeds of a sweep in one program, against one after another."""
+    runtime.use_compilation_cache()
+    runs: dict[str, Row] = {
+        "linear on digits": {"dataset": "digits", "model": "linear"},
+        "mlp on digits": {"dataset": "digits"},
+        "lenet": {"dataset": "mnist", "train_size": size or 4000, "epochs": 1},
+        "fastnet": {
+            "dataset": flags.cifar,
+            "model": "fastnet",
+            "train_size": size or 2000,
+            "epochs": 1,
+        },
+    }
+    for name, settings in runs.items():
+        config = Settings.of(data_dir=flags.data_dir, test_size=10, **settings)
+        ratios = side_by_side.gains(config, 4, rounds)
+        yield row(f"four seeds side by side, throughput over one by one, {name}", ratios, "x")
+
+
 def drop_in(rounds: int) -> Iterator[Row]:
     """The value and gradient of a mean loss, and any next state."""
     losses: dict[str, Callable[..., Any]] = {
@@ -368,6 +389,7 @@ def main(arguments: list[str]) -> None:
             "clips": lambda: clipping("lenet", (32, 28, 28, 1), 20, rounds),
             "fastnet_clips": lambda: clipping("fastnet", (250, 32, 32, 3), 1, rounds),
             "adaptive": lambda: adaptive(flags.data_dir, rounds, small),
+            "seeds": lambda: seeds(flags, rounds, small),
             "loss": lambda: drop_in(rounds),
             "start": lambda: start_up(flags.data_dir, rounds, scratch),
             "scaling": lambda: scaling(small or 30_000, scratch),
