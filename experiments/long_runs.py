@@ -8,7 +8,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import jax
 from script import Experiment, SweepFlags, as_percentages
@@ -82,9 +82,10 @@ class LongRuns:
         except DivergenceError as error:
             _log.warning("%s", error)
             return Scores(flags=flags, last={}, curves={}, machine=machine)
-        end = run.history[-1] | run.result
+        history: list[dict[str, Any]] = list(run.history)
+        end = history[-1] | run.result
         last = {name: round(end[name], 4) for name in self._measures if end.get(name) is not None}
-        epochs = [record for record in run.history if "test_accuracy" in record]
+        epochs = [record for record in history if "test_accuracy" in record]
         curves = {
             name: [round(record[name], 4) for record in epochs]
             for name in ("epoch", *last)

@@ -4,14 +4,17 @@ import csv
 import gzip
 import itertools
 import runpy
+import shutil
 import struct
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 from robust_clip._src.errors import InputError
 from robust_clip.data.dataset import Dataset, Split
+from robust_clip.training.optimizers import Optimizer
 
 
 @pytest.fixture
@@ -66,10 +69,8 @@ def test_table_2(script, data_dir):
 
 
 @pytest.mark.slow
-def test_the_cifar_table(script, blobs, tmp_path):
-    arrays = dict(np.load(blobs(10, (8, 8, 3))))
-    np.savez(tmp_path / "c.npz", y_worst=np.roll(arrays["y_train"], 1), **arrays)
-    rows = script("experiments/cifar_table.py", "cifar_table", f"--dataset={tmp_path}/c.npz")
+def test_the_cifar_table(script, human_labelled):
+    rows = script("experiments/cifar_table.py", "cifar_table", human_labelled[0])
     assert [(row["noise"], row["runs"], row["paper"]) for row in rows][2::2] == [
         ("0.4", "1", "61.4"),
         ("human", "1", ""),
@@ -84,12 +85,9 @@ def test_the_full_cifar_table_has_the_papers_figures_for_its_images(script, blob
 
 @pytest.mark.slow
 @pytest.mark.parametrize("table", ["judge_table", "views_table"])
-def test_the_tables_of_what_labels_lack(script, blobs, tmp_path, table):
-    arrays = dict(np.load(blobs(10, (8, 8, 3))))
-    np.savez(tmp_path / "c.npz", y_worst=np.roll(arrays["y_train"], 1), **arrays)
-    np.save(tmp_path / "features.npy", np.eye(10)[arrays["y_train"]])
-    more = [f"--features={tmp_path}/features.npy"] if table == "judge_table" else []
-    rows = script(f"experiments/{table}.py", table, f"--dataset={tmp_path}/c.npz", *more)
+def test_the_tables_of_what_labels_lack(script, human_labelled, table):
+    flags = human_labelled if table == "judge_table" else human_labelled[:1]
+    rows = script(f"experiments/{table}.py", table, *flags)
     assert len(rows) > 2 and {row["runs"] for row in rows} == {"1"}
 
 
@@ -99,7 +97,40 @@ def test_the_accelerator_check(python, root, tmp_path):
     (path,) = tmp_path.glob("quick/results/accelerator_*.csv")
     first, second, *timed = csv.DictReader(path.read_text().splitlines())
     assert first["agrees"] == second["agrees"] == "True"
-    assert [float(row["ours"]) > 0 for row in timed] == [True] * 4
+    assert [float(row["ours"]) > 0 for row in timed] == [True] * 5
+
+
+@pytest.mark.slow
+def test_the_accelerator_check_stops_in_time_and_does_not_pass(python, root, tmp_path):
+    flags = "--quick", "--minutes=0.001", f"--workdir={tmp_path}"
+    output = python.run(root / "benchmarks/accelerator.py", *flags, code=1)
+    assert "mlp, adaptive: not done in time" in output and "fastnet: not timed" in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fastnet, tau 2",
+        "tags, adaptive",
+        "tokens, fine-tuning",
+        "preferences, fine-tuning",
+        "fit, folds together",
+    ],
+)
+def test_the_accelerator_check_fails_on_a_device_that_learns_nothing(root, monkeypatch, name):
+    monkeypatch.syspath_prepend(root / "benchmarks")
+    check = runpy.run_path(str(root / "benchmarks/accelerator.py"))
+    reference, untrained = check["on_the_cpu"](name)
+    assert check["compare"](name, reference, reference, untrained)["agrees"]
+    monkeypatch.setattr(Optimizer, "apply_updates", lambda self, params, updates: params)
+    jax.clear_caches()
+    try:
+        assert not check["compare"](name, check["on_the_device"](name), reference, untrained)[
+            "agrees"
+        ]
+    finally:
+        jax.clear_caches()
 
 
 def test_table_2_reports_cells_that_have_not_run(script, data_dir):
@@ -129,7 +160,7 @@ def test_poster_table_and_cnn(script, data_dir, blobs):
         "--objective=ber",
     ]
     rows = script("experiments/poster_cnn.py", "poster_cnn", data_dir, *options)
-    assert [(row["pi"], row["runs"]) for row in rows] == [("1", "1"), ("0.65", "1")] * 2
+    assert [(row["pi"], row["runs"]) for row in rows] == [("1", "1")] * 2 + [("0.65", "1")] * 2
 
 
 def test_bold_marks_follow_a_one_sided_t_test(root):
@@ -189,8 +220,6 @@ def test_the_ablations_run(script):
 
 @pytest.mark.slow
 def test_the_benchmarks_run(script, data_dir):
-    import jax
-
     (row,) = script("benchmarks/fit.py", "fit", data_dir, "--nopeer")
     assert float(row["accuracy"]) > 50
     rows = script("benchmarks/speed.py", f"speed_jax{jax.__version__}", "--parts=clips")
@@ -247,3 +276,44 @@ def test_the_benchmark_of_tags_words_and_pairs_runs(script, root, tmp_path, monk
     flags = f"--data_dir={tmp_path}", "--sets=wikigold", "--nopeer"
     rows = script("benchmarks/targets.py", "targets", *flags)
     assert [row["method"] for row in rows][2:5] == ["adaptive", "replaced", "checked"]
+
+
+@pytest.fixture
+def human_labelled(blobs, tmp_path):
+    """The flags that give a script ten classes of images, human labels and a judge's features."""
+    arrays = dict(np.load(blobs(10, (8, 8, 3))))
+    np.savez(tmp_path / "c.npz", y_worst=np.roll(arrays["y_train"], 1), **arrays)
+    np.save(tmp_path / "features.npy", np.eye(10)[arrays["y_train"]])
+    return f"--dataset={tmp_path}/c.npz", f"--features={tmp_path}/features.npy"
+
+
+@pytest.mark.slow
+def test_cifar_10n_resumes_from_its_scores_without_its_workdir(script, human_labelled, tmp_path):
+    def run(*flags):
+        return script("experiments/cifar10n.py", "cifar10n", *human_labelled, "--seeds=1", *flags)
+
+    assert [row["runs"] for row in run("--shard=0/2")] == ["1", "0"] * 3
+    shutil.rmtree(tmp_path / "quick/cifar10n")
+    rows = run("--data_dir=elsewhere")
+    assert [row["runs"] for row in rows] == ["1"] * 6
+    assert len(list(tmp_path.glob("quick/cifar10n/*/result.json"))) == 3
+    # Every given label is wrong, and every row is checked.
+    assert rows[4]["judge_target_accuracy"] == "100" and rows[0]["judge_target_accuracy"] == ""
+
+
+@pytest.mark.slow
+def test_the_recipe_for_cifar_100_is_chosen_without_test_scores(script, blobs, tmp_path):
+    dataset = f"--dataset={blobs(10, (8, 8, 3))}"
+    rows = script("experiments/cifar100_recipe.py", "cifar100_recipe", dataset)
+    assert [row["learning_rate"] for row in rows] == ["0.12", "0.06", "0.24"]
+    assert all(row["validation_accuracy"] for row in rows)
+    assert "test_acc" not in (tmp_path / "quick/results/cifar100_recipe_runs.jsonl").read_text()
+
+
+def test_a_damaged_file_of_scores_is_named_and_left_alone(script, blobs, tmp_path):
+    path = tmp_path / "quick/results/cifar100_recipe_runs.jsonl"
+    path.parent.mkdir(parents=True)
+    path.write_text("<<<<<<< HEAD\n")
+    with pytest.raises(InputError, match=r"cifar100_recipe_runs\.jsonl cannot be read"):
+        script("experiments/cifar100_recipe.py", "", f"--dataset={blobs(10, (8, 8, 3))}")
+    assert path.read_text() == "<<<<<<< HEAD\n"
