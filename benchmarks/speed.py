@@ -117,12 +117,20 @@ def throughput(config: Settings, rounds: int, scratch: pathlib.Path) -> list[Row
         f"{name} {len(ready.train) / t:,.0f} examples/s, {flops / t / peak:.0%} of peak"
         for name, t in (("ours", np.median(mine)), ("PyTorch", np.median(theirs)))
     )
-    name = f"{config.model} in bfloat16" if config.dtype == "bfloat16" else config.model
+    name = config.model
     return [
         row(f"{name} throughput over PyTorch", theirs / mine, "x", detail),
         row(f"{name} compile time", [(first - np.median(mine)) * epochs], "s"),
         row(f"matrix-product peak beside {name}", [peak / 1e9], "GFLOP/s"),
     ]
+
+
+def narrow_type(config: Settings, rounds: int) -> list[Row]:
+    """Whole runs of ours in bfloat16, beside the same in float32."""
+    runtime.use_cpu_cores([config])
+    tasks = [task.prepare(config.replace(dtype=name)) for name in ("float32", "bfloat16")]
+    wide, narrow = in_turn([functools.partial(train.train, t, None) for t in tasks], rounds)
+    return [row(f"{config.model} throughput in bfloat16 over float32", wide / narrow, "x")]
 
 
 def fine_tuning(table: str, size: int, rounds: int) -> list[Row]:
@@ -379,9 +387,7 @@ def main(arguments: list[str]) -> None:
         parts: dict[str, Callable[[], Any]] = {
             "lenet": lambda: alone(throughput, lenet, rounds, scratch),
             "fastnet": lambda: alone(throughput, fastnet, rounds, scratch),
-            "bfloat16": lambda: alone(
-                throughput, fastnet.replace(dtype="bfloat16"), rounds, scratch
-            ),
+            "bfloat16": lambda: alone(narrow_type, fastnet, rounds),
             "minilm": lambda: alone(fine_tuning, flags.texts, small or 3000, rounds),
             "words": lambda: alone(word_tagging, flags.sentences, small or 760, rounds),
             "photographs": lambda: photographs(small or 2000, scratch),
