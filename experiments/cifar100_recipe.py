@@ -1,7 +1,7 @@
 """Chooses fastnet's width, epochs and learning rate for CIFAR-100, on clean training images.
 
 Each run learns from 45,000 of them with cross-entropy, and is scored on the other 5,000. No label
-is wrong, and no test score is kept. The shapes cost about the same: a quarter of an hour of one
+is wrong, and no test score is kept. The shapes cost about the same: 7 to 15 minutes of one
 core. The best shape is then tried at other learning rates.
 """
 
@@ -15,7 +15,7 @@ from robust_clip.cli import runtime
 from robust_clip.experiment.settings import Settings
 
 # Widths, each with its epochs.
-SHAPES = {48: 40, 72: 22, 96: 14}
+SHAPES = {48: 40, 72: 22, 96: 14, 128: 8}
 # The first is fastnet's own.
 RATES = (0.12, 0.06, 0.24)
 MEASURE = "validation_accuracy"
