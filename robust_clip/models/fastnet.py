@@ -14,7 +14,14 @@ import numpy as np
 
 from robust_clip._src.fields import Flag
 from robust_clip.models.augmentation import Shift
-from robust_clip.models.layers import Conv, dense, in_working_type, normalize, uniform
+from robust_clip.models.layers import (
+    Conv,
+    dense,
+    global_max_pool,
+    in_working_type,
+    normalize,
+    uniform,
+)
 from robust_clip.models.model import Architecture, Model, Problem, Width
 
 
@@ -56,7 +63,7 @@ class FastNet(nn.Module):
             )
             x = nn.relu(normalize(norm, x, self.native))
         # Larger logits would leave a clip no middle ground: it would mute every hard example.
-        return dense(self.outputs, jnp.float32, "output")(x.max((1, 2))) / 16
+        return dense(self.outputs, jnp.float32, "output")(global_max_pool(x)) / 16
 
 
 def _whitening(patches: jax.Array) -> jax.Array:

@@ -76,6 +76,17 @@ def overlapping_max_pool(x: jax.Array) -> jax.Array:
     return nn.max_pool(x, (3, 3), (2, 2), [(1, 1), (1, 1)])
 
 
+def global_max_pool(x: jax.Array) -> jax.Array:
+    """Each channel's largest value in each image.
+
+    The gradient of `jnp.max` divides by the number of values that equal the maximum. XLA may
+    compute them again with other rounding, and then none does. So the winner is kept by its place.
+    """
+    pixels = x.reshape(len(x), -1, x.shape[-1])
+    is_winner = jnp.arange(pixels.shape[1])[:, None] == pixels.argmax(1, keepdims=True)
+    return jnp.where(is_winner, pixels, 0).sum(1)
+
+
 def dropout(x: jax.Array, rate: float, keys: jax.Array | None, layer: int) -> jax.Array:
     """Dropout with a key per example, so that the device count does not change the masks."""
     if keys is None or rate == 0:
