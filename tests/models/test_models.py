@@ -5,13 +5,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 
 from robust_clip.models import MODELS, _products
 from robust_clip.models.augmentation import Shift, crop_and_flip
 from robust_clip.models.fastnet import FastNet
-from robust_clip.models.layers import Conv, ConvPool, dropout
+from robust_clip.models.layers import Conv, ConvPool, dropout, global_max_pool
 from robust_clip.models.model import Problem
 from robust_clip.models.resnet import ResNet
 from robust_clip.targets import Classes
@@ -71,6 +72,32 @@ def test_both_paths_of_a_resnet_agree(bottleneck):
     x = np.random.RandomState(1).randn(4, 6, 6, 3).astype(np.float32)
     keys = jax.random.split(jax.random.key(0), 4)
     assert_paths_agree(ResNet(3, (1, 1), bottleneck, 16), x, keys, tolerance=1e-3)
+
+
+def test_the_global_pool_gives_its_gradient_to_the_first_largest_pixel():
+    x = jnp.array([[1, 5], [3, 5], [2, -1], [0, 4]], jnp.float32).reshape(1, 2, 2, 2)
+    pooled, pull_back = jax.vjp(global_max_pool, x)
+    (gradient,) = pull_back(jnp.array([[10.0, 20.0]]))
+    assert pooled.tolist() == [[3, 5]]
+    assert gradient.reshape(4, 2).tolist() == [[0, 20], [10, 0], [0, 0], [0, 0]]
+
+
+@pytest.mark.slow
+def test_both_paths_of_a_wide_fastnet_have_the_same_gradient():
+    """At this size, XLA with AVX-512 rounds the last layer differently in the backward pass."""
+    x = np.random.RandomState(0).randn(50, 32, 32, 3).astype(np.float32)
+    variables = jax.jit(FastNet(10, 128).init)(jax.random.key(0), x)
+
+    def gradient_norm(native):
+        def loss(params):
+            model, given = FastNet(10, 128, native=native), variables | {"params": params}
+            return (model.apply(given, x, jnp.zeros(50), mutable="batch_stats")[0] ** 2).sum()
+
+        # The other tests' level of 0 fuses no product with a sum, so nothing rounds differently.
+        gradient = jax.jit(jax.grad(loss), compiler_options={"xla_backend_optimization_level": 3})
+        return float(optax.tree.norm(gradient(variables["params"])))
+
+    assert gradient_norm(False) == pytest.approx(gradient_norm(True), rel=1e-3)
 
 
 def test_fastnet_whitens_the_patches_that_it_starts_from():
