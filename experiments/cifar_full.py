@@ -1,49 +1,92 @@
-"""Table 2 of Menon et al. on all 50,000 images of CIFAR-10 or CIFAR-100, with a wide fastnet.
+"""Table 2 of Menon et al. on all 50,000 images of CIFAR-10 or CIFAR-100, with fastnet.
 
-The recipe is fastnet's own, and nothing is tuned. A run takes seconds on a GPU, and hours on a CPU.
+It adds the automatic tau and the adaptive method. Every row has the same recipe: fastnet's own for
+CIFAR-10, and for CIFAR-100 the one that cifar100_recipe.py chooses on clean training images.
 """
 
 import dataclasses
 from typing import Annotated, Any
 
-from cifar_table import METHODS, paper_figures, table_row
-from fastnet_runs import HUMAN, FastnetFlags, start, with_noise
+from cifar_table import METHODS, paper_figures
+from fastnet_runs import FastnetFlags, start
+from long_runs import LongRuns
+from matplotlib.figure import Figure
 from script import Experiment
 
-from robust_clip._src.fields import Flag, one_of
+from robust_clip._src.fields import Count, Flag, one_of
 from robust_clip.cli import runtime
+from robust_clip.reports import pages
 
+_SHARED = {method: flags for method, flags in METHODS.items() if method != "ELR"}
 ROWS: dict[str, dict[str, dict[str, Any]]] = {
-    "cifar10": METHODS,
-    # With 100 classes the paper's tau is 10.
-    "cifar100": METHODS
+    "cifar10": _SHARED,
+    # With 100 classes the paper's tau is 10. Mizrahi et al. find 50 far better.
+    "cifar100": _SHARED
     | {"PHuber-CE": {"clip": "cl", "tau": 10}, "PHuber-CE, tau 50": {"clip": "cl", "tau": 50}},
 }
+RECIPES: dict[str, dict[str, Any]] = {"cifar10": {}, "cifar100": {"width": 96, "epochs": 14}}
 # Those that say most come first.
-NOISES = {"cifar10": (HUMAN, "0.4", "0", "0.6"), "cifar100": ("0.4", "0", "0.6")}
+RATES = ("0.4", "0", "0.6")
+MEASURES = ("test_accuracy", "train_accuracy_corrupted", "disputed_fraction")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Flags(FastnetFlags):
     images: Annotated[str, one_of(*ROWS), Flag("Which half of the table.")] = "cifar10"
+    seeds: Annotated[Count, Flag("How many. One of every cell comes first.")] = 1
 
 
 def main(arguments: list[str]) -> None:
     experiment = Experiment(__file__, __doc__, Flags, arguments)
-    base, images = start(experiment), experiment.flags.images
-    base = base.replace(dataset=experiment.flags.dataset or images)
-    cells = [(method, noise) for noise in NOISES[images] for method in ROWS[images]]
+    flags, name = experiment.flags, f"full_{experiment.flags.images}"
+    base = start(experiment).replace(dataset=flags.dataset or flags.images)
+    methods, rates = ROWS[flags.images], RATES
     if experiment.quick:
-        cells = cells[1:3]
+        methods, rates = {method: methods[method] for method in ("PHuber-CE", "auto")}, RATES[:1]
     else:
-        base = base.replace(first_rows=None, width=128, dtype="bfloat16")
-    configs = [with_noise(base.replace(**ROWS[images][method]), noise) for method, noise in cells]
-    runs, paper = experiment.sweep(f"full_{images}", configs), paper_figures(experiment, images)
+        base = base.replace(first_rows=None, eval_every=5, **RECIPES[flags.images])
+    cells = {
+        (method, rate): [
+            base.replace(**changes, noise_rate=rate, seed=seed) for seed in range(flags.seeds)
+        ]
+        for rate in rates
+        for method, changes in methods.items()
+    }
+    runs = LongRuns(experiment, name, MEASURES)
+    runs.finish([cell[seed] for seed in range(flags.seeds) for cell in cells.values()])
+
+    paper = paper_figures(experiment, flags.images)
     rows = [
-        table_row(method, noise, [run], paper)
-        for (method, noise), run in zip(cells, runs, strict=True)
+        {"method": method, "noise": rate}
+        | runs.percent(cell, "test_accuracy")
+        | {
+            "wrong_labels_fitted": runs.percent(cell, "train_accuracy_corrupted")["ours"],
+            "disputed": runs.percent(cell, "disputed_fraction")["ours"],
+            "paper": paper.get((method, rate)),
+        }
+        for (method, rate), cell in cells.items()
     ]
-    experiment.save_table(f"full_{images}", rows)
+    experiment.save_table(name, rows)
+    with pages.style():
+        experiment.save_figure(name, draw(rows, flags.images.upper().replace("R", "R-")))
+
+
+def draw(rows: list[dict[str, Any]], images: str) -> Figure:
+    """A panel for each rate of noise, with a line for each method."""
+    rates = sorted({row["noise"] for row in rows})
+    figure = Figure(figsize=(10, 4))
+    figure.suptitle(f"Table 2 on all 50,000 images of {images}")
+    panels = figure.subplots(1, len(rates), sharex=True, sharey=True, squeeze=False)[0]
+    for axes, rate in zip(panels, rates, strict=True):
+        column = [row for row in rows if row["noise"] == rate]
+        places = range(len(column))
+        axes.plot([row["ours"] for row in column], places, "o", label="Ours: fastnet")
+        axes.plot([row["paper"] for row in column], places, "x", label="The paper: ResNet-50")
+        axes.set_yticks(places, [row["method"] for row in column])
+        axes.set(title=f"{float(rate):.0%} wrong labels", xlabel="Test accuracy (%)")
+    panels[0].invert_yaxis()
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    return figure
 
 
 if __name__ == "__main__":

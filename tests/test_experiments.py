@@ -84,6 +84,15 @@ def test_the_full_cifar_table_has_the_papers_figures_for_its_images(script, blob
 
 
 @pytest.mark.slow
+def test_the_full_cifar_table_says_what_each_cell_memorised_and_disputed(script, blobs):
+    fixed, auto = script(
+        "experiments/cifar_full.py", "full_cifar10", f"--dataset={blobs(10, (8, 8, 3))}"
+    )
+    assert fixed["runs"] == auto["runs"] == "1" and fixed["paper"] == "83.6"
+    assert fixed["wrong_labels_fitted"] and not fixed["disputed"] and auto["disputed"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("table", ["judge_table", "views_table"])
 def test_the_tables_of_what_labels_lack(script, human_labelled, table):
     flags = human_labelled if table == "judge_table" else human_labelled[:1]
