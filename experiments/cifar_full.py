@@ -40,9 +40,9 @@ def main(arguments: list[str]) -> None:
     experiment = Experiment(__file__, __doc__, Flags, arguments)
     flags, name = experiment.flags, f"full_{experiment.flags.images}"
     base = start(experiment).replace(dataset=flags.dataset or flags.images)
-    methods, rates = ROWS[flags.images], RATES
+    methods, rates = ROWS[flags.images], RATES[:1] if experiment.quick else RATES
     if experiment.quick:
-        methods, rates = {method: methods[method] for method in ("PHuber-CE", "auto")}, RATES[:1]
+        methods = {method: methods[method] for method in ("PHuber-CE", "auto")}
     else:
         base = base.replace(first_rows=None, eval_every=5, **RECIPES[flags.images])
     cells = {
