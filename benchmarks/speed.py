@@ -117,11 +117,10 @@ def throughput(config: Settings, rounds: int, scratch: pathlib.Path) -> list[Row
         f"{name} {len(ready.train) / t:,.0f} examples/s, {flops / t / peak:.0%} of peak"
         for name, t in (("ours", np.median(mine)), ("PyTorch", np.median(theirs)))
     )
-    name = config.model
     return [
-        row(f"{name} throughput over PyTorch", theirs / mine, "x", detail),
-        row(f"{name} compile time", [(first - np.median(mine)) * epochs], "s"),
-        row(f"matrix-product peak beside {name}", [peak / 1e9], "GFLOP/s"),
+        row(f"{config.model} throughput over PyTorch", theirs / mine, "x", detail),
+        row(f"{config.model} compile time", [(first - np.median(mine)) * epochs], "s"),
+        row(f"matrix-product peak beside {config.model}", [peak / 1e9], "GFLOP/s"),
     ]
 
 

@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> None:
 
     def row(config: Settings) -> dict[str, Any]:
         recipe = {flag: config.given[flag] for flag in ("width", "epochs", "learning_rate")}
-        return recipe | {MEASURE: runs.percent([config], MEASURE)["ours"]}
+        return recipe | {MEASURE: runs.mean([config], MEASURE)}
 
     shapes = {3: 1} if experiment.quick else SHAPES
     tried = [base.replace(width=w, epochs=e, learning_rate=RATES[0]) for w, e in shapes.items()]

@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> None:
         rows.append(
             {"method": method}
             | runs.percent(cell, "test_accuracy")
-            | {column: runs.percent(cell, measure)["ours"] for column, measure in others.items()}
+            | {column: runs.mean(cell, measure) for column, measure in others.items()}
         )
     experiment.save_table("cifar10n", rows)
     with pages.style():

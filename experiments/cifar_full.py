@@ -40,7 +40,8 @@ def main(arguments: list[str]) -> None:
     experiment = Experiment(__file__, __doc__, Flags, arguments)
     flags, name = experiment.flags, f"full_{experiment.flags.images}"
     base = start(experiment).replace(dataset=flags.dataset or flags.images)
-    methods, rates = ROWS[flags.images], RATES[:1] if experiment.quick else RATES
+    methods = ROWS[flags.images]
+    rates = RATES[:1] if experiment.quick else RATES
     if experiment.quick:
         methods = {method: methods[method] for method in ("PHuber-CE", "auto")}
     else:
@@ -60,15 +61,15 @@ def main(arguments: list[str]) -> None:
         {"method": method, "noise": rate}
         | runs.percent(cell, "test_accuracy")
         | {
-            "wrong_labels_fitted": runs.percent(cell, "train_accuracy_corrupted")["ours"],
-            "disputed": runs.percent(cell, "disputed_fraction")["ours"],
+            "wrong_labels_fitted": runs.mean(cell, "train_accuracy_corrupted"),
+            "disputed": runs.mean(cell, "disputed_fraction"),
             "paper": paper.get((method, rate)),
         }
         for (method, rate), cell in cells.items()
     ]
     experiment.save_table(name, rows)
     with pages.style():
-        experiment.save_figure(name, draw(rows, flags.images.upper().replace("R", "R-")))
+        experiment.save_figure(name, draw(rows, flags.images.replace("cifar", "CIFAR-")))
 
 
 def draw(rows: list[dict[str, Any]], images: str) -> Figure:

@@ -73,6 +73,10 @@ class LongRuns:
         ends = (run["last"] for run in self.scores(configs))
         return as_percentages([last[measure] for last in ends if measure in last])
 
+    def mean(self, configs: Sequence[Settings], measure: str) -> float:
+        """In percent, or NaN if no finished run of the cell has that measure."""
+        return self.percent(configs, measure)["ours"]
+
     def _train(self, config: Settings) -> Scores:
         flags = _flags(config)
         machine = f"{jax.devices()[0].device_kind}, JAX {jax.__version__}"
