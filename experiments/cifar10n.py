@@ -1,7 +1,8 @@
 """CIFAR-10N's worst human labels, 40% of them wrong, on all 50,000 images.
 
-Every run has fastnet's own recipe, and nothing is tuned. The judge is DINOv2-small. The checked
-rows are drawn at random, anew for each seed, and are given CIFAR-10's own labels.
+Every run has fastnet's own recipe, and nothing is tuned. The judge is DINOv2-small, at the 224
+pixels that it reads by default and at a cheaper 98. The checked rows are drawn at random, anew for
+each seed, and are given CIFAR-10's own labels.
 """
 
 import dataclasses
@@ -21,6 +22,10 @@ from robust_clip.reports import pages
 
 CHECKS = 200
 CLEAN = "CE, clean labels"
+JUDGES: dict[str, dict[str, Any]] = {
+    "Judge at 98 pixels": JUDGE,
+    "Judge at 224 pixels": {"judge": JUDGE["judge"]},
+}
 MEASURES = ("test_accuracy", "train_accuracy_corrupted", "judge_accuracy", "judge_target_accuracy")
 
 
@@ -34,8 +39,8 @@ def main(arguments: list[str]) -> None:
     flags, base = experiment.flags, start(experiment)
     if not experiment.quick:
         base = base.replace(first_rows=None, eval_every=5)
-    judge = {"judge": flags.features} if flags.features else JUDGE
-    by_seed = [methods(base.replace(seed=seed), judge) for seed in range(flags.seeds)]
+    judges = {"Judge": {"judge": flags.features}} if flags.features else JUDGES
+    by_seed = [methods(base.replace(seed=seed), judges) for seed in range(flags.seeds)]
     runs = LongRuns(experiment, "cifar10n", MEASURES)
     runs.finish([config for of_seed in by_seed for config in of_seed.values()])
 
@@ -57,18 +62,20 @@ def main(arguments: list[str]) -> None:
         experiment.save_figure("cifar10n", draw(rows, experiment.published("cifar10n")))
 
 
-def methods(clean: Settings, judge: dict[str, Any]) -> dict[str, Settings]:
+def methods(clean: Settings, judges: dict[str, dict[str, Any]]) -> dict[str, Settings]:
     """Ours give up some rows for calibration, as they do by default."""
     noisy = with_noise(clean, HUMAN)
     default = noisy.replace(calibrate=None)
-    return {
+    rows = {
         "CE": noisy,
         "auto": default.replace(clip="cl", tau="auto"),
         "adaptive": default.replace(method="adaptive"),
-        "Judge": default.replace(**judge),
-        f"Judge, {CHECKS} checks": default.replace(**judge, checked=random_checks(clean)),
-        CLEAN: clean,
     }
+    checks = random_checks(clean)
+    for name, judge in judges.items():
+        rows[name] = default.replace(**judge)
+        rows[f"{name}, {CHECKS} checks"] = default.replace(**judge, checked=checks)
+    return rows | {CLEAN: clean}
 
 
 def random_checks(clean: Settings) -> dict[int, str]:
