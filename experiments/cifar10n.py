@@ -87,10 +87,10 @@ def random_checks(clean: Settings) -> dict[int, str]:
 
 
 def draw(rows: list[dict[str, Any]], published: list[dict[str, str]]) -> Figure:
-    figure = Figure(figsize=(8, 4.6))
+    figure = Figure(figsize=(8, 5.2))
     figure.suptitle("CIFAR-10N, worst labels: 50,000 images, 40% of them labelled wrongly")
     ours, theirs = figure.subplots(2, sharex=True, height_ratios=(len(rows), len(published)))
-    ours.set_title("Ours: fastnet, 25 epochs. The dashed line is its accuracy with clean labels")
+    ours.set_title("Ours: fastnet, 25 epochs. The dashed line marks clean labels")
     theirs.set_title("Published: ResNets, 100 epochs or more")
     scores = {row["method"]: row["ours"] for row in rows}
     ours.axvline(scores[CLEAN], color="#888888", linestyle="--")
